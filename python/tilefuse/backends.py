@@ -1,0 +1,124 @@
+"""Which back end runs a call."""
+
+import contextlib
+import functools
+import importlib
+import importlib.util
+import os
+import threading
+from collections.abc import Iterator
+from types import ModuleType
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+BACKENDS = ("reference", "native", "triton", "cuda")
+KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+
+_PACKAGES = {"native": "tilefuse.native", "triton": "tilefuse.kernels", "cuda": "tilefuse.cuda"}
+_HAS_TRITON = importlib.util.find_spec("triton") is not None
+_HAS_CUDA_KERNELS = importlib.util.find_spec("tilefuse._cuda") is not None
+_TRITON_DEVICES = ("cuda", "cpu") if os.environ.get("TRITON_INTERPRET") == "1" else ("cuda",)
+
+
+def _checked(name: str, source: str) -> str:
+    if name not in BACKENDS:
+        raise ValueError(f"{source} must be one of {', '.join(BACKENDS)}; got {name!r}")
+    return name
+
+
+class _Forced(threading.local):
+    # Not a ContextVar: torch.compile can read and guard on a thread-local's attribute.
+    def __init__(self) -> None:
+        name = os.environ.get("TILEFUSE_BACKEND")
+        self.name = _checked(name, "TILEFUSE_BACKEND") if name else None
+
+
+_forced = _Forced()
+
+
+@contextlib.contextmanager
+def backend(name: str) -> Iterator[None]:
+    """Runs this thread's calls, and their backward passes, on one back end.
+
+    A call that the back end cannot run raises RuntimeError. TILEFUSE_BACKEND does the same for a process.
+    """
+    previous, _forced.name = _forced.name, _checked(name, "the back end")
+    try:
+        yield
+    finally:
+        _forced.name = previous
+
+
+def forced() -> str | None:
+    """The back end that `backend` or TILEFUSE_BACKEND names, if any."""
+    return _forced.name
+
+
+def unavailable(name: str, device_type: str) -> str | None:
+    """Why back end `name` cannot run on this type of device, or None if it can."""
+    if name == "native" and device_type != "cpu":
+        return f"it runs on the CPU, and the tensors are on {device_type}"
+    if name == "triton" and not _HAS_TRITON:
+        return "Triton is not installed"
+    if name == "triton" and device_type not in _TRITON_DEVICES:
+        return f"it needs CUDA tensors (or TRITON_INTERPRET=1), and the tensors are on {device_type}"
+    if name == "cuda" and not _HAS_CUDA_KERNELS:
+        return "tilefuse was built without a CUDA compiler"
+    if name == "cuda" and device_type != "cuda":
+        return f"it needs CUDA tensors, and the tensors are on {device_type}"
+    return None
+
+
+def transforms_active() -> bool:
+    """Whether torch.func or forward-mode differentiation is at work. Only the references support them."""
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+def _beyond_kernels(tensors: tuple[Tensor | None, ...]) -> str | None:
+    for tensor in tensors:
+        if tensor is not None and tensor.dtype not in KERNEL_DTYPES:
+            return f"it has no {tensor.dtype} kernels"
+    if transforms_active():
+        return "it supports neither torch.func transforms nor forward-mode differentiation"
+    return None
+
+
+def choose(
+    op: str, first: Tensor, *others: Tensor | None, no_cuda: str | None = "it has no such kernel"
+) -> str:
+    """The back end for a call of `op` on these floating-point tensors, which share a device.
+
+    `no_cuda` says why the CUDA C++ back end cannot take this call; None means that it can.
+    """
+    name = _forced.name
+    if name == "reference":
+        return name
+    tensors = (first, *others)
+    device_type = first.device.type
+    obstacle = _beyond_kernels(tensors)
+    if name is not None:
+        obstacle = obstacle or unavailable(name, device_type) or (no_cuda if name == "cuda" else None)
+        if obstacle:
+            raise RuntimeError(f"the {name!r} back end is forced but cannot run {op}: {obstacle}")
+    elif obstacle:
+        return "reference"
+    elif device_type == "cpu":
+        name = "native"
+    elif no_cuda is None and not unavailable("cuda", device_type):
+        name = "cuda"
+    elif not unavailable("triton", device_type):
+        name = "triton"
+    else:
+        return "reference"
+    for tensor in tensors:
+        if tensor is not None and tensor.numel() == 0:
+            return "reference"  # nothing to fuse, and no kernel has to know about empty tensors
+    return name
+
+
+@functools.cache
+def launchers(name: str, op: str) -> ModuleType:
+    """The module that launches `op` on back end `name`, imported on first use."""
+    return importlib.import_module(f"{_PACKAGES[name]}.{op}")

@@ -1,0 +1,117 @@
+"""Checks of arguments. Every error names the argument."""
+
+import math
+import numbers
+from collections.abc import Collection
+
+import torch
+from torch import Tensor
+
+from tilefuse import backends
+
+REDUCTIONS = ("mean", "sum", "none")
+_FLOATS = (*backends.KERNEL_DTYPES, torch.float64)
+
+
+class Arguments:
+    """Checks one call's tensors against each other: one device, and one size for each named dimension."""
+
+    def __init__(self, **sizes: int) -> None:
+        self.sizes = sizes
+        self._first: tuple[str, torch.device] | None = None
+
+    def tensor(self, name: str, value: Tensor, *dimensions: str | int) -> None:
+        """`value` has these dimensions. A name is bound to its size where it first appears."""
+        if not isinstance(value, Tensor):
+            raise TypeError(f"{name} must be a tensor; got {type(value).__name__}")
+        if not self._fits(value.shape, dimensions):
+            wanted = ", ".join(f"{d}={self.sizes[d]}" if d in self.sizes else str(d) for d in dimensions)
+            raise ValueError(f"{name} must have shape ({wanted}); got {tuple(value.shape)}")
+        if self._first is None:
+            self._first = name, value.device
+        elif value.device != self._first[1]:
+            raise ValueError(f"{name} is on {value.device}, but {self._first[0]} is on {self._first[1]}")
+
+    def floats(self, name: str, value: Tensor, *dimensions: str | int) -> None:
+        self.tensor(name, value, *dimensions)
+        if value.dtype not in _FLOATS:
+            raise TypeError(f"{name} must be float32, bfloat16, float16 or float64; got {value.dtype}")
+
+    def optional_floats(self, name: str, value: Tensor | None, *dimensions: str | int) -> None:
+        if value is not None:
+            self.floats(name, value, *dimensions)
+
+    def indices(self, name: str, value: Tensor, *dimensions: str | int) -> None:
+        self.tensor(name, value, *dimensions)
+        if value.dtype != torch.int64:
+            raise TypeError(f"{name} must be int64; got {value.dtype}")
+
+    def _fits(self, shape: torch.Size, dimensions: tuple[str | int, ...]) -> bool:
+        if len(shape) != len(dimensions):
+            return False
+        for size, dimension in zip(shape, dimensions, strict=True):
+            if size != (self.sizes.setdefault(dimension, size) if isinstance(dimension, str) else dimension):
+                return False
+        return True
+
+
+def choice(name: str, value: str, choices: Collection[str]) -> None:
+    if value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}; got {value!r}")
+
+
+def whole_number(name: str, value: int, least: int) -> None:
+    if isinstance(value, bool) or not isinstance(value, (int, torch.SymInt, numbers.Integral)):
+        raise TypeError(f"{name} must be an integer; got {value!r}")
+    if value < least:
+        raise ValueError(f"{name} must be at least {least}; got {value}")
+
+
+def patch_count(images: Tensor, patch_size: int, source: str) -> int:
+    """How many patches an image has. `source` names the argument that gave their size."""
+    height, width = images.shape[2:]
+    if patch_size < 1 or height % patch_size or width % patch_size:
+        raise ValueError(f"images of {height}×{width} do not divide into patches of {patch_size} ({source})")
+    return (height // patch_size) * (width // patch_size)
+
+
+def require(condition: Tensor, error: type[Exception], message: str) -> None:
+    """A check of values: an error where they are at hand, else an assertion that does not wait for them."""
+    if backends.transforms_active():
+        return  # under vmap a condition has no single value
+    if (
+        torch.compiler.is_compiling()
+        or condition.is_cuda
+        or condition.is_meta
+        or type(condition) is not Tensor
+    ):
+        torch._assert_async(condition.all(), message)
+    elif not condition.all():
+        raise error(message)
+
+
+def keep_in_range(keep: Tensor, length: int) -> None:
+    """For the references. The kernels check as they read."""
+    require((keep >= 0) & (keep < length), IndexError, "keep holds an index outside the sequence")
+
+
+def temperature(value: float | Tensor, like: Tensor, name: str = "temperature") -> Tensor:
+    """A positive, finite temperature as a scalar tensor on the device of `like`, float32 or wider."""
+    dtype = torch.float64 if like.dtype == torch.float64 else torch.float32
+    if isinstance(value, Tensor):
+        if value.numel() != 1 or not value.is_floating_point():
+            raise ValueError(
+                f"{name} must be one floating-point number; got {value.dtype} {tuple(value.shape)}"
+            )
+        if value.device not in (like.device, torch.device("cpu")):
+            raise ValueError(f"{name} is on {value.device}, but the other tensors are on {like.device}")
+        require((value > 0) & value.isfinite(), ValueError, f"{name} must be positive and finite")
+        return value.reshape(()).to(like.device, dtype, non_blocking=like.is_cuda)
+    if not isinstance(value, (float, int, numbers.Real)):
+        raise TypeError(f"{name} must be a number or a tensor; got {type(value).__name__}")
+    if not 0 < value < math.inf:
+        raise ValueError(f"{name} must be positive and finite; got {value}")
+    if torch.compiler.is_compiling():
+        # As a factor, a number that follows a schedule stays an input of the graph and does not recompile it.
+        return torch.ones((), dtype=dtype, device=like.device) * value
+    return torch.full((), value, dtype=dtype, device=like.device)

@@ -1,0 +1,167 @@
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tilefuse import backends, reference
+from tilefuse.distributed import gather_rows, reduce_share
+from tilefuse.ops import checks
+from tilefuse.ops.dtypes import matmul_operands
+from tilefuse.ops.library import Kernel, empty_gradients
+
+
+def info_nce(
+    query: Tensor,
+    key: Tensor,
+    negatives: Tensor | None = None,
+    *,
+    temperature: float | Tensor = 0.07,
+    symmetric: bool = False,
+    reduction: str = "mean",
+    group: "torch.distributed.ProcessGroup | None" = None,
+    normalize: bool = True,
+) -> Tensor:
+    """`F.cross_entropy(query @ candidates.T / temperature, own_key)`, without the matrix.
+
+    Args:
+        query, key: (B, D) each. Row i of `key` is the answer to row i of `query`.
+        negatives: (K, D). With them, a query's candidates are its own key and these (MoCo); without them,
+            all the keys. Unless they need a gradient, they may be overwritten before the backward pass.
+        temperature: a positive number, or a tensor of one element, which gets a gradient.
+        symmetric: the keys pick among the queries too, and the two losses are averaged (CLIP).
+        reduction: "mean", "sum", or "none" for a loss a pair.
+        group: ranks that share their keys as candidates. Each computes the losses of its own rows, and
+            reduces them so that the mean over the ranks, which DDP takes, is the whole batch's loss.
+        normalize: L2-normalise all rows first. If False, the logits are raw dot products.
+
+    Returns:
+        The loss, in float32 (float64 for float64 inputs).
+    """
+    arguments = checks.Arguments()
+    arguments.floats("query", query, "B", "D")
+    arguments.floats("key", key, "B", "D")
+    arguments.optional_floats("negatives", negatives, "K", "D")
+    if symmetric and negatives is not None:
+        raise ValueError("symmetric=True takes its candidates from the batch, so negatives must be None")
+    checks.choice("reduction", reduction, checks.REDUCTIONS)
+    temperature = checks.temperature(temperature, query)
+    query, key, negatives = matmul_operands(query=query, key=key, negatives=negatives)
+
+    backend = backends.choose("info_nce", query, negatives)
+    if backend == "reference":
+        options: dict[str, Any] = {"symmetric": symmetric, "reduction": reduction, "normalize": normalize}
+        return reference.info_nce(query, key, negatives, temperature=temperature, group=group, **options)
+
+    def pick(anchors: Tensor, partners: Tensor) -> tuple[Tensor, int]:
+        everyone, start = (partners, 0) if group is None else gather_rows(partners, group)
+        others, skip = (everyone, (start, 1)) if negatives is None else (negatives, (0, 0))
+        losses = against_negatives(anchors, partners, others, temperature, backend, skip, normalize)
+        return losses, everyone.shape[0]
+
+    if group is not None:
+        losses, total_rows = pick(query, key)
+        if symmetric:
+            losses = (losses + pick(key, query)[0]) / 2
+        return reduce_share(losses, reduction, total_rows, group)
+    if symmetric:
+        losses = _symmetric_forward(query, key, temperature, normalize, backend)[0].mean(0)
+    else:
+        losses = pick(query, key)[0]
+    return losses if reduction == "none" else getattr(losses, reduction)()
+
+
+def against_negatives(
+    query: Tensor,
+    key: Tensor,
+    negatives: Tensor,
+    temperature: Tensor,
+    backend: str,
+    skip: tuple[int, int],
+    normalize: bool = True,
+) -> Tensor:
+    """Each query's loss (B,) for picking its key among the negatives.
+
+    With `skip` = (start, span), query i ignores negative j where j // span == (start + i) // span: that is
+    where its key and it itself lie among the negatives. A span of 0 ignores none.
+    """
+    with_mean = torch.is_grad_enabled() and (query.requires_grad or temperature.requires_grad)
+    return _forward(query, key, negatives, temperature, *skip, normalize, with_mean, backend)[0]
+
+
+class _InfoNCE(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, query: Tensor, key: Tensor, negatives: Tensor, temperature: Tensor, *rest: Any
+    ) -> Any:
+        losses, statistics, mean_negative = _forward.run(query, key, negatives, temperature, *rest)
+        *ctx.options, ctx.with_mean, ctx.backend = rest
+        ctx.mark_non_differentiable(statistics, mean_negative)
+        saved_negatives = negatives if ctx.needs_input_grad[2] else None  # a queue is free to move on
+        ctx.save_for_backward(query, key, saved_negatives, temperature, statistics, mean_negative)
+        return losses, statistics, mean_negative
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor, *_: Tensor) -> Any:
+        needs = ctx.needs_input_grad[:4]
+        if (needs[0] or needs[3]) and not ctx.with_mean:
+            raise RuntimeError("the gradients of query and temperature need with_mean=True")
+        return *_backward(grad, *ctx.saved_tensors, *ctx.options, needs, ctx.backend), *[None] * 5
+
+
+class _SymmetricInfoNCE(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, query: Tensor, key: Tensor, temperature: Tensor, normalize: bool, backend: str
+    ) -> Any:
+        losses, statistics = _symmetric_forward.run(query, key, temperature, normalize, backend)
+        ctx.save_for_backward(query, key, temperature, statistics)
+        ctx.mark_non_differentiable(statistics)
+        ctx.normalize, ctx.backend = normalize, backend
+        return losses, statistics
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor, _: Tensor) -> Any:
+        needs = ctx.needs_input_grad[:3]
+        return *_symmetric_backward(grad, *ctx.saved_tensors, ctx.normalize, needs, ctx.backend), None, None
+
+
+def _fake(query: Tensor, key: Tensor, negatives: Tensor, temperature: Tensor, *options: Any) -> Any:
+    *_, with_mean, _backend = options
+    batch, width = query.shape
+    # The last is each query's softmax-weighted mean of the negatives, from which its gradient follows.
+    empty = temperature.new_empty
+    return empty(batch), empty(3, batch), empty(batch if with_mean else 0, width)
+
+
+def _symmetric_fake(query: Tensor, key: Tensor, temperature: Tensor, normalize: bool, backend: str) -> Any:
+    batch = query.shape[0]
+    return temperature.new_empty(2, batch), temperature.new_empty(3, 2 * batch)  # the queries', the keys'
+
+
+_forward = Kernel(
+    "info_nce(Tensor query, Tensor key, Tensor negatives, Tensor temperature, SymInt skip_start,"
+    " int skip_span, bool normalize, bool with_mean, str backend) -> (Tensor, Tensor, Tensor)",
+    "info_nce.forward",
+    _fake,
+    _InfoNCE.apply,
+)
+_backward = Kernel(
+    "info_nce_backward(Tensor grad, Tensor query, Tensor key, Tensor? negatives, Tensor temperature,"
+    " Tensor statistics, Tensor mean_negative, SymInt skip_start, int skip_span, bool normalize,"
+    " bool[] needs, str backend) -> (Tensor?, Tensor?, Tensor?, Tensor?)",
+    "info_nce.backward",
+    lambda grad, *arguments: empty_gradients(arguments[:4], needs=arguments[-2]),
+)
+_symmetric_forward = Kernel(
+    "symmetric_info_nce(Tensor query, Tensor key, Tensor temperature, bool normalize, str backend)"
+    " -> (Tensor, Tensor)",
+    "info_nce.symmetric_forward",
+    _symmetric_fake,
+    _SymmetricInfoNCE.apply,
+)
+_symmetric_backward = Kernel(
+    "symmetric_info_nce_backward(Tensor grad, Tensor query, Tensor key, Tensor temperature,"
+    " Tensor statistics, bool normalize, bool[] needs, str backend) -> (Tensor?, Tensor?, Tensor?)",
+    "info_nce.symmetric_backward",
+    lambda grad, *arguments: empty_gradients(arguments[:3], needs=arguments[-2]),
+)

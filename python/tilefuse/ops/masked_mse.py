@@ -1,0 +1,77 @@
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tilefuse import backends, reference
+from tilefuse.ops import checks
+from tilefuse.ops.library import Kernel, empty_gradients
+
+
+def masked_mse(
+    prediction: Tensor, images: Tensor, mask: Tensor, *, patch_size: int, norm_pix: bool = False
+) -> Tensor:
+    """`F.mse_loss(prediction[mask], patchify(images)[mask])`, reading the hidden patches only.
+
+    Args:
+        prediction: (B, L, P*P*C): patches in row-major order, each in (row, column, channel) order.
+        images: (B, C, H, W), with H and W multiples of P.
+        mask: (B, L), bool or 0 and 1 of any dtype, true where a patch is hidden.
+        patch_size: P.
+        norm_pix: standardise each target patch by its mean and its unbiased variance + 1e-6.
+
+    Returns:
+        The loss, in float32 (float64 for float64 inputs). It is 0 if nothing is hidden.
+    """
+    checks.whole_number("patch_size", patch_size, least=1)
+    arguments = checks.Arguments()
+    arguments.floats("images", images, "B", "C", "H", "W")
+    arguments.sizes["L"] = checks.patch_count(images, patch_size, "patch_size")
+    arguments.sizes["P*P*C"] = patch_size * patch_size * images.shape[1]
+    arguments.floats("prediction", prediction, "B", "L", "P*P*C")
+    arguments.tensor("mask", mask, "B", "L")
+    if norm_pix and prediction.shape[2] == 1:
+        raise ValueError("norm_pix needs patches of more than one number: one alone has no variance")
+    if mask.dtype != torch.bool:
+        checks.require((mask == 0) | (mask == 1), ValueError, "mask must hold only 0 and 1")
+        mask = mask.bool()
+
+    backend = backends.choose("masked_mse", prediction, images)
+    if backend == "reference":
+        return reference.masked_mse(prediction, images, mask, patch_size=patch_size, norm_pix=norm_pix)
+    return _forward(prediction, images, mask, patch_size, norm_pix, backend)[0]
+
+
+class _MaskedMSE(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, prediction: Tensor, images: Tensor, mask: Tensor, *options: Any) -> Any:
+        loss, hidden_count = _forward.run(prediction, images, mask, *options)
+        ctx.save_for_backward(prediction, images, mask, hidden_count)
+        ctx.mark_non_differentiable(hidden_count)
+        *ctx.options, ctx.backend = options
+        return loss, hidden_count
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor, _: Tensor) -> Any:
+        needs = ctx.needs_input_grad[:2]
+        return *_backward(grad, *ctx.saved_tensors, *ctx.options, needs, ctx.backend), *[None] * 4
+
+
+def _fake(prediction: Tensor, *_: Any) -> Any:
+    # The loss, and the number of hidden patches.
+    return prediction.new_empty((), dtype=torch.float32), prediction.new_empty((), dtype=torch.float32)
+
+
+_forward = Kernel(
+    "masked_mse(Tensor prediction, Tensor images, Tensor mask, SymInt patch_size, bool norm_pix, str backend)"
+    " -> (Tensor, Tensor)",
+    "masked_mse.forward",
+    _fake,
+    _MaskedMSE.apply,
+)
+_backward = Kernel(
+    "masked_mse_backward(Tensor grad, Tensor prediction, Tensor images, Tensor mask, Tensor hidden_count,"
+    " SymInt patch_size, bool norm_pix, bool[] needs, str backend) -> (Tensor?, Tensor?)",
+    "masked_mse.backward",
+    lambda grad, *arguments: empty_gradients(arguments[:2], needs=arguments[-2]),
+)

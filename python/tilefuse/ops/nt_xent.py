@@ -1,0 +1,97 @@
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tilefuse import backends, reference
+from tilefuse.distributed import gather_rows, reduce_share
+from tilefuse.ops import checks
+from tilefuse.ops.dtypes import matmul_operands
+from tilefuse.ops.info_nce import against_negatives
+from tilefuse.ops.library import Kernel, empty_gradients
+
+
+def nt_xent(
+    a: Tensor,
+    b: Tensor | None = None,
+    *,
+    temperature: float | Tensor = 0.5,
+    reduction: str = "mean",
+    group: "torch.distributed.ProcessGroup | None" = None,
+) -> Tensor:
+    """`F.cross_entropy(z @ z.T / temperature, partners)` without the diagonal, and without the matrix.
+
+    SimCLR's loss: each of the 2B rows, L2-normalised, picks its partner among the other 2B - 1.
+
+    Args:
+        a, b: two views, (B, D) each. With `a` alone, (2B, D): rows 2k and 2k + 1 are a pair.
+        temperature: a positive number, or a tensor of one element, which gets a gradient.
+        reduction: "mean", "sum", or "none" for a loss a row: those of `a`, then those of `b`.
+        group: ranks that share their rows as negatives. Each computes the losses of its own rows, and
+            reduces them so that the mean over the ranks, which DDP takes, is the whole batch's loss.
+
+    Returns:
+        The loss, in float32 (float64 for float64 inputs).
+    """
+    arguments = checks.Arguments()
+    arguments.floats("a", a, "B", "D")
+    arguments.optional_floats("b", b, "B", "D")
+    if b is None and a.shape[0] % 2:
+        raise ValueError(f"without b, a must have an even number of rows; got {a.shape[0]}")
+    checks.choice("reduction", reduction, checks.REDUCTIONS)
+    temperature = checks.temperature(temperature, a)
+    a, b = matmul_operands(a=a, b=b)
+
+    backend = backends.choose("nt_xent", a)
+    if backend == "reference":
+        return reference.nt_xent(a, b, temperature=temperature, reduction=reduction, group=group)
+    if group is None:
+        return _forward(a, b, temperature, reduction, backend)[0]
+
+    # A rank's share of the matrix is not symmetric: it is InfoNCE against everyone but the row's own pair.
+    pairs = a.unflatten(0, (-1, 2)) if b is None else torch.stack([a, b], dim=1)
+    rows, partners = pairs.flatten(0, 1), pairs.flip(1).flatten(0, 1)
+    everyone, start = gather_rows(rows, group)
+    losses = against_negatives(rows, partners, everyone, temperature, backend, skip=(start, 2))
+    if b is not None:
+        losses = torch.cat([losses[0::2], losses[1::2]])
+    return reduce_share(losses, reduction, everyone.shape[0], group)
+
+
+class _NTXent(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, a: Tensor, b: Tensor | None, temperature: Tensor, reduction: str, backend: str
+    ) -> Any:
+        loss, statistics = _forward.run(a, b, temperature, reduction, backend)
+        ctx.save_for_backward(a, b, temperature, statistics)
+        ctx.mark_non_differentiable(statistics)
+        ctx.reduction, ctx.backend = reduction, backend
+        return loss, statistics
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor, _: Tensor) -> Any:
+        needs = ctx.needs_input_grad[:3]
+        return *_backward(grad, *ctx.saved_tensors, ctx.reduction, needs, ctx.backend), None, None
+
+
+def _fake(a: Tensor, b: Tensor | None, temperature: Tensor, reduction: str, backend: str) -> Any:
+    rows = a.shape[0] if b is None else 2 * a.shape[0]
+    # statistics: three numbers a row, whose meaning is between a back end's forward and backward kernels.
+    return temperature.new_empty((rows,) if reduction == "none" else ()), temperature.new_empty(3, rows)
+
+
+_forward = Kernel(
+    "nt_xent(Tensor a, Tensor? b, Tensor temperature, str reduction, str backend) -> (Tensor, Tensor)",
+    "nt_xent.forward",
+    _fake,
+    _NTXent.apply,
+)
+_backward = Kernel(
+    "nt_xent_backward(Tensor grad, Tensor a, Tensor? b, Tensor temperature, Tensor statistics, str reduction,"
+    " bool[] needs, str backend) -> (Tensor?, Tensor?, Tensor?)",
+    "nt_xent.backward",
+    lambda grad, a, b, temperature, statistics, reduction, needs, backend: empty_gradients(
+        (a, b, temperature), needs
+    ),
+)

@@ -1,0 +1,27 @@
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from tilefuse.distributed import gather_rows, reduce_share
+from tilefuse.reference.precision import unit_rows, widen
+
+
+def nt_xent(
+    a: Tensor,
+    b: Tensor | None = None,
+    *,
+    temperature: float | Tensor = 0.5,
+    reduction: str = "mean",
+    group: "torch.distributed.ProcessGroup | None" = None,
+) -> Tensor:
+    """SimCLR's loss from the whole matrix of logits. See `tilefuse.nt_xent`."""
+    rows = unit_rows(a if b is None else torch.stack([a, b], dim=1).flatten(0, 1))  # 2k and 2k+1 are a pair
+    candidates, start = (rows, 0) if group is None else gather_rows(rows, group)
+    own = start + torch.arange(len(rows), device=a.device)
+    logits = widen(rows @ candidates.T) / temperature
+    losses = F.cross_entropy(logits.scatter(1, own[:, None], -torch.inf), own ^ 1, reduction="none")
+    if b is not None:
+        losses = torch.cat([losses[0::2], losses[1::2]])
+    if group is not None:
+        return reduce_share(losses, reduction, len(candidates), group)
+    return losses if reduction == "none" else getattr(losses, reduction)()

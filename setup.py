@@ -1,0 +1,33 @@
+"""Builds the extension with CMake and Ninja. The metadata is in pyproject.toml."""
+
+import os
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import pybind11
+from setuptools import Extension, find_packages, setup
+from setuptools.command.build_ext import build_ext
+
+
+class CMakeBuild(build_ext):
+    def build_extension(self, ext: Extension) -> None:
+        output = Path(self.get_ext_fullpath(ext.name)).resolve().parent
+        options = [
+            f"-DCMAKE_LIBRARY_OUTPUT_DIRECTORY={output}",
+            f"-DPython_EXECUTABLE={sys.executable}",
+            f"-Dpybind11_DIR={pybind11.get_cmake_dir()}",
+            *shlex.split(os.environ.get("CMAKE_ARGS", "")),
+        ]
+        # --fresh: an isolated build's tools lie in a new temporary folder each time.
+        subprocess.run(["cmake", "--fresh", "-GNinja", "-B", self.build_temp, *options, "."], check=True)
+        subprocess.run(["cmake", "--build", self.build_temp], check=True)
+
+
+setup(
+    packages=[*find_packages("python"), "tilefuse.kernels"],
+    package_dir={"": "python", "tilefuse.kernels": "kernels"},
+    ext_modules=[Extension("tilefuse._C", sources=[])],
+    cmdclass={"build_ext": CMakeBuild},
+)
