@@ -1,0 +1,94 @@
+"""What every kernel does to tiles, written so that a GPU and the interpreter agree.
+
+The interpreter computes wrongly in bfloat16 and truncates when it casts to it. So compute in float32, and let
+the inputs' dtype pass only through `load`, `narrow`, `dot` and `store`.
+
+Triton turns an integer argument that equals 1 into a constant, which has no `.to`: use `wide`.
+"""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+
+
+class Matrix(NamedTuple):
+    """A strided matrix, or a batch of them, as one argument of a kernel. `matrix` makes one."""
+
+    data: Any
+    rows: int
+    columns: int
+    row_stride: int
+    column_stride: int
+    batch_stride: int
+
+
+def matrix(tensor: Tensor) -> Matrix:
+    """A (rows, columns) or (batch, rows, columns) tensor of any strides."""
+    shape, strides = tensor.shape, tensor.stride()
+    return Matrix(tensor, shape[-2], shape[-1], strides[-2], strides[-1], strides[0] if len(shape) > 2 else 0)
+
+
+@triton.jit
+def wide(index: tl.tensor) -> tl.tensor:
+    """An index or a constant in 64 bits, before it is multiplied by a stride."""
+    return tl.cast(index, tl.int64)
+
+
+@triton.jit
+def span(block: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
+    """The SIZE indices of this block."""
+    return block * SIZE + tl.arange(0, SIZE)
+
+
+@triton.jit
+def _locate(source: Matrix, rows: tl.tensor, columns: tl.tensor, batch: tl.tensor) -> tl.tensor:
+    offsets = rows.to(tl.int64)[:, None] * source.row_stride
+    offsets += columns.to(tl.int64)[None, :] * source.column_stride
+    inside = (rows < source.rows)[:, None] & (columns < source.columns)[None, :]
+    return source.data + tl.cast(batch, tl.int64) * source.batch_stride + offsets, inside
+
+
+@triton.jit
+def load(source: Matrix, rows: tl.tensor, columns: tl.tensor, batch: tl.tensor = 0) -> tl.tensor:
+    """`source[batch][rows][:, columns]` in its own dtype, with zeros past its ends. No index is negative."""
+    pointers, inside = _locate(source, rows, columns, batch)
+    return tl.load(pointers, mask=inside, other=0.0)
+
+
+@triton.jit
+def store(target: Matrix, rows: tl.tensor, columns: tl.tensor, tile: tl.tensor, batch: tl.tensor = 0) -> None:
+    """Writes the part of `tile` that lies inside `target`, rounded to its dtype."""
+    pointers, inside = _locate(target, rows, columns, batch)
+    tl.store(pointers, narrow(tile, target.data.dtype.element_ty), mask=inside)
+
+
+@triton.jit
+def narrow(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """`x.to(dtype)`, rounded to the nearest, ties to even. Use it before any `tl.store` of your own."""
+    if INTERPRETED and dtype == tl.bfloat16 and x.dtype != tl.bfloat16:
+        exact = x.to(tl.float32)
+        bits = exact.to(tl.uint32, bitcast=True)
+        bits = tl.where(exact == exact, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16, 0x7FC0)
+        result = bits.to(tl.uint16).to(tl.bfloat16, bitcast=True)
+    else:
+        result = x.to(dtype)
+    return result
+
+
+@triton.jit
+def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
+    """`total + a @ b` in float32, for operands of one dtype. `total` may be None.
+
+    PRECISION is the kernel's parameter of that name, which `launch` fills in.
+    """
+    if INTERPRETED:
+        result = tl.dot(a.to(tl.float32), b.to(tl.float32), total)
+    elif a.dtype == tl.float32:
+        result = tl.dot(a, b, total, input_precision=PRECISION)
+    else:
+        result = tl.dot(a, b, total)
+    return result

@@ -1,0 +1,26 @@
+"""What a file in cases/ lists in its CASES."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+
+DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+ARCHITECTURES = ("sm_80", "sm_89", "sm_90")
+
+
+@dataclass(frozen=True)
+class Case:
+    """`step(dtype)` calls launchers on meta tensors. What they launch is compiled for each architecture."""
+
+    name: str
+    step: Callable[[torch.dtype], object]
+    dtypes: tuple[torch.dtype, ...] = DTYPES
+    architectures: tuple[str, ...] = ARCHITECTURES
+    may_spill: bool = False  # never at a benchmark's shape
+    tf32: bool = False  # as after torch.set_float32_matmul_precision("high")
+
+
+def empty(*shape, dtype=torch.float32):
+    """A tensor with no memory, aligned as the CUDA allocator's are."""
+    return torch.empty(shape, dtype=dtype, device="meta")
