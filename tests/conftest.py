@@ -1,0 +1,78 @@
+"""The `target` fixture: a test that takes it runs once on each back end and instruction set.
+
+TILEFUSE_BACKEND limits the run to one back end. With TILEFUSE_BACKEND=triton TRITON_INTERPRET=1 the Triton
+kernels run on CPU tensors.
+"""
+
+import os
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+from tilefuse import check
+
+INTERPRETED = os.environ.get("TILEFUSE_BACKEND") == "triton" and os.environ.get("TRITON_INTERPRET") == "1"
+MARKERS = {
+    "big": "crosses the kernels' largest blocks; too slow for Triton's interpreter",
+    "narrow": "a dual stream that the CUDA C++ back end takes too",
+    "only_on(backend)": "concerns the targets of one back end",
+    "unpoisoned": "runs without PyTorch's deterministic mode, which fills torch.empty with NaN",
+}
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=6 if INTERPRETED else 25,
+    suppress_health_check=[
+        HealthCheck.function_scoped_fixture,
+        HealthCheck.differing_executors,
+        HealthCheck.too_slow,
+    ],
+)
+settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    for name, meaning in MARKERS.items():
+        config.addinivalue_line("markers", f"{name}: {meaning}")
+
+
+def pytest_generate_tests(metafunc):
+    if "target" not in metafunc.fixturenames:
+        return
+    marker = metafunc.definition.get_closest_marker
+    targets = [x for x in check.targets() if not marker("only_on") or x.backend in marker("only_on").args]
+    if "sample_name" in metafunc.fixturenames:
+        pairs = [(x, name) for name in check.SAMPLES for x in targets if x.has(name.partition("-")[0])]
+        metafunc.parametrize(("target", "sample_name"), pairs, indirect=["target"], ids=str)
+    else:
+        targets = [x for x in targets if x.backend != "cuda" or marker("narrow")]
+        metafunc.parametrize("target", targets, indirect=True, ids=str)
+
+
+@pytest.fixture
+def target(request):
+    """Forces a back end, seeds the generator, and poisons new tensors so that an unwritten element shows."""
+    marker = request.node.get_closest_marker
+    if INTERPRETED and marker("big"):
+        pytest.skip("too big for Triton's interpreter")
+    torch.default_generator.manual_seed(0)
+    # The public switch imports the compiler, which takes seconds.
+    torch._C._set_deterministic_algorithms(not marker("unpoisoned"), warn_only=True)
+    with request.param.forced():
+        yield request.param
+    torch._C._set_deterministic_algorithms(False)
+
+
+@pytest.fixture
+def device(target):
+    return target.device
+
+
+@pytest.fixture
+def call(sample_name, device):
+    """Each of `check.SAMPLES` on each target that has its op, in float32."""
+    return check.sample(sample_name).to(device)

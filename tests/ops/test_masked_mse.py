@@ -1,0 +1,101 @@
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.support.accuracy import (
+    assert_accurate,
+    assert_same_bits,
+    dtypes,
+    each_dtype,
+    each_shape,
+    label,
+)
+from tilefuse.check import masked_mse_call
+
+each_target_kind = pytest.mark.parametrize("norm_pix", [False, True], ids=["pixels", "norm_pix"])
+
+
+@each_target_kind
+@each_shape(  # batch, channels, grid, patch
+    small=[(1, 3, (1, 1), 1), (2, 1, (3, 1), 5), (3, 2, (2, 5), 2), (1, 5, (1, 2), 7)],
+    big=[(4, 3, (14, 14), 16), (130, 3, (8, 8), 4), (2, 3, (3, 2), 14), (2, 4, (2, 3), 32)],
+)
+def test_sizes(device, shape, dtype, norm_pix):
+    assert_accurate(masked_mse_call(*shape, norm_pix=norm_pix).to(device, dtype))
+
+
+@pytest.mark.parametrize("channels", [1, 3, 4])
+def test_images_of_64_by_96(device, channels):
+    assert_accurate(masked_mse_call(1, channels, (4, 6), 16, norm_pix=True).to(device))
+
+
+@each_target_kind
+@each_dtype
+def test_nothing_hidden_gives_zero(device, dtype, norm_pix):
+    call = masked_mse_call(mask=torch.zeros(3, 6, dtype=torch.bool), norm_pix=norm_pix)
+    for name, result in call.to(device, dtype).results().items():
+        assert not result.any(), f"{name} is {result}"
+
+
+@each_target_kind
+def test_visible_patches_never_reach_a_result(device, norm_pix):
+    call = masked_mse_call(mask=(torch.arange(6) < 3).repeat(3, 1), norm_pix=norm_pix).to(device)
+    expected = call.results()
+    call.arguments["prediction"][:, 3:] = torch.nan
+    call.arguments["images"][:, :, 3:] = torch.inf
+    assert_same_bits(call.results(), expected)
+    assert not expected["gradient of prediction"][:, 3:].any()
+
+
+@pytest.mark.parametrize(("mean", "spread"), [(0.5, 0.0), (0.9, 0.004), (200.0, 1.0)])
+def test_flat_patches_keep_their_variance(device, mean, spread):
+    """The mean of squares less the squared mean would lose it."""
+    call = masked_mse_call(patch=4, norm_pix=True)
+    assert_accurate(call.replace(images=mean + spread * call.arguments["images"]).to(device))
+
+
+def test_float16_errors_whose_squares_overflow(device):
+    call = masked_mse_call()
+    assert_accurate(call.replace(prediction=1000 * call.arguments["prediction"]).to(device, torch.float16))
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.int64, torch.float16, torch.float64], ids=label)
+def test_a_mask_of_zeros_and_ones(device, dtype):
+    call = masked_mse_call().to(device)
+    assert_same_bits(call.replace(mask=call.arguments["mask"].to(dtype))(), call())
+
+
+@given(
+    st.integers(1, 3),
+    st.integers(1, 5),
+    st.tuples(st.integers(1, 4), st.integers(1, 4)),
+    st.integers(2, 9),
+    st.booleans(),
+    dtypes,
+)
+def test_any_call(device, batch, channels, grid, patch, norm_pix, dtype):
+    torch.manual_seed(0)
+    mask = torch.rand(batch, grid[0] * grid[1]) < 0.6
+    assert_accurate(
+        masked_mse_call(batch, channels, grid, patch, mask=mask, norm_pix=norm_pix).to(device, dtype)
+    )
+
+
+@pytest.mark.parametrize(
+    ("arguments", "error", "message"),
+    [
+        ({"mask": torch.full((3, 6), 0.5)}, ValueError, "mask must hold only 0 and 1"),
+        ({"patch_size": 2}, ValueError, r"images of 6×9 do not divide into patches of 2 \(patch_size\)"),
+        ({"patch_size": 0}, ValueError, "patch_size must be at least 1"),
+        ({"patch_size": 3.0}, TypeError, "patch_size must be an integer"),
+        (
+            {"channels": 1, "patch": 1, "norm_pix": True},
+            ValueError,
+            "norm_pix needs patches of more than one",
+        ),
+    ],
+)
+def test_wrong_arguments_are_refused(arguments, error, message):
+    with pytest.raises(error, match=message):
+        masked_mse_call(**arguments)()

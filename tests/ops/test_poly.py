@@ -1,0 +1,47 @@
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import tilefuse
+from tests.support.accuracy import assert_accurate, dtypes, each_shape, label
+from tilefuse.check import poly_call
+
+
+@each_shape(  # rows, width
+    small=[(1, 1), (3, 130), (130, 3), (65, 17)],
+    big=[(1000, 128), (5001, 7), (33, 2051)],
+)
+def test_sizes(device, shape, dtype):
+    assert_accurate(poly_call(*shape).to(device, dtype))
+
+
+@pytest.mark.parametrize("leading", [(), (2, 3), (2, 1, 3)], ids=label)
+def test_any_leading_dimensions(device, leading):
+    assert_accurate(poly_call(width=5).replace(z=torch.randn(*leading, 5)).to(device))
+
+
+def test_second_and_third_derivatives_are_right(device):
+    def derivatives(poly):
+        call = poly_call(9, 5).to(device).tracked()
+        leaves, total, found = list(call.floats().values()), call(poly)[0].sin().sum(), []
+        for _ in range(3):
+            found += torch.autograd.grad(total, leaves, create_graph=True)
+            total = found[-2].tanh().sum() + found[-1].tanh().sum()
+        return found
+
+    torch.manual_seed(0)
+    expected = derivatives(tilefuse.reference.poly)
+    torch.manual_seed(0)
+    torch.testing.assert_close(derivatives(tilefuse.poly), expected, rtol=1e-3, atol=1e-3)
+
+
+@given(st.integers(1, 70), st.integers(1, 70), dtypes)
+def test_any_call(device, rows, width, dtype):
+    torch.manual_seed(0)
+    assert_accurate(poly_call(rows, width).to(device, dtype))
+
+
+def test_a_scalar_is_refused():
+    with pytest.raises(TypeError, match="z must be a tensor of shape"):
+        tilefuse.poly(torch.tensor(1.0), torch.ones(1, 4))

@@ -1,0 +1,47 @@
+"""Assertions on top of `tilefuse.check.measure`, and the parameters that most tests run over."""
+
+import itertools
+
+import pytest
+import torch
+from hypothesis import strategies
+
+from tilefuse import check
+from tilefuse.backends import KERNEL_DTYPES
+
+HALVES = (torch.bfloat16, torch.float16)
+
+
+def label(value):
+    """A test id."""
+    if isinstance(value, (tuple, list)):
+        return "x".join(map(label, value))
+    return str(value).removeprefix("torch.")
+
+
+each_dtype = pytest.mark.parametrize("dtype", KERNEL_DTYPES, ids=label)
+each_half = pytest.mark.parametrize("dtype", HALVES, ids=label)
+dtypes = strategies.sampled_from(KERNEL_DTYPES)
+
+
+def each_shape(small, big):
+    """Parameters `shape` and `dtype`. Big shapes run in float32 alone, but the first in bfloat16 too."""
+    cases = [pytest.param(*case) for case in itertools.product(small, KERNEL_DTYPES)]
+    big_cases = [(shape, torch.float32) for shape in big] + [(big[0], torch.bfloat16)]
+    cases += [pytest.param(*case, marks=pytest.mark.big) for case in big_cases]
+    return pytest.mark.parametrize(("shape", "dtype"), cases, ids=label)
+
+
+def assert_accurate(call, function=None, **options):
+    """The call's values and gradients are as near to float64 as every op promises."""
+    failures = [str(error) for error in check.measure(call, function, **options) if not error.passed]
+    assert not failures, f"{call.op}: {'; '.join(failures)}"
+
+
+def assert_same_bits(actual, expected):
+    """For two dicts of results."""
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+
+
+def with_dtypes(call, **dtypes):
+    return call.map(lambda name, x: x.to(dtypes.get(name, x.dtype)))
