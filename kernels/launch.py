@@ -32,6 +32,7 @@ from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 import triton
 import triton.testing
@@ -105,7 +106,9 @@ def launch(kernel: Any, grid: Grid, table: Table, *arguments: Any, **constants: 
     table's setting of that name, and is not tuned. A kernel with a PRECISION parameter gets `precision()`.
     """
     first = arguments[0]
-    device = (first if isinstance(first, Tensor) else first[0]).device
+    while isinstance(first, tuple):
+        first = first[0]
+    device = first.device
     if "PRECISION" in kernel.arg_names:
         constants.setdefault("PRECISION", precision())
 
@@ -120,7 +123,8 @@ def launch(kernel: Any, grid: Grid, table: Table, *arguments: Any, **constants: 
     if (pretence := _pretence.get()) is not None:
         pretence[1].append(planned)
     elif device.type != "cuda":
-        planned.run()
+        with np.errstate(all="ignore"):  # the interpreter would warn of what a GPU does in masked lanes
+            planned.run()
     else:
         with torch.cuda.device(device):
             if os.environ.get("TILEFUSE_AUTOTUNE") == "1":

@@ -1,0 +1,78 @@
+"""Every kernel compiles for each architecture and dtype, with the settings that it is launched with."""
+
+import importlib
+import pkgutil
+from pathlib import Path
+
+import pytest
+import torch
+
+triton = pytest.importorskip("triton", reason="Triton is not installed")
+if triton.knobs.runtime.interpret:
+    pytest.skip("TRITON_INTERPRET=1 replaces the compiler", allow_module_level=True)
+
+from tests.kernels.case import ARCHITECTURES, DTYPES  # noqa: E402
+from tests.kernels.compiler import compile_launch, inspect  # noqa: E402
+from tilefuse import kernels  # noqa: E402
+from tilefuse.kernels.launch import recording  # noqa: E402
+
+SHARED_BYTES = {"sm_80": 163 * 1024, "sm_89": 99 * 1024, "sm_90": 227 * 1024}
+
+CASES = {
+    f"{file.stem}-{case.name}": case
+    for file in sorted(Path(__file__).with_name("cases").glob("[a-z]*.py"))
+    for case in importlib.import_module(f"tests.kernels.cases.{file.stem}").CASES
+}
+
+
+def launches_of(case, dtype, architecture):
+    previous = torch.backends.cuda.matmul.fp32_precision
+    torch.backends.cuda.matmul.fp32_precision = "tf32" if case.tf32 else "ieee"
+    try:
+        with recording(architecture) as launches:
+            case.step(dtype)
+    finally:
+        torch.backends.cuda.matmul.fp32_precision = previous
+    return launches
+
+
+def name_of(kernel):
+    return f"{kernel.fn.__module__}.{kernel.fn.__name__}"
+
+
+@pytest.mark.parametrize(
+    ("case", "dtype", "architecture"),
+    [
+        pytest.param(case, dtype, architecture, id=f"{name}-{str(dtype).split('.')[1]}-{architecture}")
+        for name, case in CASES.items()
+        for dtype in case.dtypes
+        for architecture in case.architectures
+    ],
+)
+def test_compiles_within_the_chips_limits(case, dtype, architecture):
+    launches = launches_of(case, dtype, architecture)
+    assert launches
+    for launch in launches:
+        binary = inspect(compile_launch(launch, architecture))
+        where = f"{name_of(launch.kernel)} with {launch.keywords}: {binary}"
+        assert binary.shared_bytes <= SHARED_BYTES[architecture], where
+        assert binary.uses_tensor_cores or not binary.multiplies_matrices, where
+        assert case.may_spill or binary.spilled_bytes == 0, where
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_every_kernel_has_a_case(dtype, architecture):
+    declared = {
+        name_of(value)
+        for module in pkgutil.iter_modules(kernels.__path__)
+        for name, value in vars(importlib.import_module(f"{kernels.__name__}.{module.name}")).items()
+        if isinstance(value, triton.JITFunction) and name.endswith("_kernel")
+    }
+    launched = {
+        name_of(launch.kernel)
+        for case in CASES.values()
+        if dtype in case.dtypes and architecture in case.architectures
+        for launch in launches_of(case, dtype, architecture)
+    }
+    assert launched == declared
