@@ -1,0 +1,63 @@
+"""MAE on digits: can it paint the patches that it has not seen?"""
+
+from functools import partial
+
+import torch
+from sklearn.impute import KNNImputer
+from torch import Tensor
+
+from tilefuse.demo import data
+from tilefuse.demo.experiment import Comparison, Outcome, Setting
+from tilefuse.demo.picture import draw_sheet
+from tilefuse.encoders import VisionTransformer
+from tilefuse.methods import MAE
+from tilefuse.training import Recipe, shuffled_batches
+
+RECIPE = Recipe(steps=3500, learning_rate=1e-2)
+BATCH_SIZE = 32
+GRID, PATCH_SIZE = (4, 4), 2
+MASKS_PER_IMAGE = 4
+_HIDDEN_COLOR = torch.tensor([0.36, 0.55, 0.86])[:, None, None]
+
+
+def run(setting: Setting) -> Outcome:
+    training, scored = data.digits("training").inputs, data.digits(setting.part).inputs
+    encoder = VisionTransformer(1, GRID, PATCH_SIZE, width=48, depth=1)
+    method = MAE(encoder, decoder_width=48, decoder_depth=1, ratio=0.5)
+    deviation, mean = torch.std_mean(training)
+    setting.fit(
+        "MAE", method, partial(shuffled_batches, ((training - mean) / deviation,), BATCH_SIZE), RECIPE
+    )
+
+    images, keep, mask = method.views((scored.repeat(MASKS_PER_IMAGE, 1, 1, 1),), setting.generator())
+    with torch.no_grad():
+        rebuilt = _unpatchify(method.predict((images - mean) / deviation, keep) * deviation + mean).clamp(
+            0, 1
+        )
+    hidden = _unpatchify(mask[..., None].expand(-1, -1, PATCH_SIZE**2))
+    holed = images.masked_fill(hidden, torch.nan).flatten(1)
+    neighbours = KNNImputer(n_neighbors=5).fit(training.flatten(1)).transform(holed)
+
+    guesses = {
+        "MAE": rebuilt,
+        "5 nearest images": torch.as_tensor(neighbours).view_as(images),
+        "mean image": training.mean(0),
+    }
+    errors = {name: (guess - images)[hidden].square().mean().item() for name, guess in guesses.items()}
+    comparison = Comparison("Squared error on hidden pixels", errors, "{:.4f}", higher_is_better=False)
+    sheet = {
+        "masked": torch.where(hidden, _HIDDEN_COLOR, images)[:4],
+        "rebuilt": torch.where(hidden, rebuilt, images)[:4],
+        "mean": torch.where(hidden, training.mean(0), images)[:4],
+        "original": images[:4],
+    }
+    return Outcome(
+        "MAE", [comparison], "Digits with half of their patches hidden", partial(draw_sheet, sheet)
+    )
+
+
+def _unpatchify(patches: Tensor) -> Tensor:
+    """(B, L, P*P) -> (B, 1, H, W)."""
+    rows, columns = GRID
+    tiles = patches.reshape(-1, rows, columns, PATCH_SIZE, PATCH_SIZE).transpose(2, 3)
+    return tiles.reshape(-1, 1, rows * PATCH_SIZE, columns * PATCH_SIZE)

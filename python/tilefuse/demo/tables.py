@@ -1,0 +1,39 @@
+"""The results as tables for the terminal."""
+
+import torch
+from rich import box
+from rich.table import Column, Table
+
+from tilefuse.demo.experiment import Outcome, Timing
+
+
+def scores(outcomes: list[Outcome], part: str) -> Table:
+    table = _table(f"What each model learned, on {part} data", ["method", "measure", "model"], ["score", ""])
+    for outcome in outcomes:
+        title = outcome.title
+        for comparison in outcome.comparisons:
+            measure, best = comparison.measure, comparison.best()
+            for name, value in comparison.values.items():
+                verdict = "" if name not in best else "best" if len(best) == 1 else "tie"
+                table.add_row(title, measure, name, comparison.form.format(value), f"[green]{verdict}")
+                title = measure = ""
+        table.add_section()
+    return table
+
+
+def times(timings: list[Timing]) -> Table:
+    table = _table(times_title(), ["op", "case"], ["tilefuse", "PyTorch", "ratio"])
+    for timing in timings:
+        milliseconds = (f"{1e3 * seconds:.2f} ms" for seconds in (timing.seconds, timing.peer_seconds))
+        table.add_row(timing.op, timing.case, *milliseconds, f"{timing.ratio:.1f}×")
+    return table
+
+
+def times_title() -> str:
+    threads = torch.get_num_threads()
+    return f"Forward and backward beside eager PyTorch, on {threads} CPU thread{'s' * (threads > 1)}"
+
+
+def _table(title: str, words: list[str], figures: list[str]) -> Table:
+    right = (Column(name, justify="right", no_wrap=True) for name in figures)
+    return Table(*words, *right, title=title, title_style="bold", box=box.HORIZONTALS, collapse_padding=True)

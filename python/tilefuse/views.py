@@ -1,0 +1,76 @@
+"""Random views of a whole batch at once, each sample with its own settings."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+Augmentation = Callable[[Tensor, torch.Generator], Tensor]  # images (B, C, H, W) -> their views
+
+
+def uniform(shape: tuple[int, ...], bound: float, generator: torch.Generator) -> Tensor:
+    """Numbers between -bound and bound, on the generator's device."""
+    return bound * (2 * torch.rand(shape, generator=generator, device=generator.device) - 1)
+
+
+def compose(*augmentations: Augmentation) -> Augmentation:
+    """The augmentations, one after another."""
+
+    def augment(images: Tensor, generator: torch.Generator) -> Tensor:
+        for augmentation in augmentations:
+            images = augmentation(images, generator)
+        return images
+
+    return augment
+
+
+@dataclass(frozen=True)
+class Warp:
+    """A random affine map, up to these bounds either way. What comes from outside the image is 0."""
+
+    shift: float = 0.0  # pixels along each axis
+    degrees: float = 0.0
+    zoom: float = 1.0  # a factor for each axis
+    shear: float = 0.0  # pixels across for each pixel down
+
+    def points(self, count: int, size: tuple[int, int], generator: torch.Generator) -> Tensor:
+        """Where each of `count` views reads its pixels: (count, H, W, 2), as x and y from the centre."""
+        angle = uniform((count,), math.radians(self.degrees), generator)
+        zoom_x, zoom_y = uniform((2, count), math.log(self.zoom), generator).exp()
+        shear = uniform((count,), self.shear, generator)
+        shift = uniform((count, 1, 1, 2), self.shift, generator)
+
+        across = torch.stack([angle.cos(), angle.sin()], dim=1)
+        down = torch.stack([-angle.sin(), angle.cos()], dim=1) + shear[:, None] * across
+        y, x = (torch.arange(length, device=generator.device) - (length - 1) / 2 for length in size)
+        columns = (zoom_x[:, None] * across)[:, None, None] * x[:, None]  # (count, 1, W, 2)
+        rows = (zoom_y[:, None] * down)[:, None, None] * y[:, None, None]  # (count, H, 1, 2)
+        return columns + (rows + shift)
+
+    def __call__(self, images: Tensor, generator: torch.Generator) -> Tensor:
+        count, _, height, width = images.shape
+        return read_at(images, self.points(count, (height, width), generator))
+
+
+def read_at(images: Tensor, points: Tensor) -> Tensor:
+    """Interpolates images (B, C, H, W) at points (B, h, w, 2), given in pixels from the centre."""
+    half = images.new_tensor([images.shape[3], images.shape[2]]) / 2
+    return F.grid_sample(images, points.to(images) / half, align_corners=False)
+
+
+@dataclass(frozen=True)
+class Tone:
+    """A random contrast about mid-grey, a random brightness, and noise in each pixel, kept within [0, 1]."""
+
+    contrast: float = 1.0  # a factor
+    brightness: float = 0.0
+    noise: float = 0.0
+
+    def __call__(self, images: Tensor, generator: torch.Generator) -> Tensor:
+        each = (len(images), 1, 1, 1)
+        gain = uniform(each, math.log(self.contrast), generator).exp().to(images)
+        offset = uniform(each, self.brightness, generator) + uniform(images.shape, self.noise, generator)
+        return ((images - 0.5) * gain + 0.5 + offset.to(images)).clamp(0, 1)

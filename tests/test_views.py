@@ -1,0 +1,38 @@
+import pytest
+import torch
+
+from tilefuse.views import Tone, Warp, compose
+
+
+def test_bounds_of_nothing_change_nothing():
+    images = torch.rand(2, 3, 5, 8)
+    torch.testing.assert_close(compose(Warp(), Tone())(images, torch.Generator()), images)
+
+
+@pytest.mark.parametrize(
+    "augment",
+    [
+        Warp(shift=1),
+        Warp(degrees=20),
+        Warp(zoom=1.3),
+        Warp(shear=0.3),
+        Tone(contrast=1.5),
+        Tone(brightness=0.2),
+        Tone(noise=0.1),
+    ],
+    ids=repr,
+)
+def test_each_sample_has_its_own_settings_and_a_seed_repeats_them(augment):
+    images = torch.rand(1, 1, 6, 6).expand(8, -1, -1, -1)
+    views = augment(images, torch.Generator().manual_seed(1))
+    assert len(views.unique(dim=0)) == 8
+    assert torch.equal(views, augment(images, torch.Generator().manual_seed(1)))
+
+
+def test_a_shift_and_a_rotation_are_rigid_and_fill_their_bounds_on_an_oblong_image():
+    points = Warp(shift=2, degrees=30).points(500, (3, 7), torch.Generator())
+    across, down = points[:, 1, 4] - points[:, 1, 3], points[:, 2, 3] - points[:, 1, 3]
+    torch.testing.assert_close(across.norm(dim=1), torch.ones(500))
+    torch.testing.assert_close(down, across.flip(1) * torch.tensor([-1, 1]))
+    assert 29 < across[:, 1].asin().rad2deg().abs().max() < 30.001
+    assert 1.9 < points[:, 1, 3].abs().max() <= 2
