@@ -4,19 +4,21 @@ TILEFUSE_BACKEND limits the run to one back end. With TILEFUSE_BACKEND=triton TR
 kernels run on CPU tensors.
 """
 
+import itertools
 import os
 
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from tilefuse import check
+from tilefuse import backends, check
 
 INTERPRETED = os.environ.get("TILEFUSE_BACKEND") == "triton" and os.environ.get("TRITON_INTERPRET") == "1"
 MARKERS = {
     "big": "crosses the kernels' largest blocks; too slow for Triton's interpreter",
     "narrow": "a dual stream that the CUDA C++ back end takes too",
-    "only_on(backend)": "concerns the targets of one back end",
+    "only_on(*backends)": "concerns the targets of these back ends",
+    "per_backend": "does not depend on the instruction set, so the best one stands for all",
     "unpoisoned": "runs without PyTorch's deterministic mode, which fills torch.empty with NaN",
 }
 
@@ -45,6 +47,8 @@ def pytest_generate_tests(metafunc):
         return
     marker = metafunc.definition.get_closest_marker
     targets = [x for x in check.targets() if not marker("only_on") or x.backend in marker("only_on").args]
+    if marker("per_backend"):
+        targets = [next(same) for _, same in itertools.groupby(targets, lambda x: x.backend)]
     if "sample_name" in metafunc.fixturenames:
         pairs = [(x, name) for name in check.SAMPLES for x in targets if x.has(name.partition("-")[0])]
         metafunc.parametrize(("target", "sample_name"), pairs, indirect=["target"], ids=str)
@@ -76,3 +80,9 @@ def device(target):
 def call(sample_name, device):
     """Each of `check.SAMPLES` on each target that has its op, in float32."""
     return check.sample(sample_name).to(device)
+
+
+@pytest.fixture
+def unforced(monkeypatch):
+    """Lets the ops choose their back end, whatever TILEFUSE_BACKEND says."""
+    monkeypatch.setattr(backends._forced, "name", None)

@@ -175,17 +175,19 @@ def measure(
 
 def _references(call: Call, wrt: Collection[str] | None) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
     """The reference's results in the call's own dtypes, and in float64."""
-    reference = getattr(tilefuse.reference, call.op)
     plain = call.map(lambda _, x: x.contiguous())
     exact = plain.map(lambda _, x: x.double() if x.is_floating_point() else x)
-    return plain.results(reference, wrt), exact.results(reference, wrt)
+    with backends.backend("reference"):  # through the op, which casts its operands under autocast
+        return plain.results(wrt=wrt), exact.results(getattr(tilefuse.reference, call.op), wrt)
 
 
 def _nudged(x: Tensor, generator: torch.Generator) -> Tensor:
     if not x.is_floating_point():
         return x
-    steps = torch.randint(-2, 3, x.shape, generator=generator).to(x.device)
-    return (x.double() * (1 + steps.double() * torch.finfo(x.dtype).eps)).to(x.dtype)
+    autocast = x.ndim and torch.is_autocast_enabled(x.device.type)
+    eps = torch.finfo(torch.get_autocast_dtype(x.device.type) if autocast else x.dtype).eps
+    steps = 4 * torch.rand(x.shape, generator=generator, dtype=torch.float64) - 2
+    return (x * (1 + eps * steps.to(x.device))).to(x.dtype)
 
 
 def _greatest(x: Tensor) -> float:

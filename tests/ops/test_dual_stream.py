@@ -127,3 +127,10 @@ def test_any_call(device, batch, widths, dtype):
 def test_each_list_needs_an_entry_a_layer(lists):
     with pytest.raises(ValueError, match="weights, biases and coefficients must each have one entry a layer"):
         dual_stream_call(**lists)()
+
+
+@pytest.mark.narrow
+@pytest.mark.only_on("cuda")
+def test_the_cuda_back_end_refuses_a_wide_network(device):
+    with pytest.raises(RuntimeError, match="'cuda' back end is forced but cannot run dual_stream"):
+        dual_stream_call(3, (784, 256, 256)).to(device)()

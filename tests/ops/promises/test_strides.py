@@ -1,0 +1,119 @@
+"""Every op takes tensors and cotangents of any strides, at any offset, and empty ones."""
+
+import pytest
+import torch
+
+from tests.support.accuracy import assert_accurate, assert_same_bits, label
+from tests.support.calls import arrays, changed, ones_backward, reference_of, with_cotangents
+from tilefuse import check
+
+
+def reversed_dimensions(x):
+    order = list(range(x.ndim))[::-1]
+    return x.permute(order).contiguous().permute(order)
+
+
+def channels_last(x):
+    return x.movedim(1, -1).contiguous().movedim(-1, 1) if x.ndim > 2 else x
+
+
+def within(x, step):
+    """`x` as a misaligned slice of a tensor of NaN, or of wild indices, which shows any read beside it."""
+    filler = torch.nan if x.is_floating_point() else 2**40
+    around = x.new_full([size * step + 3 for size in x.shape], filler)
+    return around[tuple(slice(1, 1 + size * step, step) for size in x.shape)].copy_(x)
+
+
+LAYOUTS = {
+    "transposed": reversed_dimensions,
+    "channels_last": channels_last,
+    "padded": lambda x: within(x, 1),
+    "stepped": lambda x: within(x, 2),
+}
+
+
+@pytest.mark.parametrize(
+    ("layout", "dtype"),
+    [*((name, torch.float32) for name in LAYOUTS), ("stepped", torch.bfloat16)],
+    ids=label,
+)
+def test_layouts(call, device, layout, dtype):
+    arrange = LAYOUTS[layout]
+    call = call.to(device, dtype).map(lambda _, x: arrange(x))
+    assert_accurate(call, with_cotangents(call, arrange))
+
+
+def test_each_tensor_has_its_own_strides(call):
+    for name in arrays(call)[:4]:
+        assert_accurate(changed(call, name, reversed_dimensions))
+
+
+@pytest.mark.parametrize("dimension", [0, -1])
+def test_expanded_tensors(call, dimension):
+    """One tensor at a time: with all of them expanded, most gradients are 0."""
+    names = [name for name, x in call.tensors().items() if x.ndim and (name, dimension) != ("keep", -1)]
+    for name in names[:4]:
+        expanded = changed(call, name, lambda x: x.narrow(dimension, 1, 1).expand_as(x))
+        torch.testing.assert_close(
+            expanded.results(), expanded.map(lambda _, x: x.contiguous()).results(), rtol=1e-4, atol=1e-4
+        )
+
+
+def test_expanded_cotangents(call):
+    call = call.tracked()
+    dense = with_cotangents(call, lambda grad: grad.contiguous())
+    torch.testing.assert_close(ones_backward(call), ones_backward(call, dense), rtol=1e-5, atol=1e-4)
+
+
+@pytest.mark.unpoisoned  # untouched pages cost no memory
+@pytest.mark.parametrize("dimension", [0, 1, -1])
+def test_offsets_past_2_to_the_31(sample_name, device, dimension):
+    """Each stride fits in 32 bits, and its product with an index does not."""
+    arena, used = torch.empty(2**31 + 2**20, dtype=torch.bfloat16, device=device), 0
+
+    def spread(x):
+        nonlocal used
+        if x.dtype != arena.dtype or x.ndim <= max(dimension, 0) or x.shape[dimension] < 3:
+            return x
+        strides = list(x.contiguous().stride())
+        strides[dimension] = 2**31 // (x.shape[dimension] - 1) + 1
+        start, used = used, used + x.numel()
+        return arena.as_strided(x.shape, strides, start).data.copy_(x)  # .data: its own version counter
+
+    call = check.sample(sample_name, batch=5).to(device, torch.bfloat16).map(lambda _, x: spread(x))
+    assert used
+    assert_accurate(call, with_cotangents(call, spread))
+
+
+@pytest.mark.per_backend
+def test_results_share_no_memory_with_the_inputs(call):
+    call = call.map(lambda _, x: reversed_dimensions(x))
+    before = {name: x.clone() for name, x in call.tensors().items()}
+    for result in call.results().values():
+        result.zero_()
+    assert_same_bits(call.tensors(), before)
+
+
+@pytest.mark.per_backend
+def test_an_empty_batch(target, sample_name):
+    call = check.sample(sample_name, batch=0).to(target.device)
+    torch.testing.assert_close(call.results(), call.results(reference_of(call)), equal_nan=True)
+
+
+@pytest.mark.per_backend
+@pytest.mark.parametrize(
+    ("name", "size"),
+    [
+        ("affinity_readout", "references"),
+        ("affinity_readout", "targets"),
+        ("affinity_readout", "channels"),
+        ("gather_tokens", "kept"),
+        ("gather_tokens", "width"),
+        ("embed_visible", "kept"),
+        ("embed_visible", "width"),
+        ("scatter_tokens", "width"),
+        ("poly", "width"),
+    ],
+)
+def test_other_empty_dimensions(device, name, size):
+    assert_accurate(check.sample(name, **{size: 0}).to(device))

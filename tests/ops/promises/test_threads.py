@@ -1,0 +1,62 @@
+"""Every op is accurate on any number of threads, and gives the same bits each time."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+from tests.support.accuracy import assert_accurate, assert_same_bits
+from tilefuse import check
+
+# Enough work to be shared out. The other samples only get a larger batch.
+SIZES = {
+    "info_nce-queue": {"batch": 70, "queue": 1500},
+    "affinity_readout": {"batch": 1, "references": 900, "targets": 500},
+    "gather_tokens": {"batch": 40, "length": 49, "kept": 12, "width": 130},
+    "scatter_tokens": {"batch": 40, "length": 49, "kept": 12, "width": 130},
+    "embed_visible": {"batch": 70, "patch": 8, "width": 70},
+    "masked_mse": {"batch": 70, "patch": 16},
+    "poly": {"batch": 1500, "width": 130},
+    "dual_stream": {"batch": 70, "widths": (17, 64, 33)},
+}
+
+
+def large(sample_name):
+    return check.sample(sample_name, **SIZES.get(sample_name, {"batch": 450}))
+
+
+@pytest.fixture(params=[1, 2, 3, 7])
+def _threads(request):
+    before = torch.get_num_threads()
+    torch.set_num_threads(request.param)
+    yield
+    torch.set_num_threads(before)
+
+
+@pytest.mark.only_on("native")
+@pytest.mark.per_backend
+@pytest.mark.usefixtures("_threads")
+def test_any_number_of_threads(target, sample_name):
+    call = large(sample_name)
+    assert_accurate(call)
+    assert_same_bits(call.results(), call.results())
+
+
+@pytest.mark.big
+@pytest.mark.unpoisoned  # deterministic mode would hide the atomic sums of any PyTorch call in a launcher
+def test_the_same_call_gives_the_same_bits(target, sample_name):
+    call = large(sample_name).to(target.device)
+    first = call.results()
+    for _ in range(3):
+        assert_same_bits(call.results(), first)
+
+
+@pytest.mark.only_on("native")
+@pytest.mark.per_backend
+def test_calls_from_several_python_threads_at_once(target, sample_name):
+    """The kernels release the GIL, so they can share no scratch memory."""
+    base = large(sample_name)
+    calls = [base.map(lambda _, x, k=k: x * (1 - k / 10) if x.is_floating_point() else x) for k in range(3)]
+    with ThreadPoolExecutor(len(calls)) as pool:
+        together = list(pool.map(check.Call.results, calls))
+    torch.testing.assert_close(together, [call.results() for call in calls], rtol=1e-4, atol=1e-3)

@@ -1,0 +1,12 @@
+"""The references are the other tests' oracle, so here they meet formulas that share no code with them."""
+
+import pytest
+import torch
+
+
+@pytest.fixture(autouse=True)
+def _seeded_float64():
+    torch.manual_seed(0)
+    torch.set_default_dtype(torch.float64)
+    yield
+    torch.set_default_dtype(torch.float32)

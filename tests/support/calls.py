@@ -1,0 +1,59 @@
+"""Ways to watch and to vary a `tilefuse.check.Call`."""
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import tilefuse
+from tilefuse import check
+
+each_sample = pytest.mark.parametrize("sample_name", check.SAMPLES)
+
+
+def reference_of(call):
+    return getattr(tilefuse.reference, call.op)
+
+
+def arrays(call):
+    """The names of the floating-point tensors but the scalars."""
+    return [name for name, x in call.floats().items() if x.ndim]
+
+
+def changed(call, name, change):
+    """The call with `change(tensor)` for the tensor of this name."""
+    return call.map(lambda other, x: change(x) if other == name else x)
+
+
+def with_cotangents(call, change):
+    """The call's op, with `change(cotangent)` for each cotangent that its backward pass gets."""
+
+    def function(**arguments):
+        outputs = call.replace(**arguments)()
+        for output in outputs:
+            output.register_hook(change)
+        return outputs
+
+    return function
+
+
+def ones_backward(call, function=None, **options):
+    """The gradients of the outputs' sum, whose cotangents have strides of 0."""
+    leaves = [x for x in call.floats().values() if x.requires_grad]
+    return torch.autograd.grad(sum(output.sum() for output in call(function)), leaves, **options)
+
+
+class Launches(TorchDispatchMode):
+    """Records the operator and the arguments of each `torch.ops.tilefuse` call."""
+
+    def __init__(self):
+        super().__init__()
+        self.seen = []
+
+    def __torch_dispatch__(self, operator, types, arguments=(), keywords=None):
+        if operator.namespace == "tilefuse":
+            self.seen.append((operator, arguments))
+        return operator(*arguments, **keywords or {})
+
+    @property
+    def backends(self):
+        return [arguments[-1] for _, arguments in self.seen]
