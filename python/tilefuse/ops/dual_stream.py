@@ -5,6 +5,7 @@ import torch
 from torch import Tensor
 
 from tilefuse import backends, reference
+from tilefuse.cuda import limits
 from tilefuse.ops import checks
 from tilefuse.ops.dtypes import matmul_operands, promoted
 from tilefuse.ops.library import Kernel
@@ -34,7 +35,8 @@ def dual_stream(
     x, *linear = matmul_operands(**operands)
     weights, biases = linear[0::2], linear[1::2]
 
-    backend = backends.choose("dual_stream", x, *weights, *coefficients)
+    no_cuda = limits.obstacle(x, weights) if x.is_cuda else None
+    backend = backends.choose("dual_stream", x, *weights, *coefficients, no_cuda=no_cuda)
     if backend == "reference":
         return reference.dual_stream(x, weights, biases, coefficients)
     return _forward(x, weights, biases, list(coefficients), backend)

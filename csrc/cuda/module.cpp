@@ -1,0 +1,120 @@
+// tilefuse._cuda: lays out a call's arrays as the kernels take them, and launches those.
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include <algorithm>
+#include <stdexcept>
+#include <string>
+#include <vector>
+
+#include "array_caster.h"
+#include "cuda/arguments.h"
+
+namespace tilefuse::cuda {
+namespace {
+
+using Arrays = std::vector<Array>;
+
+void require(bool condition, const char* what) {
+  if (!condition) throw std::invalid_argument(std::string("the CUDA dual stream needs ") + what);
+}
+
+// The operators can be called past the public function's checks, so no size is taken on trust.
+Matrix matrix(const Array& array, Index rows, Index columns = 1) {
+  require(array && array.dtype <= DType::kFloat16, "float32, bfloat16 or float16 tensors");
+  require(array.size[0] == rows && array.size[1] == columns && array.size[2] == 1,
+          "shapes that fit each other");
+  return {array.data, array.stride[0], array.stride[1], array.dtype};
+}
+
+int checked_width(Index width) {
+  require(width >= 1 && width <= kMaxWidth, "a narrower network");
+  return static_cast<int>(width);
+}
+
+int shared_quads(const Network& network) {
+  return kFixedQuads + network.groups * (network.widest + network.neurons);
+}
+
+Network describe(const Array& x, const Arrays& weights, const Arrays& biases, const Arrays& coefficients) {
+  require(!weights.empty() && biases.size() == weights.size() && coefficients.size() == weights.size(),
+          "a weight, a bias and coefficients for each layer");
+  require(weights.size() <= kMaxLayers, "a shallower network");
+  Network network{};
+  int inputs = checked_width(x.size[1]), connections = 0;
+  network.batch = x.size[0];
+  network.x = matrix(x, network.batch, inputs);
+  network.groups = inputs / 4 + 1;
+  network.depth = static_cast<int>(weights.size());
+  network.widest = inputs;
+  for (int level = 0; level < network.depth; ++level) {
+    Layer& layer = network.layers[level];
+    layer.width = checked_width(weights[level].size[0]);
+    layer.inputs = inputs;
+    layer.weight = matrix(weights[level], layer.width, inputs);
+    layer.bias = matrix(biases[level], layer.width);
+    layer.coefficients = matrix(coefficients[level], layer.width, 4);
+    layer.neurons_before = network.neurons;
+    layer.weight_at = connections;
+    network.neurons += layer.width;
+    network.widest = std::max(network.widest, layer.width);
+    connections += layer.width * inputs;
+    inputs = layer.width;
+  }
+  require(shared_quads(network) <= kSharedQuads, "a narrower network");
+
+  // A row of partial sums has all the weights' gradients, then the biases', then the coefficients'.
+  for (int level = 0; level < network.depth; ++level) {
+    Layer& layer = network.layers[level];
+    layer.bias_at = connections + layer.neurons_before;
+    layer.coefficients_at = connections + network.neurons + 4 * layer.neurons_before;
+  }
+  network.parameters = connections + 5 * network.neurons;
+  return network;
+}
+
+SumPartials describe_sum(const Array& partials, const Arrays& gradients, const Network& network) {
+  require(partials.dtype == DType::kFloat32 && partials.size[1] == network.parameters &&
+              partials.size[0] <= network.batch,
+          "float32 partial sums, with a column for each parameter and at most a row for each sample");
+  require(gradients.size() == size_t(3 * network.depth), "a gradient for each parameter");
+  SumPartials sum{partials.as<float>(), static_cast<int>(partials.size[0]), network.parameters, {}, {}};
+  for (int which = 0; which < 3 * network.depth; ++which) {
+    const Array& gradient = gradients[which];  // contiguous, so it can be written as one row
+    sum.gradients[which] = {gradient.data, 0, 1, gradient.dtype};
+    sum.starts[which + 1] = sum.starts[which] + static_cast<int>(gradient.size[0] * gradient.size[1]);
+  }
+  require(sum.starts[3 * network.depth] == network.parameters, "gradients of the parameters' shapes");
+  return sum;
+}
+
+void forward(const Array& x, const Arrays& weights, const Arrays& biases, const Arrays& coefficients,
+             const Array& hidden, const Array& norms, uintptr_t stream) {
+  constexpr Index kMostBlocks = 1 << 16;  // beyond which a block takes several samples
+  const Network network = describe(x, weights, biases, coefficients);
+  const Forward call{network, matrix(hidden, network.batch, weights.back().size[0]),
+                     matrix(norms, network.batch, network.depth)};
+  launch(call, static_cast<int>(std::min(network.batch, kMostBlocks)), shared_quads(network), stream);
+}
+
+void backward(const Array& grad_hidden, const Array& grad_norms, const Array& x, const Arrays& weights,
+              const Arrays& biases, const Arrays& coefficients, const Array& grad_x, const Arrays& gradients,
+              const Array& partials, uintptr_t stream) {
+  const Network network = describe(x, weights, biases, coefficients);
+  const SumPartials sum = describe_sum(partials, gradients, network);
+  const Backward call{network, matrix(grad_hidden, network.batch, weights.back().size[0]),
+                      matrix(grad_norms, network.batch, network.depth),
+                      grad_x ? matrix(grad_x, network.batch, x.size[1]) : Matrix{}, partials.as<float>()};
+  launch(call, sum.rows, shared_quads(network), stream);
+  launch(sum, (sum.parameters + kSumColumns - 1) / kSumColumns, kThreads / 4, stream);
+}
+
+}  // namespace
+}  // namespace tilefuse::cuda
+
+PYBIND11_MODULE(_cuda, module) {
+  // A launch blocks while the GPU's queue is full.
+  const pybind11::call_guard<pybind11::gil_scoped_release> without_gil;
+  module.def("dual_stream_forward", &tilefuse::cuda::forward, without_gil);
+  module.def("dual_stream_backward", &tilefuse::cuda::backward, without_gil);
+}
