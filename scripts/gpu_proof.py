@@ -1,0 +1,241 @@
+"""Builds this checkout, then tests, sanitizes and times it on a GPU, and writes one results file.
+
+It needs no network and installs nothing: the package, and a log of each stage, go in build/gpu-proof.
+It exits with 0 only if every stage that was asked for passed.
+"""
+
+import argparse
+import contextlib
+import importlib.util
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+from xml.etree import ElementTree
+
+ROOT = Path(__file__).resolve().parents[1]
+GRACE_SECONDS = 5  # for an interrupted pytest to write its counts
+NOT_ASKED_FOR = "not asked for"
+
+
+@dataclass(frozen=True)
+class Stage:
+    """Commands that run in turn until one fails."""
+
+    name: str
+    share: float  # of the time. What a stage leaves unused goes to the next.
+    commands: Sequence[Sequence[str | Path]]
+    packages: Sequence[str] = ()
+    programs: Sequence[str] = ()
+    variables: dict[str, str] = field(default_factory=dict)
+
+
+def plan(work: Path, workers: int) -> list[Stage]:
+    python, package = sys.executable, work / "site" / "tilefuse"
+
+    def pytest(name: str, share: float, arguments: list[str], tool: str | None = None) -> Stage:
+        command = [python, "-m", "pytest", "-q", "--tb=short", "--continue-on-collection-errors", *arguments]
+        command += [f"--junitxml={work / name}.xml", "-p", "no:cacheprovider"]
+        packages = ["pytest", "hypothesis", "triton"]
+        if tool is None:
+            command += ["-n", str(workers)] if importlib.util.find_spec("xdist") else []
+            return Stage(name, share, [command], packages, variables={"OMP_NUM_THREADS": "1"})
+        sanitizer = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "86"]
+        # Libraries probe the driver with calls that may fail, and Triton's compiler needs no watching.
+        sanitizer += ["--report-api-errors", "no", "--target-processes", "application-only"]
+        # In the caching allocator's large blocks, a step out of bounds would go unseen.
+        variables = {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"} if tool == "memcheck" else {}
+        return Stage(name, share, [sanitizer + command], packages, ["compute-sanitizer"], variables)
+
+    configure: list[str | Path] = ["cmake", "-GNinja", "-S", ROOT, "-B", work / "cmake"]
+    configure += [f"-DCMAKE_LIBRARY_OUTPUT_DIRECTORY={package}", f"-DPython_EXECUTABLE={python}"]
+    if importlib.util.find_spec("pybind11"):
+        configure.append(f"-Dpybind11_DIR={importlib.import_module('pybind11').get_cmake_dir()}")
+    load = [python, "-c", "import tilefuse._C, tilefuse._cuda"]
+    small_cases = ["tests/gpu/test_kernels_alone.py"]
+    return [
+        Stage(
+            "build",
+            7,
+            [configure, ["cmake", "--build", work / "cmake"], load],
+            ["pybind11"],
+            ["cmake", "ninja"],
+        ),
+        pytest("ops", 17, ["tests/ops", "-k", "triton or cuda"]),
+        pytest("graphs-and-streams", 6, ["tests/gpu"]),
+        pytest("memcheck", 5, small_cases, tool="memcheck"),
+        pytest("racecheck", 5, small_cases, tool="racecheck"),
+        Stage(
+            "benchmark",
+            17,
+            [[python, ROOT / "scripts/gpu_benchmark.py", work / "benchmark.json"]],
+            ["triton"],
+        ),
+    ]
+
+
+def copy_package(work: Path) -> None:
+    """The Python files as a wheel lays them out. The build adds the compiled modules."""
+    if work.exists():
+        shutil.rmtree(work)
+    ignore = shutil.ignore_patterns("*.so", "__pycache__")
+    for source, target in (("python/tilefuse", "tilefuse"), ("kernels", "tilefuse/kernels")):
+        shutil.copytree(ROOT / source, work / "site" / target, ignore=ignore, dirs_exist_ok=True)
+
+
+def environment(work: Path) -> dict[str, str]:
+    variables = {
+        name: x for name, x in os.environ.items() if name not in ("TILEFUSE_BACKEND", "TRITON_INTERPRET")
+    }
+    toolkit = Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"), "bin")
+    paths = {
+        "PATH": [Path(sys.executable).parent, os.environ.get("PATH"), toolkit],
+        "PYTHONPATH": [work / "site", os.environ.get("PYTHONPATH")],
+    }
+    variables |= {name: os.pathsep.join(str(x) for x in entries if x) for name, entries in paths.items()}
+    return variables | {"PYTHONUNBUFFERED": "1"}
+
+
+def execute(
+    command: Sequence[str | Path], variables: dict[str, str], log: Path, deadline: float
+) -> int | None:
+    """The exit status, or None at the deadline. No process that the command started outlives it."""
+    with log.open("ab") as output:
+        process = subprocess.Popen(
+            command,
+            cwd=ROOT,
+            env=variables,
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=output,
+            process_group=0,
+        )
+    try:
+        return process.wait(max(deadline - time.monotonic(), 0))
+    except subprocess.TimeoutExpired:
+        os.killpg(process.pid, signal.SIGINT)
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            process.wait(GRACE_SECONDS)
+        return None
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+
+
+def count_tests(junit: Path) -> dict[str, int]:
+    counts = {"passed": 0, "failed": 0, "skipped": 0}
+    with contextlib.suppress(ElementTree.ParseError):  # cut short by the deadline
+        for case in ElementTree.parse(junit).iterfind(".//testcase[@name]"):
+            tags = {child.tag for child in case}
+            counts[
+                "failed" if tags & {"failure", "error"} else "skipped" if "skipped" in tags else "passed"
+            ] += 1
+    return counts
+
+
+def run_stage(stage: Stage, work: Path, deadline: float) -> dict[str, Any]:
+    variables = environment(work) | stage.variables
+    missing = [f"the Python package {x}" for x in stage.packages if not importlib.util.find_spec(x)]
+    missing += [f"the program {x}" for x in stage.programs if not shutil.which(x, path=variables["PATH"])]
+    if missing:
+        return {"status": "skipped", "reason": f"it needs {' and '.join(missing)}"}
+
+    start, log, junit = time.monotonic(), work / f"{stage.name}.log", work / f"{stage.name}.xml"
+    outcome: dict[str, Any] = {"status": "passed"}
+    for command in stage.commands:
+        if (status := execute(command, variables, log, deadline)) != 0:
+            reason = "it ran out of time; see --minutes" if status is None else f"exit status {status}"
+            outcome = {"status": "failed", "reason": reason}
+            break
+    outcome["seconds"] = round(time.monotonic() - start, 1)
+    if junit.exists():
+        outcome["tests"] = count_tests(junit)
+        if outcome["status"] == "passed" and not outcome["tests"]["passed"]:
+            outcome |= {"status": "failed", "reason": "no test ran"}
+    if outcome["status"] == "failed":
+        outcome["end_of_log"] = log.read_text(encoding="utf-8", errors="replace").splitlines()[-20:]
+    return outcome
+
+
+def prove(
+    stages: Sequence[Stage], only: Sequence[str], work: Path, out: Path, seconds: float, gpu: str
+) -> bool:
+    """Runs the stages named in `only` within `seconds`, and rewrites `out` after each. True if all passed."""
+    chosen = [stage for stage in stages if stage.name in only]
+    outcomes: dict[str, dict[str, Any]] = {
+        stage.name: {"status": "skipped", "reason": "not reached" if stage in chosen else NOT_ASKED_FOR}
+        for stage in stages
+    }
+    deadline, benchmark = time.monotonic(), work / "benchmark.json"
+    for stage in chosen:
+        print(f"{stage.name} ...", flush=True)
+        deadline += seconds * stage.share / sum(x.share for x in chosen)
+        outcome = outcomes[stage.name] = run_stage(stage, work, deadline)
+        for line in outcome.get("end_of_log", []):
+            print(f"    {line}")
+        print(summary(stage.name, outcome), flush=True)
+
+        # With the benchmark's report at its top level, the file is one that tilefuse.bench.load_report reads.
+        report = json.loads(benchmark.read_text(encoding="utf-8")) if benchmark.exists() else {}
+        proved = all(x["status"] == "passed" for x in outcomes.values())
+        draft = out.with_name(f"{out.name}.draft")
+        record = {"gpu": gpu, "proved": proved, "stages": outcomes} | report
+        draft.write_text(json.dumps(record, indent=1) + "\n", encoding="utf-8")
+        draft.replace(out)
+    print("", *(summary(*item) for item in outcomes.items()), f"Results: {out}", f"Logs: {work}", sep="\n")
+    return all(outcomes[stage.name]["status"] == "passed" for stage in chosen)
+
+
+def summary(name: str, outcome: dict[str, Any]) -> str:
+    counts = ", ".join(f"{count} {kind}" for kind, count in outcome.get("tests", {}).items() if count)
+    details = "; ".join(filter(None, [outcome.get("reason"), counts and f"tests: {counts}"]))
+    return f"{name}: {outcome['status']}" + (f" ({details})" if details else "")
+
+
+def find_gpu() -> tuple[str, int]:
+    """Its name and its bytes of memory."""
+    if not importlib.util.find_spec("torch"):
+        sys.exit("gpu_proof needs PyTorch, which this Python lacks. Nothing was run.")
+    import torch
+
+    if not torch.cuda.is_available():
+        sys.exit(f"gpu_proof needs a CUDA GPU, and PyTorch {torch.__version__} sees none. Nothing was run.")
+    properties = torch.cuda.get_device_properties(0)
+    return properties.name, properties.total_memory
+
+
+def main() -> int:
+    work = ROOT / "build" / "gpu-proof"
+    names = [stage.name for stage in plan(work, workers=1)]
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "--out", type=Path, default=ROOT / "benchmarks/results/gpu.json", help="the results file"
+    )
+    parser.add_argument("--minutes", type=float, default=9.5, help="for all stages together (default: 9.5)")
+    parser.add_argument("--only", nargs="+", choices=names, default=names, help="the build, and these stages")
+    options = parser.parse_args()
+    if not 0 < options.minutes < float("inf"):
+        parser.error(f"--minutes must be positive and finite; got {options.minutes}")
+    if options.out.is_dir():
+        parser.error(f"--out must name a file, and {options.out} is a folder")
+
+    gpu, memory = find_gpu()
+    copy_package(work)
+    options.out.parent.mkdir(parents=True, exist_ok=True)
+    workers = max(1, min(os.cpu_count() or 1, memory // (5 * 2**30)))  # each compiles, and holds GPU memory
+    passed = prove(
+        plan(work, workers), ["build", *options.only], work, options.out, options.minutes * 60, gpu
+    )
+    return 0 if passed else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,26 @@
+"""Small launches of every kernel with no reference beside them: what compute-sanitizer is run on."""
+
+import pytest
+
+from tests.cuda.networks import AT_THE_LIMITS, MORE_SAMPLES_THAN_BLOCKS
+from tests.support.accuracy import assert_same_bits, each_dtype, label
+from tilefuse.check import dual_stream_call
+
+
+def assert_finite_and_repeatable(call):
+    results = call.results()
+    assert all(x.cpu().isfinite().all() for x in results.values())
+    assert_same_bits(call.results(), results)
+
+
+@pytest.mark.only_on("triton", "cuda")
+@each_dtype
+def test_each_sample(call, device, dtype):
+    assert_finite_and_repeatable(call.to(device, dtype))
+
+
+@pytest.mark.only_on("cuda")
+@pytest.mark.narrow
+@pytest.mark.parametrize("shape", [*AT_THE_LIMITS, MORE_SAMPLES_THAN_BLOCKS], ids=label)
+def test_the_largest_narrow_networks(device, shape):
+    assert_finite_and_repeatable(dual_stream_call(*shape).to(device))

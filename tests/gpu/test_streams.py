@@ -1,0 +1,75 @@
+"""Every op queues its work on the current stream and device, and never waits for it."""
+
+import pytest
+import torch
+
+from tests.support.accuracy import assert_same_bits
+
+# Deterministic mode changes the PyTorch calls around the kernels, and some of those then wait.
+pytestmark = [pytest.mark.only_on("triton", "cuda"), pytest.mark.unpoisoned]
+
+
+def both_passes(call):
+    """Outputs and gradients. Unlike `call.results` it draws no cotangents, which would come from the host."""
+    call = call.tracked()
+    outputs = call()
+    cotangents = [output.detach() for output in outputs]
+    return [*cotangents, *torch.autograd.grad(outputs, list(call.floats().values()), cotangents)]
+
+
+def other_numbers(call):
+    return call.map(lambda _, x: x * 0.75 if x.is_floating_point() else x.flip(0))
+
+
+def overwrite(call, source):
+    for tensor, values in zip(call.tensors().values(), source.tensors().values(), strict=True):
+        tensor.copy_(values)
+
+
+def test_a_captured_graph_replays_on_new_inputs(call):
+    inputs = [other_numbers(call), call.map(lambda _, x: x.clone())]
+    expected = [both_passes(x) for x in inputs]  # which also compiles the kernels
+    assert not torch.equal(expected[0][0], expected[1][0])
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        captured = both_passes(call)
+    for source, results in zip(inputs, expected, strict=True):
+        overwrite(call, source)
+        graph.replay()
+        assert_same_bits(captured, results)
+
+
+@pytest.mark.filterwarnings("ignore:Synchronization debug mode")
+@pytest.mark.parametrize("scalars", ["tensors", "numbers"])
+def test_the_host_never_waits(call, scalars):
+    if scalars == "numbers":
+        call = call.map(lambda _, x: x if x.ndim else x.item())
+    expected = both_passes(call)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        results = both_passes(call)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert_same_bits(results, expected)
+
+
+def test_work_stays_on_a_side_stream(call):
+    source = other_numbers(call)
+    expected = both_passes(source)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        both_passes(call)  # fills this stream's memory pool: growing it later might wait for the GPU
+        torch.cuda._sleep(200_000_000)  # cycles. A kernel on another stream would now read the old numbers.
+        overwrite(call, source)
+        results = both_passes(call)
+    torch.cuda.synchronize()
+    assert_same_bits(results, expected)
+
+
+def test_tensors_on_a_device_that_is_not_the_current_one(call):
+    if torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
+    results = both_passes(call.to("cuda:1"))
+    assert torch.cuda.current_device() == 0
+    assert {x.device.index for x in results} == {1}
+    torch.testing.assert_close(results, both_passes(call), check_device=False)
