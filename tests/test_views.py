@@ -5,7 +5,7 @@ from tilefuse.views import Tone, Warp, compose
 
 
 def test_bounds_of_nothing_change_nothing():
-    images = torch.rand(2, 3, 5, 8)
+    images = torch.rand(2, 3, 5, 8, generator=torch.Generator())
     torch.testing.assert_close(compose(Warp(), Tone())(images, torch.Generator()), images)
 
 
@@ -23,7 +23,7 @@ def test_bounds_of_nothing_change_nothing():
     ids=repr,
 )
 def test_each_sample_has_its_own_settings_and_a_seed_repeats_them(augment):
-    images = torch.rand(1, 1, 6, 6).expand(8, -1, -1, -1)
+    images = torch.rand(1, 1, 6, 6, generator=torch.Generator()).expand(8, -1, -1, -1)
     views = augment(images, torch.Generator().manual_seed(1))
     assert len(views.unique(dim=0)) == 8
     assert torch.equal(views, augment(images, torch.Generator().manual_seed(1)))

@@ -16,7 +16,7 @@ def convnet(channels: int, widths: Sequence[int], strides: Sequence[int]) -> nn.
         layers.append(nn.BatchNorm2d(width))
         layers.append(nn.ReLU(inplace=True))
         channels = width
-    return layers.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    return layers.to(memory_format=torch.channels_last)
 
 
 def transformer(width: int, depth: int) -> nn.Sequential:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import nn
@@ -81,5 +82,5 @@ def _optimizer(method: Method, recipe: Recipe) -> torch.optim.Optimizer:
     others: list[nn.Parameter] = []
     for name, parameter in method.named_parameters():
         (decayed if name.endswith("weight") and parameter.ndim > 1 else others).append(parameter)
-    groups = [{"params": decayed}, {"params": others, "weight_decay": 0.0}]
+    groups: list[dict[str, Any]] = [{"params": decayed}, {"params": others, "weight_decay": 0.0}]
     return torch.optim.AdamW(groups, recipe.learning_rate, weight_decay=recipe.weight_decay, fused=True)

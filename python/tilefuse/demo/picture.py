@@ -1,5 +1,7 @@
 """The results as one figure: a column for each method, above the ops' speed."""
 
+from typing import Any
+
 import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
@@ -12,7 +14,7 @@ from tilefuse.demo.tables import times_title
 SUFFIXES = (".png", ".jpg", ".svg", ".pdf")
 OURS, BASELINE, INK, FAINT = "#2563c9", "#b4bcc8", "#1c2430", "#667080"
 
-_STYLE = {
+_STYLE: dict[Any, Any] = {
     "font.size": 11,
     "text.color": INK,
     "axes.edgecolor": BASELINE,
@@ -31,7 +33,7 @@ def figure(outcomes: list[Outcome], timings: list[Timing], part: str) -> Figure:
         page.text(
             0.03,
             0.924,
-            f"Small models trained through the fused ops, and scored on {part} data",
+            f"Four small models, scored on {part} data",
             color=FAINT,
             size=13,
         )
@@ -46,7 +48,7 @@ def figure(outcomes: list[Outcome], timings: list[Timing], part: str) -> Figure:
             top=0.825,
             bottom=0.08,
             wspace=0.13,
-            hspace=0.38,
+            hspace=0.46,
         )
         for column, outcome in enumerate(outcomes):
             _heading(page, grid[0, column], outcome.title, outcome.caption)
@@ -85,7 +87,7 @@ def _draw_comparison(comparison: Comparison, axes: Axes) -> None:
         axes.text(0, line, name, va="center")
         axes.barh(line, length, 0.7, 0.44, color=BASELINE if line else OURS)
         axes.text(0.455 + length, line, comparison.form.format(value), va="center")
-    axes.set(xlim=(0, 1), ylim=(len(comparison.values) + 0.8, -1.2))
+    axes.set(xlim=(0, 1), ylim=(len(comparison.values) + 0.5, -1.3))
     axes.set_axis_off()
 
 

@@ -58,9 +58,18 @@ def run(setting: Setting) -> Outcome:
 
 def _draw_map(features: Tensor, labels: Tensor, axes: Axes) -> None:
     points = torch.from_numpy(TSNE(metric="cosine", random_state=0).fit_transform(features.numpy()))
-    axes.scatter(*points.T.numpy(), c=labels.numpy(), cmap="tab10", s=14, linewidths=0, alpha=0.85)
+    axes.scatter(
+        points[:, 0].numpy(),
+        points[:, 1].numpy(),
+        c=labels.numpy(),
+        cmap="tab10",
+        s=14,
+        linewidths=0,
+        alpha=0.85,
+    )
     halo = [withStroke(linewidth=3, foreground="white")]
     for digit in labels.unique().tolist():
         x, y = points[labels == digit].median(0).values.tolist()
-        axes.text(x, y, str(digit), size=15, weight="bold", ha="center", va="center", path_effects=halo)
+        axes.annotate(str(digit), (x, y), (9, 7), textcoords="offset points", size=14, path_effects=halo)
+    axes.margins(0.1)
     axes.set_axis_off()

@@ -4,19 +4,20 @@ import torch
 from rich import box
 from rich.table import Column, Table
 
+from tilefuse import backends
 from tilefuse.demo.experiment import Outcome, Timing
 
 
 def scores(outcomes: list[Outcome], part: str) -> Table:
-    table = _table(f"What each model learned, on {part} data", ["method", "measure", "model"], ["score", ""])
+    table = _table(f"What each model learned, on {part} data", ["measure", "model"], ["score", ""])
     for outcome in outcomes:
-        title = outcome.title
+        table.add_row(outcome.title, style="bold")
         for comparison in outcome.comparisons:
             measure, best = comparison.measure, comparison.best()
             for name, value in comparison.values.items():
                 verdict = "" if name not in best else "best" if len(best) == 1 else "tie"
-                table.add_row(title, measure, name, comparison.form.format(value), f"[green]{verdict}")
-                title = measure = ""
+                table.add_row(measure, name, comparison.form.format(value), f"[green]{verdict}")
+                measure = ""
         table.add_section()
     return table
 
@@ -31,7 +32,8 @@ def times(timings: list[Timing]) -> Table:
 
 def times_title() -> str:
     threads = torch.get_num_threads()
-    return f"Forward and backward beside eager PyTorch, on {threads} CPU thread{'s' * (threads > 1)}"
+    where = f"{backends.forced() or 'native'} back end, {threads} CPU thread{'s' * (threads > 1)}"
+    return f"Forward and backward beside eager PyTorch: {where}"
 
 
 def _table(title: str, words: list[str], figures: list[str]) -> Table:

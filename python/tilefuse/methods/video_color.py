@@ -34,16 +34,17 @@ class VideoColor(Method):
         if frames < 2:
             raise ValueError(f"a clip needs a reference frame and a target frame; got {frames} frame")
         maps = self.encoder(grey.flatten(0, 1) / 50 - 1)
-        grid = maps.shape[2:]
+        rows, columns = maps.shape[2:]
         features = F.normalize(self.embedding(_positions(maps, batch)), dim=-1)
-        references, target = features.split([(frames - 1) * grid.numel(), grid.numel()], dim=1)
-        colors = _positions(F.adaptive_avg_pool2d(reference_colors.flatten(0, 1), grid), batch)
+        references, target = features.tensor_split([-rows * columns], dim=1)
+        colors = _positions(F.adaptive_avg_pool2d(reference_colors.flatten(0, 1), (rows, columns)), batch)
         copied = affinity_readout(references, target, colors, temperature=self.temperature)
-        return copied.mT.unflatten(2, grid)
+        return copied.mT.unflatten(2, (rows, columns))
 
     def forward(self, grey: Tensor, colors: Tensor) -> Tensor:
         copied = self.predict(grey, colors[:, :-1])
-        return F.smooth_l1_loss(copied, F.adaptive_avg_pool2d(colors[:, -1], copied.shape[2:]))
+        rows, columns = copied.shape[2:]
+        return F.smooth_l1_loss(copied, F.adaptive_avg_pool2d(colors[:, -1], (rows, columns)))
 
 
 def _positions(maps: Tensor, batch: int) -> Tensor:
