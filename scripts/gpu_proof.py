@@ -48,6 +48,7 @@ def plan(work: Path, workers: int) -> list[Stage]:
             command += ["-n", str(workers)] if importlib.util.find_spec("xdist") else []
             return Stage(name, share, [command], packages, variables={"OMP_NUM_THREADS": "1"})
         sanitizer = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "86"]
+        sanitizer += ["--launch-timeout", "120"]  # importing torch can outlast the default
         # Libraries probe the driver with calls that may fail, and Triton's compiler needs no watching.
         sanitizer += ["--report-api-errors", "no", "--target-processes", "application-only"]
         # In the caching allocator's large blocks, a step out of bounds would go unseen.
@@ -63,12 +64,12 @@ def plan(work: Path, workers: int) -> list[Stage]:
     return [
         Stage(
             "build",
-            7,
+            10,
             [configure, ["cmake", "--build", work / "cmake"], load],
             ["pybind11"],
             ["cmake", "ninja"],
         ),
-        pytest("ops", 17, ["tests/ops", "-k", "triton or cuda"]),
+        pytest("ops", 14, ["tests/ops", "-k", "triton or cuda"]),
         pytest("graphs-and-streams", 6, ["tests/gpu"]),
         pytest("memcheck", 5, small_cases, tool="memcheck"),
         pytest("racecheck", 5, small_cases, tool="racecheck"),
