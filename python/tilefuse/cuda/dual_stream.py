@@ -1,6 +1,7 @@
 """Launches the dual stream of a narrow network: csrc/cuda/dual_stream.cuh."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -20,9 +21,9 @@ def forward(
     batch, dtype = x.shape[0], torch.promote_types(x.dtype, coefficients[-1].dtype)
     hidden = x.new_empty((batch, weights[-1].shape[0]), dtype=dtype)
     norms = x.new_empty((batch, len(weights)), dtype=torch.float32)
-    layers = [[array(tensor) for tensor in kind] for kind in (weights, biases, coefficients)]
+    network = array(x), _arrays(weights), _arrays(biases), _arrays(coefficients)
     with torch.cuda.device_of(x):
-        _cuda.dual_stream_forward(array(x), *layers, array(hidden), array(norms), _current_stream(x))
+        _cuda.dual_stream_forward(*network, array(hidden), array(norms), _current_stream(x))
     return hidden, norms
 
 
@@ -40,12 +41,16 @@ def backward(
     parameters = sum(gradient.numel() for gradient in gradients)
     blocks = min(x.shape[0], MAX_BLOCKS, MAX_PARTIAL_SUMS // parameters)
     partials = x.new_empty((blocks, parameters), dtype=torch.float32)
-    layers = [[array(tensor) for tensor in kind] for kind in (weights, biases, coefficients)]
-    inputs = array(grad_hidden), array(grad_norms), array(x), *layers
-    outputs = array(grad_x), [array(gradient) for gradient in gradients], array(partials)
+    network = array(x), _arrays(weights), _arrays(biases), _arrays(coefficients)
+    cotangents = array(grad_hidden), array(grad_norms)
+    outputs = None if grad_x is None else array(grad_x), _arrays(gradients), array(partials)
     with torch.cuda.device_of(x):
-        _cuda.dual_stream_backward(*inputs, *outputs, _current_stream(x))
+        _cuda.dual_stream_backward(*cotangents, *network, *outputs, _current_stream(x))
     return gradients if grad_x is None else [grad_x, *gradients]
+
+
+def _arrays(tensors: Sequence[Tensor]) -> list[Any]:
+    return [array(tensor) for tensor in tensors]
 
 
 def _current_stream(x: Tensor) -> int:
