@@ -42,10 +42,11 @@ def backward(
     blocks = min(x.shape[0], MAX_BLOCKS, MAX_PARTIAL_SUMS // parameters)
     partials = x.new_empty((blocks, parameters), dtype=torch.float32)
     network = array(x), _arrays(weights), _arrays(biases), _arrays(coefficients)
-    cotangents = array(grad_hidden), array(grad_norms)
     outputs = None if grad_x is None else array(grad_x), _arrays(gradients), array(partials)
     with torch.cuda.device_of(x):
-        _cuda.dual_stream_backward(*cotangents, *network, *outputs, _current_stream(x))
+        _cuda.dual_stream_backward(
+            array(grad_hidden), array(grad_norms), *network, *outputs, _current_stream(x)
+        )
     return gradients if grad_x is None else [grad_x, *gradients]
 
 
