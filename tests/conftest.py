@@ -5,19 +5,19 @@ kernels run on CPU tensors.
 """
 
 import itertools
-import os
 
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from tests.support.interpreter import INTERPRETED, ONE_TILE
 from tilefuse import backends, check
 
-INTERPRETED = os.environ.get("TILEFUSE_BACKEND") == "triton" and os.environ.get("TRITON_INTERPRET") == "1"
 MARKERS = {
     "big": "crosses the kernels' largest blocks; too slow for Triton's interpreter",
     "narrow": "a dual stream that the CUDA C++ back end takes too",
     "only_on(*backends)": "concerns the targets of these back ends",
+    "above_kernels": "concerns the Python that all back ends share: per_backend, and not interpreted",
     "per_backend": "does not depend on the instruction set, so the best one stands for all",
     "unpoisoned": "runs without PyTorch's deterministic mode, which fills torch.empty with NaN",
 }
@@ -27,7 +27,7 @@ settings.register_profile(
     derandomize=True,
     database=None,
     deadline=None,
-    max_examples=6 if INTERPRETED else 25,
+    max_examples=4 if INTERPRETED else 25,
     suppress_health_check=[
         HealthCheck.function_scoped_fixture,
         HealthCheck.differing_executors,
@@ -47,7 +47,7 @@ def pytest_generate_tests(metafunc):
         return
     marker = metafunc.definition.get_closest_marker
     targets = [x for x in check.targets() if not marker("only_on") or x.backend in marker("only_on").args]
-    if marker("per_backend"):
+    if marker("per_backend") or marker("above_kernels"):
         targets = [next(same) for _, same in itertools.groupby(targets, lambda x: x.backend)]
     if "sample_name" in metafunc.fixturenames:
         pairs = [(x, name) for name in check.SAMPLES for x in targets if x.has(name.partition("-")[0])]
@@ -61,8 +61,8 @@ def pytest_generate_tests(metafunc):
 def target(request):
     """Forces a back end, seeds the generator, and poisons new tensors so that an unwritten element shows."""
     marker = request.node.get_closest_marker
-    if INTERPRETED and marker("big"):
-        pytest.skip("too big for Triton's interpreter")
+    if INTERPRETED and (marker("big") or marker("above_kernels")):
+        pytest.skip("left out of Triton's interpreter, which is slow")
     torch.default_generator.manual_seed(0)
     # The public switch imports the compiler, which takes seconds.
     torch._C._set_deterministic_algorithms(not marker("unpoisoned"), warn_only=True)
@@ -79,7 +79,8 @@ def device(target):
 @pytest.fixture
 def call(sample_name, device):
     """Each of `check.SAMPLES` on each target that has its op, in float32."""
-    return check.sample(sample_name).to(device)
+    sizes = ONE_TILE.get(sample_name, {"batch": 3}) if INTERPRETED else {}
+    return check.sample(sample_name, **sizes).to(device)
 
 
 @pytest.fixture

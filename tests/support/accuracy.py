@@ -6,10 +6,9 @@ import pytest
 import torch
 from hypothesis import strategies
 
+from tests.support.interpreter import INTERPRETED
 from tilefuse import check
 from tilefuse.backends import KERNEL_DTYPES
-
-HALVES = (torch.bfloat16, torch.float16)
 
 
 def label(value):
@@ -19,14 +18,16 @@ def label(value):
     return str(value).removeprefix("torch.")
 
 
-each_dtype = pytest.mark.parametrize("dtype", KERNEL_DTYPES, ids=label)
-each_half = pytest.mark.parametrize("dtype", HALVES, ids=label)
+# The interpreter has no bfloat16 arithmetic, so there only its loads and stores need a test.
+TESTED_DTYPES = (torch.float32, torch.float16) if INTERPRETED else KERNEL_DTYPES
+each_dtype = pytest.mark.parametrize("dtype", TESTED_DTYPES, ids=label)
+each_half = pytest.mark.parametrize("dtype", TESTED_DTYPES[1:], ids=label)
 dtypes = strategies.sampled_from(KERNEL_DTYPES)
 
 
 def each_shape(small, big):
     """Parameters `shape` and `dtype`. Big shapes run in float32 alone, but the first in bfloat16 too."""
-    cases = [pytest.param(*case) for case in itertools.product(small, KERNEL_DTYPES)]
+    cases = [pytest.param(*case) for case in itertools.product(small, TESTED_DTYPES)]
     big_cases = [(shape, torch.float32) for shape in big] + [(big[0], torch.bfloat16)]
     cases += [pytest.param(*case, marks=pytest.mark.big) for case in big_cases]
     return pytest.mark.parametrize(("shape", "dtype"), cases, ids=label)

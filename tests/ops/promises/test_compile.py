@@ -19,6 +19,7 @@ def _forget_graphs():
 
 
 @pytest.mark.only_on("native", "triton", "cuda")
+@pytest.mark.above_kernels
 def test_opcheck(call):
     with Launches() as launches:
         call.results()
@@ -42,6 +43,7 @@ def test_fakes_match_the_kernels_in_half_precision_with_one_gradient(call, devic
         )
 
 
+@pytest.mark.above_kernels
 def test_one_graph_serves_every_batch_size_and_temperature(target, sample_name):
     op = getattr(tilefuse, check.sample(sample_name).op)
     compiled = torch.compile(op, fullgraph=True, backend="aot_eager")
@@ -73,6 +75,7 @@ def test_inductor(device):
     )
 
 
+@pytest.mark.above_kernels
 def test_autocast_inside_a_graph(device):
     call = check.sample("dual_stream").to(device)
     with torch.autocast(device, torch.bfloat16):

@@ -6,9 +6,10 @@ import re
 import pytest
 import torch
 
-from tests.support.accuracy import assert_accurate, assert_same_bits, each_dtype, each_half, with_dtypes
+from tests.support.accuracy import assert_accurate, assert_same_bits, each_half, label, with_dtypes
 from tests.support.calls import Launches, arrays, each_sample, reference_of
 from tilefuse import check
+from tilefuse.backends import KERNEL_DTYPES
 
 # The arguments whose dtype may differ from the others'. The rest are operands of one matrix product.
 PROMOTED = {
@@ -26,7 +27,7 @@ MIXES = [
 ]
 
 
-@each_dtype
+@pytest.mark.parametrize("dtype", KERNEL_DTYPES, ids=label)
 def test_each_dtype(call, device, dtype):
     assert_accurate(call.to(device, dtype))
 
@@ -57,7 +58,7 @@ def test_autocast(call, device, dtype):
         assert all(output.dtype == torch.float32 for output in call() if output.ndim == 0)
 
 
-@pytest.mark.per_backend
+@pytest.mark.above_kernels
 @pytest.mark.parametrize("op", ["nt_xent", "info_nce", "affinity_readout"])
 def test_a_temperature_of_any_dtype_and_shape(device, op):
     for temperature in (torch.tensor([0.25]), torch.tensor(0.25).bfloat16(), torch.tensor(0.25).double()):

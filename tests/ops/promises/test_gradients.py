@@ -8,20 +8,23 @@ from torch.autograd import forward_ad
 
 from tests.support.accuracy import assert_accurate, assert_same_bits
 from tests.support.calls import arrays, changed, each_sample, ones_backward, reference_of
+from tests.support.interpreter import INTERPRETED
 from tilefuse import check
 
 
 def test_any_subset_of_the_gradients(call):
     names = list(call.floats())
-    if len(names) > 4:
+    if len(names) > 4:  # a network's parameters get their gradients together
         subsets = [[], names[:1], names[1:], names[-1:]]
+    elif INTERPRETED:
+        subsets = [[name] for name in names]
     else:
         subsets = [x for size in range(len(names)) for x in itertools.combinations(names, size)]
     for wrt in subsets:
         assert_accurate(call, wrt=wrt)
 
 
-@pytest.mark.per_backend
+@pytest.mark.above_kernels
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode], ids=lambda mode: mode.__name__)
 def test_without_gradients(call, mode):
     call = call.tracked()
@@ -44,7 +47,7 @@ def test_a_pass_leaves_its_inputs_and_its_graph_as_they_were(call):
     assert_same_bits((call.tensors(), outputs, second), (before, values, first))
 
 
-@pytest.mark.per_backend
+@pytest.mark.above_kernels
 def test_a_second_derivative_is_right_or_raises(call):
     def second_derivatives(function):
         tracked = call.tracked()
@@ -64,7 +67,7 @@ def test_a_second_derivative_is_right_or_raises(call):
         torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-4)
 
 
-@pytest.mark.per_backend
+@pytest.mark.above_kernels
 def test_first_derivatives_are_right_with_create_graph(call):
     call = call.tracked()
     torch.testing.assert_close(

@@ -1,10 +1,13 @@
 """Every op takes tensors and cotangents of any strides, at any offset, and empty ones."""
 
+import itertools
+from functools import partial
+
 import pytest
 import torch
 
 from tests.support.accuracy import assert_accurate, assert_same_bits, label
-from tests.support.calls import arrays, changed, ones_backward, reference_of, with_cotangents
+from tests.support.calls import ones_backward, reference_of, with_cotangents
 from tilefuse import check
 
 
@@ -44,43 +47,45 @@ def test_layouts(call, device, layout, dtype):
 
 
 def test_each_tensor_has_its_own_strides(call):
-    for name in arrays(call)[:4]:
-        assert_accurate(changed(call, name, reversed_dimensions))
+    layouts = itertools.cycle([reversed_dimensions, torch.clone, LAYOUTS["stepped"], LAYOUTS["padded"]])
+    assert_accurate(call.map(lambda _, x: next(layouts)(x)))
 
 
 @pytest.mark.parametrize("dimension", [0, -1])
 def test_expanded_tensors(call, dimension):
-    """One tensor at a time: with all of them expanded, most gradients are 0."""
+    """Half of the tensors at a time: with all of them expanded, most gradients are 0."""
     names = [name for name, x in call.tensors().items() if x.ndim and (name, dimension) != ("keep", -1)]
-    for name in names[:4]:
-        expanded = changed(call, name, lambda x: x.narrow(dimension, 1, 1).expand_as(x))
-        torch.testing.assert_close(
-            expanded.results(), expanded.map(lambda _, x: x.contiguous()).results(), rtol=1e-4, atol=1e-4
-        )
+
+    def expand(chosen, name, x):
+        return x.narrow(dimension, 1, 1).expand_as(x) if name in chosen else x
+
+    for chosen in filter(None, (names[0::2], names[1::2])):
+        assert_accurate(call.map(partial(expand, chosen)), cancelling=8)
 
 
 def test_expanded_cotangents(call):
     call = call.tracked()
-    dense = with_cotangents(call, lambda grad: grad.contiguous())
-    torch.testing.assert_close(ones_backward(call), ones_backward(call, dense), rtol=1e-5, atol=1e-4)
+    torch.testing.assert_close(
+        ones_backward(call), ones_backward(call, reference_of(call)), rtol=1e-5, atol=1e-4
+    )
 
 
 @pytest.mark.unpoisoned  # untouched pages cost no memory
 @pytest.mark.parametrize("dimension", [0, 1, -1])
-def test_offsets_past_2_to_the_31(sample_name, device, dimension):
-    """Each stride fits in 32 bits, and its product with an index does not."""
+def test_offsets_past_2_to_the_31(call, device, dimension):
+    """Along three elements or more, the stride fits in 32 bits and its product with an index does not."""
     arena, used = torch.empty(2**31 + 2**20, dtype=torch.bfloat16, device=device), 0
 
     def spread(x):
         nonlocal used
-        if x.dtype != arena.dtype or x.ndim <= max(dimension, 0) or x.shape[dimension] < 3:
+        if x.dtype != arena.dtype or x.ndim <= max(dimension, 0) or x.shape[dimension] < 2:
             return x
         strides = list(x.contiguous().stride())
         strides[dimension] = 2**31 // (x.shape[dimension] - 1) + 1
         start, used = used, used + x.numel()
         return arena.as_strided(x.shape, strides, start).data.copy_(x)  # .data: its own version counter
 
-    call = check.sample(sample_name, batch=5).to(device, torch.bfloat16).map(lambda _, x: spread(x))
+    call = call.to(device, torch.bfloat16).map(lambda _, x: spread(x))
     assert used
     assert_accurate(call, with_cotangents(call, spread))
 
@@ -94,7 +99,7 @@ def test_results_share_no_memory_with_the_inputs(call):
     assert_same_bits(call.tensors(), before)
 
 
-@pytest.mark.per_backend
+@pytest.mark.above_kernels
 def test_an_empty_batch(target, sample_name):
     call = check.sample(sample_name, batch=0).to(target.device)
     torch.testing.assert_close(call.results(), call.results(reference_of(call)), equal_nan=True)

@@ -1,0 +1,13 @@
+"""Triton's interpreter is slow, so the tests give it less to do."""
+
+import os
+
+INTERPRETED = os.environ.get("TILEFUSE_BACKEND") == "triton" and os.environ.get("TRITON_INTERPRET") == "1"
+
+# Sizes for the tests of what all ops promise; the rest get a batch of 3. Each op's own tests cross tiles.
+ONE_TILE = {
+    "info_nce-queue": {"batch": 3, "queue": 9},
+    "affinity_readout": {"references": 9, "targets": 5, "width": 7},
+    "dual_stream": {"batch": 2, "widths": (3, 7, 5)},
+    "dual_stream-narrowing": {"batch": 2, "widths": (7, 3, 5)},
+}
