@@ -1,0 +1,66 @@
+"""What a benchmark case is made of."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from tilefuse.bench.peers import Peer
+from tilefuse.ops.random_masking import random_masking
+
+Suite = Literal["cpu", "cuda", "quick"]  # the quick suite runs on either device
+
+DTYPES = {"cpu": torch.float32, "cuda": torch.bfloat16}
+MIB = 2**20
+
+
+@dataclass(frozen=True)
+class Target:
+    """What a case should reach. Every bound that is given must hold."""
+
+    ratio: float | None = None  # at least, to the fastest peer
+    ceiling_share: float | None = None  # at least
+    peak_bytes: int | None = None  # at most, beyond the inputs
+
+
+class Draw:
+    """Seeded inputs on one device, in the dtype in which that device is benchmarked."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.generator = torch.Generator(device).manual_seed(0)
+
+    def normal(self, *shape: int, scale: float = 1.0, grad: bool = False) -> Tensor:
+        values = torch.empty(shape, dtype=DTYPES[self.device.type], device=self.device)
+        return values.normal_(std=scale, generator=self.generator).requires_grad_(grad)
+
+    def masking(self, batch: int, side: int) -> tuple[Tensor, Tensor]:
+        """`keep` and `mask` for a square grid of patches, three quarters of them hidden."""
+        return random_masking(batch, (side, side), 0.75, generator=self.generator, device=self.device)
+
+
+@dataclass(frozen=True)
+class Case:
+    """One op at one size.
+
+    `ours` and every peer take what `arguments` returns. A step is their forward pass, and the backward pass
+    to those arguments that require a gradient, if any do.
+
+    The work is that of our algorithm: `flops` where arithmetic bounds it, else `traffic`, the count of
+    numbers that it must read from memory or write to it.
+    """
+
+    op: str
+    name: str
+    suite: Suite
+    arguments: Callable[[Draw], tuple[Any, ...]]
+    ours: Callable[..., Any]
+    peers: Sequence[Peer]
+    flops: int = 0
+    traffic: int = 0
+    target: Target | None = None
+
+    def __str__(self) -> str:
+        return f"{self.op} {self.name}"

@@ -1,0 +1,39 @@
+"""The one list of benchmark cases. To add an op, give it a file here with its peers and its `CASES`."""
+
+import importlib
+from collections.abc import Sequence
+
+from tilefuse.bench.case import Case
+
+OPS = (
+    "nt_xent",
+    "info_nce",
+    "affinity_readout",
+    "masked_mse",
+    "gather_tokens",
+    "embed_visible",
+    "scatter_tokens",
+    "poly",
+    "dual_stream",
+)
+CASES: list[Case] = [case for op in OPS for case in importlib.import_module(f"{__name__}.{op}").CASES]
+
+
+def select_cases(device_type: str = "cpu", *, only: Sequence[str] = (), quick: bool = False) -> list[Case]:
+    """The cases for "cpu" or "cuda", or if `quick` one small case of each op.
+
+    `only` narrows them to ops, as in "nt_xent", or to an op's cases by part of their name, as in
+    "nt_xent:B=256". An entry that matches nothing raises ValueError.
+    """
+    suite = [case for case in CASES if case.suite == ("quick" if quick else device_type)]
+    chosen = []
+    for pattern in only:
+        op, _, part = pattern.partition(":")
+        if op not in OPS:
+            raise ValueError(f"there is no benchmark of {op!r}; the ops are {', '.join(OPS)}")
+        of_op = [case for case in suite if case.op == op]
+        matches = [case for case in of_op if part in case.name]
+        if not matches:
+            raise ValueError(f"no case of {op} has {part!r} in its name: {'; '.join(x.name for x in of_op)}")
+        chosen += matches
+    return [case for case in suite if case in chosen or not only]

@@ -1,0 +1,50 @@
+"""Colourisation: both features get gradients, and the colours get none."""
+
+from functools import partial
+
+import torch.nn.functional as F
+from torch import Tensor
+
+import tilefuse
+from tilefuse.bench.case import Case, Draw, Suite, Target
+from tilefuse.bench.peers import plain, pytorch
+
+WIDTH = 64
+CHANNELS = 16
+TEMPERATURE = WIDTH**0.5  # gives the scores a variance of 1
+
+
+def eager(reference: Tensor, target: Tensor, values: Tensor) -> Tensor:
+    return ((target / TEMPERATURE) @ reference.mT).softmax(-1) @ values
+
+
+def attention(reference: Tensor, target: Tensor, values: Tensor) -> Tensor:
+    # The flash kernels take only four dimensions, and values as wide as the features.
+    padded = F.pad(values, (0, WIDTH - CHANNELS))
+    heads = (x.unsqueeze(1) for x in (target, reference, padded))
+    return F.scaled_dot_product_attention(*heads, scale=1 / TEMPERATURE).squeeze(1)[..., :CHANNELS]
+
+
+def case(suite: Suite, batch: int, references: int, targets: int, target: Target | None = None) -> Case:
+    def arguments(draw: Draw) -> tuple[Tensor, ...]:
+        features = (draw.normal(batch, positions, WIDTH, grad=True) for positions in (references, targets))
+        return *features, draw.normal(batch, references, CHANNELS)
+
+    return Case(
+        "affinity_readout",
+        f"B={batch} R={references} T={targets} D={WIDTH} C={CHANNELS}",
+        suite,
+        arguments,
+        partial(tilefuse.affinity_readout, temperature=TEMPERATURE),
+        [*pytorch(eager), plain("flash attention", attention)],
+        flops=2 * batch * references * targets * (4 * WIDTH + 2 * CHANNELS),
+        target=target,
+    )
+
+
+CASES = [
+    case("quick", 2, 1536, 512),
+    case("cpu", 8, 3072, 1024, Target(ratio=1.6)),
+    case("cuda", 8, 3072, 1024, Target(ratio=1.3)),
+    case("cuda", 128, 3072, 1024, Target(ratio=1.3)),  # long enough that the launches do not count
+]

@@ -1,0 +1,58 @@
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+import tilefuse
+from tilefuse.bench.case import MIB, Case, Suite, Target
+from tilefuse.bench.peers import Function, Peer, pytorch
+
+WIDTH = 128
+TEMPERATURE = 0.5
+
+
+def eager(a: Tensor, b: Tensor) -> Tensor:
+    rows = F.normalize(torch.cat([a, b]))
+    logits = (rows / TEMPERATURE) @ rows.T
+    # Unseen by autograd, which would copy the matrix to zero a gradient that is zero already.
+    logits.detach().fill_diagonal_(-torch.inf)
+    return F.cross_entropy(logits, torch.arange(len(rows), device=a.device).roll(len(a)))
+
+
+def to_compile(a: Tensor, b: Tensor) -> Tensor:
+    a, b = F.normalize(a), F.normalize(b)
+    rows = torch.cat([a, b])
+    diagonal = torch.eye(len(rows), dtype=torch.bool, device=a.device)
+    logits = ((rows @ rows.T).float() / TEMPERATURE).masked_fill(diagonal, -torch.inf)
+    return logits.logsumexp(1).mean() - (a * b).float().sum(1).mean() / TEMPERATURE
+
+
+def lightly(a: Tensor, b: Tensor) -> Function:
+    from lightly.loss import NTXentLoss
+
+    return NTXentLoss(TEMPERATURE)
+
+
+def case(suite: Suite, batch: int, target: Target | None = None, *, alone: bool = False) -> Case:
+    return Case(
+        "nt_xent",
+        f"B={batch} D={WIDTH}",
+        suite,
+        lambda draw: (draw.normal(batch, WIDTH, grad=True), draw.normal(batch, WIDTH, grad=True)),
+        partial(tilefuse.nt_xent, temperature=TEMPERATURE),
+        [] if alone else [*pytorch(eager, to_compile), Peer("lightly", lightly)],
+        flops=4 * (2 * batch) ** 2 * WIDTH,
+        target=target,
+    )
+
+
+CASES = [
+    case("quick", 512),
+    case("cpu", 256, Target(ratio=2)),
+    case("cpu", 1024, Target(ratio=2.3)),
+    case("cpu", 4096, Target(ratio=3)),
+    case("cpu", 32768, Target(peak_bytes=300 * MIB), alone=True),  # a peer's logits would take 16 GiB
+    case("cuda", 8192, Target(ratio=3)),
+    case("cuda", 262144, Target(peak_bytes=2048 * MIB), alone=True),  # and here 512 GiB
+]

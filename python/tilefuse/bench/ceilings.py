@@ -1,0 +1,44 @@
+"""The most that a device can compute and move in a second, measured once for each thread count."""
+
+import functools
+from collections.abc import Callable
+
+import torch
+
+from tilefuse.bench.case import DTYPES, MIB
+from tilefuse.bench.timing import clock
+
+
+def flops_per_second(device: torch.device) -> float | None:
+    """The CPU's FMA peak (None without the native back end), or a GPU's rate on a large matrix product."""
+    return _flops_per_second(device, torch.get_num_threads())
+
+
+def bytes_per_second(device: torch.device) -> float:
+    """Bytes read plus bytes written by a copy between mapped buffers that are too large for the caches."""
+    return _bytes_per_second(device, torch.get_num_threads())
+
+
+@functools.cache
+def _flops_per_second(device: torch.device, threads: int) -> float | None:
+    if device.type == "cuda":
+        side = 8192
+        matrix = torch.randn(side, side, dtype=DTYPES["cuda"], device=device)
+        return 2 * side**3 / _best_seconds(lambda: matrix @ matrix.T, device)
+    try:
+        from tilefuse.native import runtime
+    except ImportError:
+        return None
+    return max(runtime.fma_peak() for _ in range(3))
+
+
+@functools.cache
+def _bytes_per_second(device: torch.device, threads: int) -> float:
+    size = (1024 if device.type == "cuda" else 256) * MIB
+    source, destination = torch.ones(2, size // 4, dtype=torch.float32, device=device)
+    return 2 * size / _best_seconds(lambda: destination.copy_(source), device)
+
+
+def _best_seconds(step: Callable[[], object], device: torch.device) -> float:
+    repeats = 10 if device.type == "cuda" else 1  # enough to hide the first launch
+    return min(clock(step, repeats, device) for _ in range(8))

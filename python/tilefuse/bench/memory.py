@@ -1,0 +1,47 @@
+"""The most memory that a step holds at once, beyond what was held before it."""
+
+import ctypes
+import functools
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+
+
+def peak_bytes(step: Callable[[], object], device: torch.device) -> int | None:
+    """The step's peak, its outputs and gradients included, or None where it cannot be measured."""
+    if device.type == "cpu":
+        return _resident_peak(step) if _resident_peak_works() else None
+    torch.cuda.reset_peak_memory_stats(device)
+    before = torch.cuda.memory_allocated(device)
+    step()
+    return torch.cuda.max_memory_allocated(device) - before
+
+
+def _resident_peak(step: Callable[[], object]) -> int:
+    """From the operating system, because torch's own counters miss what a C++ kernel takes from malloc."""
+    ctypes.CDLL(None).malloc_trim(0)  # or the step would reuse resident pages unseen
+    Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
+    before = _high_water_mark()
+    results = step()  # held, so that the mark is read with them resident
+    peak = _high_water_mark()
+    del results
+    return max(peak - before, 0)
+
+
+def _high_water_mark() -> int:
+    return 1024 * int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0])
+
+
+@functools.cache
+def _resident_peak_works() -> bool:
+    """It needs Linux and glibc, and an allocator that does not hide a temporary by keeping its pages."""
+    size = 16 * 2**20
+
+    def fill_temporary() -> None:
+        torch.ones(size, dtype=torch.uint8)
+
+    try:
+        return all(_resident_peak(fill_temporary) > size / 2 for _ in range(2))
+    except (OSError, AttributeError, TypeError, IndexError):
+        return False

@@ -1,0 +1,64 @@
+"""A run as JSON: its results, and the machine that gave them."""
+
+import datetime
+import json
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from tilefuse.bench.case import Target
+from tilefuse.bench.machine import describe_machine
+from tilefuse.bench.results import Measurement, Result
+
+Report = dict[str, Any]
+
+# Saved for whoever reads the file. A loaded result computes them anew.
+_DERIVED = ("ratio", "ratios", "absent_peers", "ceiling_share", "met")
+
+
+def report(results: Sequence[Result]) -> Report:
+    """The results with this machine's description, ready for `json.dumps`."""
+    return {
+        "date": datetime.date.today().isoformat(),
+        "machine": describe_machine(),
+        "results": [asdict(x) | {name: getattr(x, name) for name in _DERIVED} for x in results],
+    }
+
+
+def results_of(report: Report) -> list[Result]:
+    results = []
+    for entry in report["results"]:
+        fields = {name: value for name, value in entry.items() if name not in _DERIVED}
+        fields["ours"] = Measurement(**entry["ours"])
+        fields["peers"] = [Measurement(**peer) for peer in entry["peers"]]
+        fields["target"] = entry["target"] and Target(**entry["target"])
+        results.append(Result(**fields))
+    return results
+
+
+def caption(report: Report) -> str:
+    """Where and how a run was made, in one line."""
+    machine, first = report["machine"], report["results"][0]
+    versions, device = machine["versions"], torch.device(first["device"])
+    if device.type == "cuda":
+        parts = [machine["gpus"][device.index or 0], f"Triton {versions['triton']}"]
+    else:
+        threads = f"{machine['threads']} thread{'s' * (machine['threads'] != 1)}"
+        huge_pages = machine["huge_pages"] and f"huge pages: {machine['huge_pages']}"
+        parts = [machine["cpu"], threads, machine["instruction_set"], huge_pages]
+    forced = machine["forced_backend"] and f"back end forced to {machine['forced_backend']}"
+    parts += [first["dtype"], f"torch {versions['torch']}", f"tilefuse {versions['tilefuse']}", forced]
+    return ", ".join(filter(None, [*parts, report["date"]]))
+
+
+def load_report(path: Path) -> Report:
+    """A saved report. Any other file raises ValueError."""
+    try:
+        loaded = json.loads(path.read_text(encoding="utf-8"))
+        results_of(loaded), caption(loaded)
+    except (ValueError, LookupError, TypeError, AttributeError, RuntimeError) as error:
+        raise ValueError(f"{path} is not a benchmark report ({type(error).__name__}: {error})") from error
+    return loaded

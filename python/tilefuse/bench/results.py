@@ -1,0 +1,94 @@
+"""What was measured for a case, and what follows from it."""
+
+import math
+from dataclasses import dataclass, field
+
+from tilefuse.bench.case import Target
+
+OURS = "tilefuse"
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """One contender's step. If it has no `seconds`, `absence` says why."""
+
+    name: str
+    in_ratio: bool = True
+    seconds: float | None = None  # the median of the rounds
+    spread: float | None = None  # their interquartile range, as a share of the median
+    rounds: int = 0
+    peak_bytes: int | None = None  # beyond the inputs
+    absence: str | None = None
+    disagrees: bool = False
+
+
+@dataclass(frozen=True)
+class Result:
+    op: str
+    case: str
+    device: str
+    dtype: str
+    ours: Measurement
+    peers: list[Measurement] = field(default_factory=list)
+    target: Target | None = None
+    output_bytes: int = 0  # the outputs and gradients: the part of any peak that no kernel can avoid
+    work: int = 0  # what our algorithm needs, in `work_unit`
+    work_unit: str = "FLOP"  # or "B"
+    ceiling: float | None = None  # the most work that the device can do in a second
+
+    @property
+    def seconds(self) -> float:
+        """Our time, or NaN if our step failed."""
+        return self.ours.seconds or math.nan
+
+    @property
+    def peer_seconds(self) -> dict[str, float]:
+        return {peer.name: peer.seconds for peer in self.peers if peer.seconds}
+
+    @property
+    def ratios(self) -> dict[str, float]:
+        """How many times as long as ours each peer's step takes."""
+        return {name: seconds / self.seconds for name, seconds in self.peer_seconds.items()}
+
+    @property
+    def fastest_peer(self) -> Measurement | None:
+        timed = [peer for peer in self.peers if peer.in_ratio and peer.seconds]
+        return min(timed, key=lambda peer: self.peer_seconds[peer.name], default=None)
+
+    @property
+    def ratio(self) -> float | None:
+        return self.ratios[self.fastest_peer.name] if self.fastest_peer else None
+
+    @property
+    def absent_peers(self) -> list[str]:
+        """Those that the ratio should have counted, but that have no time."""
+        return [peer.name for peer in self.peers if peer.in_ratio and peer.absence]
+
+    @property
+    def ceiling_share(self) -> float | None:
+        return self.work / self.seconds / self.ceiling if self.ceiling and self.ours.seconds else None
+
+    @property
+    def met(self) -> bool | None:
+        """Whether the target holds. None without one, or if a figure that it bounds was not measured."""
+        if self.target is None:
+            return None
+        if self.ours.absence:
+            return False
+        held = []
+        if self.target.ratio is not None:
+            held.append(_ordered(self.target.ratio, self.ratio))
+        if self.target.ceiling_share is not None:
+            held.append(_ordered(self.target.ceiling_share, self.ceiling_share))
+        if self.target.peak_bytes is not None:
+            held.append(_ordered(self.ours.peak_bytes, self.target.peak_bytes))
+        return False if False in held else None if None in held else True
+
+    @property
+    def faulty(self) -> bool:
+        """Our step failed, or its numbers are not a peer's."""
+        return self.ours.absence is not None or any(peer.disagrees for peer in self.peers)
+
+
+def _ordered(low: float | None, high: float | None) -> bool | None:
+    return None if low is None or high is None else low <= high

@@ -1,0 +1,120 @@
+"""Runs cases: checks each contender against ours, times them all, then measures their memory."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+import torch
+
+from tilefuse.bench import ceilings
+from tilefuse.bench.case import DTYPES, Case
+from tilefuse.bench.cases import select_cases
+from tilefuse.bench.memory import peak_bytes
+from tilefuse.bench.peers import COMPILED, EAGER, Peer
+from tilefuse.bench.results import OURS, Measurement, Result
+from tilefuse.bench.timing import time_steps
+from tilefuse.bench.workload import DisagreementError, Step, Workload, explain
+
+
+def run_cases(
+    device: str | torch.device = "cpu",
+    *,
+    only: Sequence[str] = (),
+    quick: bool = False,
+    compiled: bool = True,
+    seconds: float | None = None,
+    on_start: Callable[[Case], object] = lambda case: None,
+) -> list[Result]:
+    """Runs a device's cases. A contender that fails is recorded with the reason, and the run goes on.
+
+    Args:
+        device: the CPU, in float32, or a CUDA device, in bfloat16.
+        only, quick: which cases, as for `select_cases`.
+        compiled: whether to run the torch.compile peers, which take long to build.
+        seconds: about how long to time each contender. By default 2, or 0.2 if `quick`.
+        on_start: called before each case, to show progress.
+    """
+    device = checked_device(device)
+    seconds = (0.2 if quick else 2.0) if seconds is None else seconds
+    results = []
+    for case in select_cases(device.type, only=only, quick=quick):
+        on_start(case)
+        results.append(run_case(case, device, seconds=seconds, compiled=compiled))
+    return results
+
+
+def quick_results() -> list[Result]:
+    """A modest case of each op against eager PyTorch on the CPU, in a few seconds. It measures time alone."""
+    results = []
+    for case in select_cases("cpu", quick=True):
+        eager = [peer for peer in case.peers if peer.name == EAGER]
+        result = run_case(replace(case, peers=eager), torch.device("cpu"), seconds=0.1, time_alone=True)
+        for contender in (result.ours, *result.peers):
+            if contender.absence:
+                raise RuntimeError(f"{contender.name} could not be timed on {case}: {contender.absence}")
+        results.append(result)
+    return results
+
+
+def run_case(
+    case: Case, device: torch.device, *, seconds: float, compiled: bool = True, time_alone: bool = False
+) -> Result:
+    """One case, as `run_cases` runs it. `time_alone` leaves out the memory and the ceiling."""
+    dtype = DTYPES[device.type]
+    result = partial(
+        Result,
+        case.op,
+        case.name,
+        str(device),
+        str(dtype).removeprefix("torch."),
+        target=case.target,
+        work=case.flops or case.traffic * dtype.itemsize,
+        work_unit="FLOP" if case.flops else "B",
+    )
+    try:
+        workload = Workload(case, device)
+        steps, contenders = _enter(workload, case.peers, compiled)
+        for name, samples in time_steps(steps, device, seconds).items():
+            peak = None if time_alone else peak_bytes(steps[name], device)
+            contenders[name] = _measured(contenders[name], samples, peak)
+    except Exception as error:  # the other cases' figures are still of use
+        return result(Measurement(OURS, absence=explain(error)))
+    ours, *peers = contenders.values()
+    measure_ceiling = ceilings.flops_per_second if case.flops else ceilings.bytes_per_second
+    ceiling = None if time_alone else measure_ceiling(device)
+    return result(ours, peers, output_bytes=workload.output_bytes, ceiling=ceiling)
+
+
+def _enter(
+    workload: Workload, peers: Sequence[Peer], compiled: bool
+) -> tuple[dict[str, Step], dict[str, Measurement]]:
+    """The steps that run and agree with ours, and an entry for every contender, ours first."""
+    steps, contenders = {OURS: workload.ours}, {OURS: Measurement(OURS)}
+    for peer in peers:
+        absence, disagrees = None, False
+        if peer.name == COMPILED and not compiled:
+            absence = "skipped"
+        else:
+            try:
+                steps[peer.name] = workload.peer_step(peer)
+            except Exception as error:
+                absence, disagrees = explain(error), isinstance(error, DisagreementError)
+        contenders[peer.name] = Measurement(peer.name, peer.in_ratio, absence=absence, disagrees=disagrees)
+    return steps, contenders
+
+
+def _measured(entry: Measurement, samples: list[float], peak: int | None) -> Measurement:
+    low, median, high = np.percentile(samples, [25, 50, 75]).tolist()
+    spread = (high - low) / median if len(samples) > 1 else None
+    return replace(entry, seconds=median, spread=spread, rounds=len(samples), peak_bytes=peak)
+
+
+def checked_device(name: str | torch.device) -> torch.device:
+    """The device, if there are cases for it and it is present."""
+    kind, colon, index = str(name).partition(":")
+    if kind not in DTYPES or (colon and not index.isdecimal()):
+        raise ValueError(f"device must be cpu, cuda or cuda:N; got {str(name)!r}")
+    if kind == "cuda" and int(index or 0) >= torch.cuda.device_count():
+        raise ValueError(f"device is {name}, but PyTorch sees {torch.cuda.device_count()} CUDA devices")
+    return torch.device(kind, int(index)) if colon else torch.device(kind)

@@ -1,0 +1,136 @@
+"""A report as tables of text."""
+
+from dataclasses import dataclass
+
+from tilefuse.bench.case import MIB
+from tilefuse.bench.reports import Report, caption, results_of
+from tilefuse.bench.results import Measurement, Result
+
+LEGEND = (
+    "A time is the median over interleaved rounds of a forward and a backward pass; ± is half the "
+    "interquartile range. A ratio is a peer's time over ours. Memory is the peak beyond the inputs; "
+    "outputs is the part of it that the outputs and gradients take. The ceiling is the device's measured "
+    "arithmetic peak or copy bandwidth, whichever bounds the op."
+)
+FIGURES = {"time", "±", "ratio", "memory", "outputs"}  # columns that align to the right
+
+
+@dataclass(frozen=True)
+class Table:
+    header: list[str]
+    rows: list[list[str]]
+
+
+def summary(results: list[Result]) -> Table:
+    """A row a case."""
+    header = ["case", "time", "fastest peer", "ratio", "target", "share of ceiling"]
+    return Table(header, [_summary_row(result) for result in results])
+
+
+def details(results: list[Result]) -> Table:
+    """A row a contender."""
+    header = ["case", "contender", "time", "±", "ratio", "memory", "outputs"]
+    return Table(header, [_detail_row(x, contender) for x in results for contender in (x.ours, *x.peers)])
+
+
+def notes(results: list[Result]) -> list[str]:
+    """What the cells have no room for: why a contender has no time, and which ones the ratio ignores."""
+    cases: dict[tuple[str, str], list[str]] = {}
+    for result in results:
+        for contender in (result.ours, *result.peers):
+            if contender.absence:
+                cases.setdefault((contender.name, contender.absence), []).append(f"{result.op} {result.case}")
+    lines = []
+    for (name, absence), where in cases.items():
+        lines.append(
+            f"{name} has no time in {where[0] if len(where) == 1 else f'{len(where)} cases'}: {absence}."
+        )
+    if any(not peer.in_ratio for result in results for peer in result.peers):
+        lines.append("A peer in brackets is our algorithm in plain PyTorch. The summary does not count it.")
+    return lines
+
+
+def markdown(report: Report) -> str:
+    results = results_of(report)
+    tables = [_markdown_table(table) for table in (summary(results), details(results))]
+    return "\n\n".join([f"{caption(report)}.", *tables, LEGEND, *notes(results)]) + "\n"
+
+
+def _markdown_table(table: Table) -> str:
+    rule = ["---:" if column in FIGURES else "---" for column in table.header]
+    rows = [table.header, rule, *table.rows]
+    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
+
+
+def _summary_row(result: Result) -> list[str]:
+    peer = result.fastest_peer
+    return [
+        f"{result.op} {result.case}",
+        _time(result.ours),
+        f"{peer.name}, {_time(peer)}" if peer else "",
+        format_ratio(result.ratio),
+        _verdict(result),
+        _share_of_ceiling(result),
+    ]
+
+
+def _detail_row(result: Result, contender: Measurement) -> list[str]:
+    ours = contender is result.ours
+    return [
+        f"{result.op} {result.case}" if ours else "",
+        contender.name if contender.in_ratio else f"({contender.name})",
+        _time(contender),
+        "" if contender.spread is None else f"{contender.spread / 2:.0%}",
+        format_ratio(result.ratios.get(contender.name)),
+        "" if contender.absence else format_bytes(contender.peak_bytes),
+        format_bytes(result.output_bytes) if ours and not contender.absence else "",
+    ]
+
+
+def _verdict(result: Result) -> str:
+    target = result.target
+    if target is None:
+        return ""
+    bounds = [
+        target.ratio and f"{target.ratio:g}×",
+        target.ceiling_share and f"{target.ceiling_share:.0%} of ceiling",
+        target.peak_bytes and f"{format_bytes(result.ours.peak_bytes)} of {format_bytes(target.peak_bytes)}",
+    ]
+    verdict = {True: "met", False: "missed", None: "unknown"}[result.met]
+    if result.met and target.ratio and result.absent_peers:
+        verdict += f" without {' or '.join(result.absent_peers)}"
+    return f"{', '.join(bound for bound in bounds if bound)}: {verdict}"
+
+
+def _share_of_ceiling(result: Result) -> str:
+    if result.ceiling is None or result.ceiling_share is None:
+        return "not measured"
+    prefix, unit = ("T", 1e12) if result.ceiling >= 1e12 else ("G", 1e9)
+    return f"{result.ceiling_share:.0%} of {_figure(result.ceiling / unit)} {prefix}{result.work_unit}/s"
+
+
+def _time(contender: Measurement) -> str:
+    if contender.seconds is None:
+        return "disagrees" if contender.disagrees else "not run"
+    return (
+        f"{_figure(contender.seconds)} s"
+        if contender.seconds >= 10
+        else f"{_figure(contender.seconds * 1e3)} ms"
+    )
+
+
+def format_ratio(ratio: float | None) -> str:
+    return "" if ratio is None else f"{_figure(ratio)}×"
+
+
+def format_bytes(count: int | None) -> str:
+    if count is None:
+        return "not measured"
+    if count >= 1024 * MIB:
+        return f"{count / 1024 / MIB:.1f} GiB"
+    return f"{count / MIB:.{0 if count >= 10 * MIB else 1}f} MiB"
+
+
+def _figure(value: float) -> str:
+    """Three significant digits or more, and no exponent."""
+    return f"{value:.0f}" if value >= 99.95 else f"{value:#.3g}"

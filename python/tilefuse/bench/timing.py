@@ -1,0 +1,62 @@
+"""Times steps in interleaved rounds, so that a machine whose speed drifts treats them all alike."""
+
+import itertools
+import time
+import timeit
+from collections.abc import Callable, Mapping
+
+import torch
+
+_LEAST_ROUNDS = 7
+_SAMPLES = 40  # into which a step's share of the time is cut, if the step is short enough
+_SLOW_SECONDS = 8.0  # a step this long is timed once
+
+
+def clock(step: Callable[[], object], repeats: int, device: torch.device) -> float:
+    """The mean seconds of `repeats` steps in a row. On a GPU that includes any wait for their launches."""
+    timer = timeit.Timer(step)
+    if device.type == "cpu":
+        return timer.timeit(repeats) / repeats
+    stream = torch.cuda.current_stream(device)
+    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    torch.cuda.synchronize(device)
+    start.record(stream)
+    timer.timeit(repeats)
+    end.record(stream)
+    end.synchronize()
+    return start.elapsed_time(end) / 1e3 / repeats
+
+
+def time_steps(
+    steps: Mapping[str, Callable[[], object]], device: torch.device, seconds: float
+) -> dict[str, list[float]]:
+    """Each step's time in every round. The steps have run before, and get about `seconds` each."""
+    settle_allocator()
+    samples: dict[str, list[float]] = {name: [] for name in steps}
+    repeats = {}
+    for name, step in steps.items():  # the warm-up, which also finds how many steps fill a sample
+        count = 1
+        while (each := clock(step, count, device)) * count < seconds / _SAMPLES:
+            count *= 2
+        if each > _SLOW_SECONDS:
+            samples[name].append(each)
+        else:
+            repeats[name] = count
+
+    names = list(repeats)
+    deadline = time.perf_counter() + seconds * len(names)
+    for done in itertools.count():
+        if done >= _LEAST_ROUNDS and time.perf_counter() >= deadline:
+            break
+        # Back and forth, so that no step always inherits the same neighbour's caches.
+        for name in names[:: -1 if done % 2 else 1]:
+            samples[name].append(clock(steps[name], repeats[name], device))
+    return samples
+
+
+def settle_allocator() -> None:
+    """glibc keeps freed pages only once it has seen a large block freed, as it soon has in any training run.
+
+    Without this, a peer's temporaries would cost page faults or not, depending on the cases run before it.
+    """
+    torch.empty(31 * 2**20, dtype=torch.uint8)

@@ -1,0 +1,77 @@
+"""A case's inputs, and each contender's step on them."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
+
+from tilefuse.bench.case import DTYPES, Case, Draw
+from tilefuse.bench.peers import Function, Peer
+
+Step = Callable[[], tuple[Any, Sequence[Tensor]]]  # -> the outputs and the gradients
+
+# Of a tensor's norm. The tests judge rounding; this catches a peer that computes something else.
+_TOLERANCES = {torch.float32: 1e-3, torch.bfloat16: 5e-2}
+
+
+class DisagreementError(Exception):
+    """A peer's outputs or gradients are not ours."""
+
+
+class Workload:
+    """Draws the inputs and runs our step once. The peers' steps are checked against that run."""
+
+    def __init__(self, case: Case, device: torch.device) -> None:
+        self._draw = Draw(device)
+        self._tolerance = _TOLERANCES[DTYPES[device.type]]
+        self._arguments = case.arguments(self._draw)
+        self._leaves = [x for x in tree_leaves(self._arguments) if isinstance(x, Tensor) and x.requires_grad]
+        self._cotangents: list[Tensor] = []
+        self.ours, self._expected = self._prepare(case.ours)
+        self.output_bytes = sum(x.nbytes for x in self._expected.values())
+
+    def peer_step(self, peer: Peer) -> Step:
+        step, results = self._prepare(peer.build(*self._arguments))
+        shapes, our_shapes = ([tuple(x.shape) for x in side.values()] for side in (results, self._expected))
+        if shapes != our_shapes:
+            raise DisagreementError(f"its results have shapes {shapes}, not {our_shapes}")
+        for name, expected in self._expected.items():
+            difference = _relative_difference(results[name], expected)
+            if not difference <= self._tolerance:  # also if it is NaN
+                raise DisagreementError(f"{name} differs from ours by {difference:.2g} of its norm")
+        return step
+
+    def _prepare(self, function: Function) -> tuple[Step, dict[str, Tensor]]:
+        """The step of `function`, and what its first run returned."""
+        arguments, leaves, grad = self._arguments, self._leaves, torch.autograd.grad
+        outputs = tree_leaves(function(*arguments))
+        results = {f"output {i}": x.detach() for i, x in enumerate(outputs)}
+        if not leaves:
+            return lambda: (function(*arguments), ()), results
+
+        self._cotangents = self._cotangents or [self._draw.normal(*x.shape) for x in outputs]
+        cotangents = tuple(c.to(x.dtype) for c, x in zip(self._cotangents, outputs, strict=True))
+        results |= {f"gradient {i}": x for i, x in enumerate(grad(outputs, leaves, cotangents))}
+
+        def step() -> tuple[Any, Sequence[Tensor]]:
+            outputs = function(*arguments)
+            return outputs, grad(outputs, leaves, cotangents)
+
+        return step, results
+
+
+def _relative_difference(actual: Tensor, expected: Tensor) -> float:
+    actual, expected = actual.float(), expected.float()
+    return float((actual - expected).norm() / expected.norm().clamp(min=torch.finfo().tiny))
+
+
+def explain(error: Exception) -> str:
+    """Why a contender has no time, in one line."""
+    if isinstance(error, ModuleNotFoundError):
+        return f"{error.name} is not installed"
+    if isinstance(error, (MemoryError, torch.OutOfMemoryError)) or "can't allocate memory" in str(error):
+        return "out of memory"
+    first_line = str(error).strip().partition("\n")[0][:200]
+    return first_line if isinstance(error, DisagreementError) else f"{type(error).__name__}: {first_line}"
