@@ -11,7 +11,7 @@ import torch
 def peak_bytes(step: Callable[[], object], device: torch.device) -> int | None:
     """The step's peak, its outputs and gradients included, or None where it cannot be measured."""
     if device.type == "cpu":
-        return _resident_peak(step) if _resident_peak_works() else None
+        return _resident_peak(step) if resident_peak_works() else None
     torch.cuda.reset_peak_memory_stats(device)
     before = torch.cuda.memory_allocated(device)
     step()
@@ -34,7 +34,7 @@ def _high_water_mark() -> int:
 
 
 @functools.cache
-def _resident_peak_works() -> bool:
+def resident_peak_works() -> bool:
     """It needs Linux and glibc, and an allocator that does not hide a temporary by keeping its pages."""
     size = 16 * 2**20
 

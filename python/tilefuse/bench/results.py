@@ -37,6 +37,14 @@ class Result:
     ceiling: float | None = None  # the most work that the device can do in a second
 
     @property
+    def title(self) -> str:
+        return f"{self.op} {self.case}"
+
+    @property
+    def contenders(self) -> list[Measurement]:
+        return [self.ours, *self.peers]
+
+    @property
     def seconds(self) -> float:
         """Our time, or NaN if our step failed."""
         return self.ours.seconds or math.nan

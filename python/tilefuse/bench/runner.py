@@ -50,7 +50,7 @@ def quick_results() -> list[Result]:
     for case in select_cases("cpu", quick=True):
         eager = [peer for peer in case.peers if peer.name == EAGER]
         result = run_case(replace(case, peers=eager), torch.device("cpu"), seconds=0.1, time_alone=True)
-        for contender in (result.ours, *result.peers):
+        for contender in result.contenders:
             if contender.absence:
                 raise RuntimeError(f"{contender.name} could not be timed on {case}: {contender.absence}")
         results.append(result)

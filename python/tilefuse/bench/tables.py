@@ -18,7 +18,7 @@ FIGURES = {"time", "±", "ratio", "memory", "outputs"}  # columns that align to 
 @dataclass(frozen=True)
 class Table:
     header: list[str]
-    rows: list[list[str]]
+    rows: list[list[str]]  # a row of one cell is a heading
 
 
 def summary(results: list[Result]) -> Table:
@@ -28,18 +28,20 @@ def summary(results: list[Result]) -> Table:
 
 
 def details(results: list[Result]) -> Table:
-    """A row a contender."""
-    header = ["case", "contender", "time", "±", "ratio", "memory", "outputs"]
-    return Table(header, [_detail_row(x, contender) for x in results for contender in (x.ours, *x.peers)])
+    """A row a contender, under a heading a case."""
+    rows = []
+    for result in results:
+        rows += [[result.title], *(_detail_row(result, contender) for contender in result.contenders)]
+    return Table(["contender", "time", "±", "ratio", "memory", "outputs"], rows)
 
 
 def notes(results: list[Result]) -> list[str]:
     """What the cells have no room for: why a contender has no time, and which ones the ratio ignores."""
     cases: dict[tuple[str, str], list[str]] = {}
     for result in results:
-        for contender in (result.ours, *result.peers):
+        for contender in result.contenders:
             if contender.absence:
-                cases.setdefault((contender.name, contender.absence), []).append(f"{result.op} {result.case}")
+                cases.setdefault((contender.name, contender.absence), []).append(result.title)
     lines = []
     for (name, absence), where in cases.items():
         lines.append(
@@ -58,14 +60,15 @@ def markdown(report: Report) -> str:
 
 def _markdown_table(table: Table) -> str:
     rule = ["---:" if column in FIGURES else "---" for column in table.header]
-    rows = [table.header, rule, *table.rows]
+    blanks = [""] * (len(table.header) - 1)
+    rows = [table.header, rule, *([f"**{row[0]}**", *blanks] if len(row) == 1 else row for row in table.rows)]
     return "\n".join(f"| {' | '.join(row)} |" for row in rows)
 
 
 def _summary_row(result: Result) -> list[str]:
     peer = result.fastest_peer
     return [
-        f"{result.op} {result.case}",
+        result.title,
         _time(result.ours),
         f"{peer.name}, {_time(peer)}" if peer else "",
         format_ratio(result.ratio),
@@ -77,7 +80,6 @@ def _summary_row(result: Result) -> list[str]:
 def _detail_row(result: Result, contender: Measurement) -> list[str]:
     ours = contender is result.ours
     return [
-        f"{result.op} {result.case}" if ours else "",
         contender.name if contender.in_ratio else f"({contender.name})",
         _time(contender),
         "" if contender.spread is None else f"{contender.spread / 2:.0%}",

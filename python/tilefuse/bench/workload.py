@@ -70,7 +70,7 @@ def _relative_difference(actual: Tensor, expected: Tensor) -> float:
 def explain(error: Exception) -> str:
     """Why a contender has no time, in one line."""
     if isinstance(error, ModuleNotFoundError):
-        return f"{error.name} is not installed"
+        return f"{str(error.name).partition('.')[0]} is not installed"
     if isinstance(error, (MemoryError, torch.OutOfMemoryError)) or "can't allocate memory" in str(error):
         return "out of memory"
     first_line = str(error).strip().partition("\n")[0][:200]

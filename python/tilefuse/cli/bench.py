@@ -1,0 +1,118 @@
+import json
+import math
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import torch
+import typer
+
+from tilefuse.cli.refusals import RefusalError, refusing, require_picture, require_writable
+from tilefuse.cli.terminal import console, print_table
+
+if TYPE_CHECKING:
+    from tilefuse.bench import Result
+
+
+def bench(
+    only: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="[OP[:CASE]]...", help="Such as `nt_xent` or `nt_xent:B=256`. By default all."
+        ),
+    ] = None,
+    device: Annotated[str, typer.Option(help="cpu, in float32, or cuda, in bfloat16.")] = "cpu",
+    threads: Annotated[int | None, typer.Option(min=1, help="CPU threads. By default PyTorch's.")] = None,
+    quick: Annotated[
+        bool, typer.Option("--quick", help="One small case of each op, with no target.")
+    ] = False,
+    no_compile: Annotated[bool, typer.Option("--no-compile", help="Skip the torch.compile peers.")] = False,
+    seconds: Annotated[
+        float | None, typer.Option(help="How long to time each contender. By default 2, or 0.2 if quick.")
+    ] = None,
+    list_cases: Annotated[bool, typer.Option("--list", help="Name the cases and run nothing.")] = False,
+    saved: Annotated[
+        Path | None, typer.Option("--from", help="Show the results in this JSON file and run nothing.")
+    ] = None,
+    json_path: Annotated[Path | None, typer.Option("--json", help="Save the results as JSON.")] = None,
+    markdown_path: Annotated[Path | None, typer.Option("--markdown", help="Save the tables.")] = None,
+    plot_path: Annotated[Path | None, typer.Option("--plot", help="Save a plot of speed and memory.")] = None,
+) -> None:
+    """Time each op beside eager PyTorch, torch.compile and other peers, and measure its memory.
+
+    The exit status is 1 if an op fails or disagrees with a peer. A missed target does not change it.
+    """
+    from tilefuse.bench import load_report, markdown, report, run_cases, select_cases
+    from tilefuse.bench.reports import caption, results_of
+    from tilefuse.bench.runner import checked_device
+
+    if saved and (only or device != "cpu" or threads or quick or no_compile or seconds or list_cases):
+        raise RefusalError("--from shows a whole saved run, and takes only --json, --markdown and --plot")
+    if seconds is not None and not 0 < seconds < math.inf:
+        raise RefusalError(f"--seconds must be positive and finite; got {seconds}")
+    if threads and threads > (os.cpu_count() or threads):
+        raise RefusalError(f"--threads is {threads}, but this machine has {os.cpu_count()} logical CPUs")
+    _check_files(saved, json_path, markdown_path, plot_path)
+    with refusing():
+        cases = select_cases(checked_device(device).type, only=only or (), quick=quick)
+        run = load_report(saved) if saved else None
+    if list_cases:
+        print(*(f"{case.op}:{case.name}" for case in cases), sep="\n")
+        return
+
+    if run is None:
+        if threads:
+            torch.set_num_threads(threads)
+        with console(stderr=True).status("starting") as status:
+            results = run_cases(
+                device,
+                only=only or (),
+                quick=quick,
+                compiled=not no_compile,
+                seconds=seconds,
+                on_start=lambda case: status.update(f"{cases.index(case) + 1}/{len(cases)} {case}"),
+            )
+        run = report(results)
+
+    # The files come first, so that a closed pipe cannot lose a long run.
+    if json_path:
+        json_path.write_text(json.dumps(run, indent=1, ensure_ascii=False) + "\n", encoding="utf-8")
+    if markdown_path:
+        markdown_path.write_text(markdown(run), encoding="utf-8")
+    if plot_path:
+        from tilefuse.bench.plot import save_plot
+
+        save_plot(run, plot_path)
+    results = results_of(run)
+    _print(results, caption(run))
+    if any(result.faulty for result in results):
+        raise typer.Exit(1)
+
+
+def _check_files(
+    saved: Path | None, json_path: Path | None, markdown: Path | None, plot: Path | None
+) -> None:
+    options: dict[str, str] = {}
+    for option, path in {
+        "--from": saved,
+        "--json": json_path,
+        "--markdown": markdown,
+        "--plot": plot,
+    }.items():
+        if path is None:
+            continue
+        if (earlier := options.setdefault(os.path.realpath(path), option)) != option:
+            raise RefusalError(f"{option} would overwrite {path}, which {earlier} names too")
+        if option != "--from":
+            (require_picture if option == "--plot" else require_writable)(option, path)
+
+
+def _print(results: "list[Result]", caption: str) -> None:
+    from tilefuse.bench import tables
+
+    for table in (
+        tables.details(results),
+        tables.summary(results),
+    ):  # the summary last, where it stays in view
+        print_table(table.header, table.rows, tables.FIGURES)
+    console().print(caption, tables.LEGEND, *tables.notes(results), sep="\n")
