@@ -1,5 +1,6 @@
 """A case's inputs, and each contender's step on them."""
 
+import importlib.util
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -28,15 +29,13 @@ class Workload:
         self._tolerance = _TOLERANCES[DTYPES[device.type]]
         self._arguments = case.arguments(self._draw)
         self._leaves = [x for x in tree_leaves(self._arguments) if isinstance(x, Tensor) and x.requires_grad]
+        self._shapes: list[tuple[int, ...]] = []  # of our outputs
         self._cotangents: list[Tensor] = []
         self.ours, self._expected = self._prepare(case.ours)
         self.output_bytes = sum(x.nbytes for x in self._expected.values())
 
     def peer_step(self, peer: Peer) -> Step:
         step, results = self._prepare(peer.build(*self._arguments))
-        shapes, our_shapes = ([tuple(x.shape) for x in side.values()] for side in (results, self._expected))
-        if shapes != our_shapes:
-            raise DisagreementError(f"its results have shapes {shapes}, not {our_shapes}")
         for name, expected in self._expected.items():
             difference = _relative_difference(results[name], expected)
             if not difference <= self._tolerance:  # also if it is NaN
@@ -47,6 +46,10 @@ class Workload:
         """The step of `function`, and what its first run returned."""
         arguments, leaves, grad = self._arguments, self._leaves, torch.autograd.grad
         outputs = tree_leaves(function(*arguments))
+        shapes = [tuple(x.shape) for x in outputs]
+        self._shapes = self._shapes or shapes
+        if shapes != self._shapes:
+            raise DisagreementError(f"its outputs have shapes {shapes}, not {self._shapes}")
         results = {f"output {i}": x.detach() for i, x in enumerate(outputs)}
         if not leaves:
             return lambda: (function(*arguments), ()), results
@@ -69,8 +72,10 @@ def _relative_difference(actual: Tensor, expected: Tensor) -> float:
 
 def explain(error: Exception) -> str:
     """Why a contender has no time, in one line."""
-    if isinstance(error, ModuleNotFoundError):
-        return f"{str(error.name).partition('.')[0]} is not installed"
+    if isinstance(error, ModuleNotFoundError) and error.name:
+        package = error.name.partition(".")[0]
+        if importlib.util.find_spec(package) is None:
+            return f"{package} is not installed"
     if isinstance(error, (MemoryError, torch.OutOfMemoryError)) or "can't allocate memory" in str(error):
         return "out of memory"
     first_line = str(error).strip().partition("\n")[0][:200]

@@ -39,6 +39,6 @@ def require_writable(option: str, path: Path) -> None:
 
 def require_picture(option: str, path: Path) -> None:
     require_extra("matplotlib")
-    if path.suffix.lower() not in (".png", ".jpg", ".jpeg", ".svg", ".pdf"):
+    if path.suffix.lower() not in (".png", ".jpg", ".svg", ".pdf"):
         raise RefusalError(f"{option} must end in .png, .jpg, .svg or .pdf; got {path}")
     require_writable(option, path)

@@ -1,0 +1,6 @@
+import pytest
+
+
+@pytest.mark.op("poly")
+def test_poly(benchmark, step):
+    benchmark(step)

@@ -1,0 +1,114 @@
+import importlib
+import platform
+from dataclasses import replace
+
+import pytest
+import torch
+
+from tilefuse.bench import ceilings, memory, run_case, timing
+from tilefuse.bench.case import MIB, Case
+from tilefuse.bench.peers import Peer, plain, pytorch
+
+CPU = torch.device("cpu")
+SQUARE = Case(
+    "square", "N=8", "quick", lambda draw: (draw.normal(8, grad=True),), torch.square, [], traffic=40
+)
+
+
+@pytest.fixture(autouse=True)
+def known_ceiling(monkeypatch):
+    monkeypatch.setattr(ceilings, "bytes_per_second", lambda device: 1e9)
+
+
+def run(**changes):
+    return run_case(replace(SQUARE, **changes), CPU, seconds=1e-3, compiled=False)
+
+
+def test_a_result_counts_its_work_and_its_outputs_and_gradients():
+    result = run(peers=[plain("product", lambda x: x * x)])
+    assert (result.work, result.work_unit, result.ceiling, result.output_bytes) == (160, "B", 1e9, 64)
+    assert result.ours.rounds == result.peers[0].rounds >= 7
+    assert not result.faulty
+
+
+def test_an_op_without_gradients_is_run_forward_only():
+    result = run(arguments=lambda draw: (draw.normal(8),), peers=[plain("product", lambda x: x * x)])
+    assert (result.output_bytes, list(result.peer_seconds)) == (32, ["product"])
+
+
+@pytest.mark.parametrize(
+    ("function", "absence"),
+    [
+        (lambda x: x * x + 0.1, "output 0 differs"),
+        (lambda x: x * x.detach(), "gradient 0 differs from ours by 0.5"),
+        (lambda x: x * torch.nan, "output 0 differs"),
+        (lambda x: (x * x)[None], "shapes"),
+        (lambda x: (x * x, x + 1), "shapes"),
+    ],
+)
+def test_a_peer_that_disagrees_is_not_timed(function, absence):
+    result = run(peers=[plain("wrong", function)])
+    assert absence in result.peers[0].absence
+    assert (result.peer_seconds, result.faulty) == ({}, True)
+
+
+def test_a_peer_that_cannot_run_is_kept_with_the_reason():
+    def without_compiler(x):
+        raise RuntimeError("no compiler\nand a long story")
+
+    result = run(
+        peers=[
+            *pytorch(torch.square),
+            Peer("optional", lambda x: importlib.import_module("no_such_peer")),
+            Peer("outdated", lambda x: importlib.import_module("json.newer")),
+            plain("greedy", lambda x: torch.empty(2**60, dtype=torch.uint8)),
+            plain("broken", without_compiler),
+        ]
+    )
+    assert {peer.name: peer.absence for peer in result.peers} == {
+        "eager": None,
+        "torch.compile": "skipped",
+        "optional": "no_such_peer is not installed",
+        "outdated": "ModuleNotFoundError: No module named 'json.newer'",
+        "greedy": "out of memory",
+        "broken": "RuntimeError: no compiler",
+    }
+    assert not result.faulty
+
+
+def test_our_own_failure_is_a_faulty_result():
+    result = run(ours=lambda x: 1 / 0)
+    assert (result.ours.absence, result.faulty) == ("ZeroDivisionError: division by zero", True)
+
+
+def test_steps_are_timed_in_interleaved_rounds_and_a_slow_one_once(monkeypatch):
+    order = []
+
+    def clock(step, repeats, device):
+        order.append(step())
+        return {"a": 1.0, "b": 2.0, "slow": 60.0}[step()]
+
+    monkeypatch.setattr(timing, "clock", clock)
+    samples = timing.time_steps({name: lambda name=name: name for name in ("a", "slow", "b")}, CPU, 0)
+    assert samples == {"a": [1.0] * 7, "slow": [60.0], "b": [2.0] * 7}
+    assert order[3:9] == list("abbaab")
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="the CPU's memory is measured with glibc")
+def test_peak_memory_sees_a_temporary_from_malloc():
+    if not memory.resident_peak_works():
+        pytest.skip("this system does not show the resident peak")
+    size = 24 * MIB
+
+    def step():
+        return len(b"x" * size)  # torch knows nothing of it, and it is freed before the step ends
+
+    step()
+    assert size * 0.9 < memory.peak_bytes(step, CPU) < size * 1.2
+    assert memory.peak_bytes(lambda: None, CPU) < 2 * MIB
+
+
+def test_peak_memory_is_not_measured_where_it_would_be_wrong(monkeypatch):
+    monkeypatch.setattr(memory, "_resident_peak", lambda step: 0)  # an allocator that keeps its pages
+    monkeypatch.setattr(memory, "resident_peak_works", memory.resident_peak_works.__wrapped__)
+    assert memory.peak_bytes(lambda: None, CPU) is None
