@@ -8,9 +8,9 @@ from tilefuse.bench.results import Measurement, Result
 
 LEGEND = (
     "A time is the median over interleaved rounds of a forward and a backward pass; ± is half the "
-    "interquartile range. A ratio is a peer's time over ours. Memory is the peak beyond the inputs; "
-    "outputs is the part of it that the outputs and gradients take. The ceiling is the device's measured "
-    "arithmetic peak or copy bandwidth, whichever bounds the op."
+    "interquartile range. A ratio is a peer's time over ours. Memory is a step's peak beyond the inputs and "
+    "any scratch kept from earlier steps; outputs is the part of it that the outputs and gradients take. The "
+    "ceiling is the device's measured arithmetic peak or copy bandwidth, whichever bounds the op."
 )
 FIGURES = {"time", "±", "ratio", "memory", "outputs"}  # columns that align to the right
 

@@ -1,6 +1,7 @@
 import json
 import math
 import os
+import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -63,15 +64,15 @@ def bench(
     if run is None:
         if threads:
             torch.set_num_threads(threads)
-        with console(stderr=True).status("starting") as status:
-            results = run_cases(
-                device,
-                only=only or (),
-                quick=quick,
-                compiled=not no_compile,
-                seconds=seconds,
-                on_start=lambda case: status.update(f"{cases.index(case) + 1}/{len(cases)} {case}"),
-            )
+        results = run_cases(
+            device,
+            only=only or (),
+            quick=quick,
+            compiled=not no_compile,
+            seconds=seconds,
+            # Plain lines: a spinner's thread would take turns with the steps being timed.
+            on_start=lambda case: print(f"{cases.index(case) + 1}/{len(cases)} {case}", file=sys.stderr),
+        )
         run = report(results)
 
     # The files come first, so that a closed pipe cannot lose a long run.

@@ -21,8 +21,8 @@ def eager(reference: Tensor, target: Tensor, values: Tensor) -> Tensor:
 def attention(reference: Tensor, target: Tensor, values: Tensor) -> Tensor:
     # The flash kernels take only four dimensions, and values as wide as the features.
     padded = F.pad(values, (0, WIDTH - CHANNELS))
-    heads = (x.unsqueeze(1) for x in (target, reference, padded))
-    return F.scaled_dot_product_attention(*heads, scale=1 / TEMPERATURE).squeeze(1)[..., :CHANNELS]
+    query, key, value = (x.unsqueeze(1) for x in (target, reference, padded))
+    return F.scaled_dot_product_attention(query, key, value, scale=1 / TEMPERATURE).squeeze(1)[..., :CHANNELS]
 
 
 def case(suite: Suite, batch: int, references: int, targets: int, target: Target | None = None) -> Case:

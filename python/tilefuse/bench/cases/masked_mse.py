@@ -1,6 +1,5 @@
 from functools import partial
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -21,9 +20,12 @@ def eager(prediction: Tensor, images: Tensor, mask: Tensor) -> Tensor:
 
 
 def to_compile(prediction: Tensor, images: Tensor, mask: Tensor) -> Tensor:
-    target = cut(images).movedim(3, -1).reshape(prediction.shape).float()
-    variance, mean = torch.var_mean(target, dim=-1, keepdim=True)
-    errors = (prediction - (target - mean) * (variance + 1e-6).rsqrt()).square().mean(-1)
+    # Standardised in the images' own layout, whose rows the compiler vectorises, and only then permuted.
+    patches, within = cut(images).float(), (3, 4, 5)
+    centred = patches - patches.mean(within, keepdim=True)
+    variance = centred.square().sum(within, keepdim=True) / (PATCH_VALUES - 1)
+    target = (centred * (variance + 1e-6).rsqrt()).movedim(3, -1)
+    errors = (prediction.view(target.shape) - target).square().mean(within).flatten(1)
     return (errors * mask).sum() / mask.sum()
 
 
