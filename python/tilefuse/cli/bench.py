@@ -18,9 +18,7 @@ if TYPE_CHECKING:
 def bench(
     only: Annotated[
         list[str] | None,
-        typer.Argument(
-            metavar="[OP[:CASE]]...", help="Such as `nt_xent` or `nt_xent:B=256`. By default all."
-        ),
+        typer.Argument(metavar="OP[:CASE]", help="Such as `nt_xent` or `nt_xent:B=256`. By default all."),
     ] = None,
     device: Annotated[str, typer.Option(help="cpu, in float32, or cuda, in bfloat16.")] = "cpu",
     threads: Annotated[int | None, typer.Option(min=1, help="CPU threads. By default PyTorch's.")] = None,
