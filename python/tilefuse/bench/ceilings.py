@@ -29,7 +29,7 @@ def _flops_per_second(device: torch.device, threads: int) -> float | None:
         from tilefuse.native import runtime
     except ImportError:
         return None
-    return max(runtime.fma_peak() for _ in range(3))
+    return runtime.fma_peak()
 
 
 @functools.cache

@@ -21,7 +21,7 @@ def describe_machine() -> dict[str, Any]:
         from tilefuse.native import runtime
 
         in_use, available = runtime.instruction_set(), list(runtime.instruction_sets())
-    except ImportError as error:
+    except (ImportError, ValueError) as error:  # not built, or TILEFUSE_ISA names no instruction set
         in_use, available, obstacles["native"] = None, [], f"it cannot be loaded: {error}"
     return {
         "versions": {
