@@ -52,7 +52,7 @@ _GRID_LIMITS = (2**31 - 1, 65535, 65535)
 
 
 class Settings(dict[str, Any]):
-    """Warps a program, pipeline stages, and the kernel's block sizes by their constexpr names."""
+    """Warps a program, pipeline stages, the block sizes by their constexpr names, and perhaps `maxnreg`."""
 
     def __init__(self, warps: int = 4, stages: int = 2, **blocks: int) -> None:
         super().__init__(blocks, num_warps=warps, num_stages=stages)

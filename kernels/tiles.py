@@ -4,6 +4,7 @@ The interpreter computes wrongly in bfloat16 and truncates when it casts to it. 
 the inputs' dtype pass only through `load`, `narrow`, `dot` and `store`.
 
 Triton turns an integer argument that equals 1 into a constant, which has no `.to`: use `wide`.
+It also evaluates parameters' annotations, and knows only its own types, NamedTuples, int and float.
 """
 
 from typing import Any, NamedTuple
@@ -86,7 +87,10 @@ def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor, PRECISION: tl.constexpr) -
     PRECISION is the kernel's parameter of that name, which `launch` fills in.
     """
     if INTERPRETED:
-        result = tl.dot(a.to(tl.float32), b.to(tl.float32), total)
+        # On a GPU an entry's bits do not depend on the tile around it, and a backward pass that computes scores
+        # again counts on that. With NumPy's float32 product they do; with a rounded float64 one they do not.
+        exact = tl.dot(a.to(tl.float32).to(tl.float64), b.to(tl.float32).to(tl.float64), out_dtype=tl.float64)
+        result = (exact if total is None else exact + total).to(tl.float32)
     elif a.dtype == tl.float32:
         result = tl.dot(a, b, total, input_precision=PRECISION)
     else:
