@@ -13,6 +13,8 @@ from setuptools.command.build_ext import build_ext
 
 class CMakeBuild(build_ext):
     def build_extension(self, ext: Extension) -> None:
+        if ext.optional:
+            return  # the one CMake run makes it too, where it can
         output = Path(self.get_ext_fullpath(ext.name)).resolve().parent
         options = [
             f"-DCMAKE_LIBRARY_OUTPUT_DIRECTORY={output}",
@@ -28,6 +30,9 @@ class CMakeBuild(build_ext):
 setup(
     packages=[*find_packages("python"), "tilefuse.kernels"],
     package_dir={"": "python", "tilefuse.kernels": "kernels"},
-    ext_modules=[Extension("tilefuse._C", sources=[])],
+    ext_modules=[
+        Extension("tilefuse._C", sources=[]),
+        Extension("tilefuse._cuda", sources=[], optional=True),
+    ],
     cmdclass={"build_ext": CMakeBuild},
 )

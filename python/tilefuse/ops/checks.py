@@ -1,6 +1,5 @@
 """Checks of arguments. Every error names the argument."""
 
-import math
 import numbers
 from collections.abc import Collection
 
@@ -11,6 +10,7 @@ from tilefuse import backends
 
 REDUCTIONS = ("mean", "sum", "none")
 _FLOATS = (*backends.KERNEL_DTYPES, torch.float64)
+_TEMPERATURES = 1e-30, 1e30  # with room in float32 for their reciprocals and multiples
 
 
 class Arguments:
@@ -109,8 +109,8 @@ def temperature(value: float | Tensor, like: Tensor, name: str = "temperature") 
         return value.reshape(()).to(like.device, dtype, non_blocking=like.is_cuda)
     if not isinstance(value, (float, int, numbers.Real)):
         raise TypeError(f"{name} must be a number or a tensor; got {type(value).__name__}")
-    if not 0 < value < math.inf:
-        raise ValueError(f"{name} must be positive and finite; got {value}")
+    if not _TEMPERATURES[0] <= value <= _TEMPERATURES[1]:
+        raise ValueError(f"{name} must be positive and finite, from 1e-30 to 1e30; got {value}")
     if torch.compiler.is_compiling():
         # As a factor, a number that follows a schedule stays an input of the graph and does not recompile it.
         return torch.ones((), dtype=dtype, device=like.device) * value

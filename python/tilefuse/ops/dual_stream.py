@@ -6,8 +6,8 @@ from torch import Tensor
 
 from tilefuse import backends, reference
 from tilefuse.cuda import limits
+from tilefuse.dtypes import matmul_operands, promoted
 from tilefuse.ops import checks
-from tilefuse.ops.dtypes import matmul_operands, promoted
 from tilefuse.ops.library import Kernel
 
 

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from tilefuse import backends, reference
+from tilefuse.dtypes import matmul_operands, promoted
 from tilefuse.ops import checks
-from tilefuse.ops.dtypes import matmul_operands, promoted
 from tilefuse.ops.library import Kernel, empty_gradients
 
 

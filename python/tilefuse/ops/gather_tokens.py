@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from tilefuse import backends, reference
+from tilefuse.dtypes import promoted
 from tilefuse.ops import checks
-from tilefuse.ops.dtypes import promoted
 from tilefuse.ops.library import Kernel
 
 

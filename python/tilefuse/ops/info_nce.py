@@ -5,8 +5,8 @@ from torch import Tensor
 
 from tilefuse import backends, reference
 from tilefuse.distributed import gather_rows, reduce_share
+from tilefuse.dtypes import matmul_operands
 from tilefuse.ops import checks
-from tilefuse.ops.dtypes import matmul_operands
 from tilefuse.ops.library import Kernel, empty_gradients
 
 

@@ -19,8 +19,9 @@ def random_masking(
 ) -> tuple[Tensor, Tensor]:
     """Keeps the patches to which the pattern gives the lowest scores. See `tilefuse.random_masking`."""
     rows, columns = grid
-    source = device if generator is None else generator.device
-    draw = partial(torch.rand, generator=generator, device=source, dtype=torch.float32)
+    draw = partial(torch.rand, device=device, dtype=torch.float32)
+    if generator is not None:
+        draw = partial(draw, generator=generator, device=generator.device)
     scores = PATTERNS[pattern](draw, batch, rows, columns).flatten(1).to(device)
     keep = scores.argsort(dim=1, stable=True)[:, : int(rows * columns * (1 - ratio))].contiguous()
     return keep, torch.ones_like(scores, dtype=torch.bool).scatter(1, keep, False)

@@ -1,0 +1,150 @@
+// Attention with narrow values. Backward recomputes each tile of weights, and forms only the products that
+// the wanted gradients need.
+#include "cpu/kernels.h"
+#include "cpu/rows.h"
+#include "cpu/score_tile.h"
+#include "runtime/threads.h"
+
+namespace tilefuse::TILEFUSE_ISA {
+namespace {
+
+constexpr Index kStride = ScoreTile::kStride;
+
+// A block of targets and their readouts' gradients, in the layouts that the backward products take.
+class TargetBlock {
+ public:
+  TargetBlock(Scratch& scratch, Index width, Index channels)
+      : shifts(scratch.take(kStride)),
+        baselines(scratch.take(kStride)),
+        columns_(scratch.take(packed_size(width, ScoreTile::kTargets))),
+        rows_(scratch.take(packed_size(ScoreTile::kTargets, width))),
+        grad_columns_(scratch.take(channels * kStride)),
+        grad_rows_(scratch.take(packed_size(ScoreTile::kTargets, channels))),
+        readout_(scratch.take(channels * kStride)) {}
+
+  // target (n, D); grad, readout (n, C); greatest, sums (n)
+  void prepare(const Array& target, const Array& grad, const Array& readout, const Array& greatest,
+               const Array& sums) {
+    const Index n = target.size[0], channels = grad.size[1];
+    columns = pack(target.transposed(), columns_);
+    rows = pack(target, rows_);
+    load_matrix(greatest.batch_of_one(), shifts, kStride);
+    load_matrix(grad.transposed(), grad_columns_, kStride);
+    load_matrix(readout.transposed(), readout_, kStride);
+    fill(baselines, kStride, 1.0f);
+    load_row(sums, baselines);
+    for (Index j = 0; j < n; j += kLanes) {
+      // Summed in gemm's order, so that it cancels exactly where one reference has all the weight.
+      const Vec sum = load(baselines + j);
+      Vec baseline = {};
+      for (Index at = j; at < channels * kStride; at += kStride) {
+        store(grad_columns_ + at, load(grad_columns_ + at) / sum);
+        baseline = fma(load(readout_ + at), load(grad_columns_ + at), baseline);
+      }
+      store(baselines + j, baseline);
+    }
+    grad_columns = Right::rows(grad_columns_, kStride);
+    grad_rows = pack(Array::matrix(grad_columns_, channels, n, kStride).transposed(), grad_rows_);
+  }
+
+  Right columns, rows;            // (D, n), (n, D)
+  Right grad_columns, grad_rows;  // (C, n), (n, C), divided by the softmax's sum
+  float* const shifts;
+  float* const baselines;  // readout · gradient
+
+ private:
+  float *const columns_, *const rows_, *const grad_columns_, *const grad_rows_, *const readout_;
+};
+
+// From values · gradient in `derivatives` and the tile's scores: the weights in the tile, and the derivatives
+// by the scores.
+void differentiate(ScoreTile& tile, const TargetBlock& block, Index n, float temperature,
+                   float* derivatives) {
+  const TemperedExp exp(temperature);
+  const Vec scale = splat(1 / temperature);
+  const float *const shifts = block.shifts, *const baselines = block.baselines;
+  float* scores = tile.scores;
+  for (Index rows = tile.rows; rows > 0; --rows, scores += kStride, derivatives += kStride) {
+#pragma GCC unroll 2
+    for (Index j = 0; j < n; j += kLanes) {
+      const Vec weights = exp(load(scores + j) - load(shifts + j));
+      store(scores + j, weights);
+      store(derivatives + j, (load(derivatives + j) - load(baselines + j)) * scale * weights);
+    }
+  }
+}
+
+}  // namespace
+
+void affinity_readout_forward(Array reference, Array target, Array values, float temperature, Array readout,
+                              Array statistics) {
+  const Array sums = statistics[kSum];
+  softmax_readout({reference}, target, values, temperature, statistics[kShift], sums, readout);
+  const Index targets = readout.size[1], channels = readout.size[2];
+  parallel_ranges(readout.size[0] * targets, kMoveCost * channels, [&](Index begin, Index end) {
+    for (Index i = begin; i < end; ++i) {
+      const float sum = sums.as<float>()[i];
+      for (Index c = 0; c < channels; ++c) readout.as<float>()[i * channels + c] /= sum;
+    }
+  });
+}
+
+void affinity_readout_backward(Array grad, Array reference, Array target, Array values, float temperature,
+                               Array readout, Array statistics, Array grad_reference, Array grad_target,
+                               Array grad_values) {
+  const Index batch = target.size[0], targets = target.size[1], width = target.size[2];
+  const Index references = values.size[1], channels = values.size[2];
+  const double work = double(batch) * references * padded(targets) * (2 * width + channels + 16);
+  const int workers = workers_for(work, batch * ceil_div(targets, kPanel));
+  const Index block_size = target_block_size(batch, targets, workers);
+  const Index tiles = ceil_div(references, ScoreTile::kRows);
+
+  // A task owns a block of targets. Blocks add to a tile of references in turn.
+  Tickets tickets(batch * ceil_div(targets, block_size));
+  Turns turns(batch * tiles);
+  in_parallel(workers, [&](int) {
+    const FlushSubnormals flush;
+    Scratch scratch;
+    ScoreTile tile(scratch, width);
+    TargetBlock block(scratch, width, channels);
+    float* derivatives = scratch.take(ScoreTile::kRows * kStride);
+    float* value_buffer = scratch.take(ScoreTile::kRows * row_stride_for(channels));
+    float* target_sums = scratch.take(width * kStride);  // (D, n)
+    for (Index ticket; tickets.take(ticket);) {
+      const Index sample = ticket % batch, turn = ticket / batch;
+      const Index first = turn * block_size, n = min(block_size, targets - first);
+      const auto own = [&](const Array& all) { return all[sample].slice(0, first, n); };
+      block.prepare(own(target), own(grad), own(readout), own(statistics[kShift]), own(statistics[kSum]));
+
+      for (Index t = 0; t < tiles; ++t) {
+        const Index row = t * ScoreTile::kRows;
+        const auto add = [&](const float* left, Right right, const Array& out) {
+          if (!out) return;
+          gemm(tile.rows, out.size[2], n, Left::rows(left, kStride), right, turn ? Mode::kAdd : Mode::kSet,
+               &out.at<float>(sample, row), out.stride[1]);
+        };
+        tile.select({reference[sample]}, row, references);
+        tile.score(block.columns, first, n);
+        if (grad_reference || grad_target) {
+          gemm(tile.rows, padded(n), channels, as_left(values[sample].slice(0, row, tile.rows), value_buffer),
+               block.grad_columns, Mode::kSet, derivatives, kStride);
+          differentiate(tile, block, n, temperature, derivatives);
+        } else {
+          tile.exponentiate(block.shifts, n, TemperedExp(temperature));
+        }
+        if (grad_target) {
+          gemm(width, padded(n), tile.rows, tile.features.transposed(), Right::rows(derivatives, kStride),
+               t ? Mode::kAdd : Mode::kSet, target_sums, kStride);
+        }
+        turns.wait(sample * tiles + t, turn);
+        add(derivatives, block.rows, grad_reference);
+        add(tile.scores, block.grad_rows, grad_values);
+        turns.pass(sample * tiles + t);
+      }
+      if (grad_target)
+        transpose(target_sums, kStride, width, n, own(grad_target).as<float>(), grad_target.stride[1]);
+    }
+  });
+}
+
+}  // namespace tilefuse::TILEFUSE_ISA

@@ -1,0 +1,76 @@
+#include "cpu/cubic_network.h"
+
+#include "runtime/threads.h"
+
+namespace tilefuse::TILEFUSE_ISA {
+
+CubicNetwork::CubicNetwork(const std::vector<Array>& parameters, const Array& factor, Pass pass)
+    : depth(parameters.size() / 3), triangular(bool(factor)), sums_size(0), first_weight_(parameters[0]) {
+  layers = scratch_.take<Layer>(depth);
+  for (Index l = 0; l < depth; ++l) {
+    const Array& weight = parameters[l];
+    Layer& layer = layers[l];
+    layer.width = weight.size[0];
+    layer.inputs = weight.size[1];
+    layer.stride = row_stride_for(layer.width);
+    layer.input_stride = row_stride_for(layer.inputs);
+    layer.forward = pack_in_parallel(weight.transposed(), scratch_);
+    const bool passes_gradient = l ? pass != Pass::kForward : pass == Pass::kBackwardToInput;
+    layer.backward = passes_gradient ? pack_in_parallel(weight, scratch_) : Right{};
+    layer.bias = scratch_.filled(layer.stride, 0.0f);
+    load_row(parameters[depth + l], layer.bias);
+    layer.cubics = Cubics(scratch_, parameters[2 * depth + l]);
+    layer.weight_sums = sums_size;
+    layer.vector_sums = layer.weight_sums + layer.width * layer.input_stride;
+    sums_size = layer.vector_sums + kVectorSums * layer.stride;
+  }
+
+  const Layer& first = layers[0];
+  row_norms = scratch_.filled(first.stride, 0.0f);
+  float* buffer = scratch_.take(first.inputs);
+  for (Index i = 0; i < first.width; ++i) {
+    const float* row = read_row(first_weight_[i], buffer);
+    row_norms[i] = dot(row, row, first.inputs);
+  }
+
+  const Array source = factor ? factor : first_weight_;
+  columns = depth > 1 ? source.size[1] : 0;
+  seed = scratch_.take(columns * first.stride);
+  if (columns) load_matrix(source.transposed(), seed, first.stride);
+  seed_sums = sums_size;
+  sums_size += columns * first.stride;
+}
+
+double CubicNetwork::work() const {
+  double work = 0;
+  for (Index l = 0; l < depth; ++l)
+    work += (l ? columns + 1.0 : 1.0) * (layers[l].inputs + 8) * padded(layers[l].width);
+  return work;
+}
+
+void CubicNetwork::store_gradients(float* sums, const std::vector<Array>& grad_parameters,
+                                   const Array& grad_factor) const {
+  const Layer& first = layers[0];
+  Scratch scratch;
+  float* buffer = scratch.take(first.inputs);
+  float* seed_gradient = scratch.take(first.width * columns);
+  transpose(sums + seed_sums, first.stride, columns, first.width, seed_gradient, columns);
+  if (triangular) store_matrix(seed_gradient, columns, grad_factor);
+  for (Index i = 0; i < first.width; ++i) {
+    float* __restrict gradient = sums + first.weight_sums + i * first.input_stride;
+    const float* __restrict row = read_row(first_weight_[i], buffer);
+    const float scale = 2 * sums[first.vector_sums + kRowNorm * first.stride + i];
+    for (Index j = 0; j < first.inputs; ++j) gradient[j] += scale * row[j];
+    if (!triangular) accumulate(gradient, seed_gradient + i * columns, columns);
+  }
+
+  for (Index l = 0; l < depth; ++l) {
+    const Layer& layer = layers[l];
+    store_matrix(sums + layer.weight_sums, layer.input_stride, grad_parameters[l]);
+    store_row(sums + layer.vector_sums + kBias * layer.stride, grad_parameters[depth + l]);
+    store_coefficients(sums + layer.vector_sums + kCoefficients * layer.stride, layer.stride,
+                       grad_parameters[2 * depth + l]);
+  }
+}
+
+}  // namespace tilefuse::TILEFUSE_ISA

@@ -1,0 +1,61 @@
+// The matrix product of one thread's tiles, on which every compute-bound kernel is built.
+#pragma once
+
+#include "cpu/simd.h"
+#include "runtime/memory.h"
+
+namespace tilefuse::TILEFUSE_ISA {
+
+// The block of the result that stays in registers: 12 of 16 registers, or 24 of 32.
+constexpr Index kStripRows = 6;
+#if TILEFUSE_LANES == 16 || defined(__aarch64__)
+constexpr Index kPanelVectors = 4;
+#else
+constexpr Index kPanelVectors = 2;
+#endif
+constexpr Index kPanel = kPanelVectors * kLanes;
+
+// The left operand. Its entries are broadcast one by one, so any strides do and it is never packed.
+struct Left {
+  const float* data;
+  Index row_stride, depth_stride;
+
+  static Left rows(const float* data, Index stride) { return {data, stride, 1}; }
+  Left transposed() const { return {data, depth_stride, row_stride}; }
+  Left from(Index row, Index depth) const {
+    return {data + row * row_stride + depth * depth_stride, row_stride, depth_stride};
+  }
+};
+
+// The right operand, in panels of kPanel columns. Its rows must be readable up to whole vectors.
+struct Right {
+  const float* data;
+  Index depth_stride, panel_stride;
+
+  static Right rows(const float* data, Index stride) { return {data, stride, kPanel}; }
+  // `column` is a multiple of kPanel.
+  Right from(Index depth, Index column) const {
+    return {data + depth * depth_stride + column / kPanel * panel_stride, depth_stride, panel_stride};
+  }
+};
+
+// The floats that `pack` writes.
+constexpr Index packed_size(Index depth, Index columns) { return depth * round_up(columns, kPanel); }
+
+// A (depth, columns) matrix as a right operand with contiguous panels, filled up with zeros to whole vectors.
+Right pack(const Array& matrix, float* buffer);
+
+// The same on all threads.
+Right pack_in_parallel(const Array& matrix, Scratch& scratch);
+
+// A matrix as a left operand: its own memory if that holds floats in rows, else a copy in `buffer`, whose
+// rows are row_stride_for(columns) apart.
+Left as_left(const Array& matrix, float* buffer);
+
+enum class Mode { kSet, kAdd };
+
+// c (m, n) = or += a (m, k) · b (k, n), for k > 0. An entry's bits depend on its row of a and its column of b
+// alone, wherever they lie in a tile.
+void gemm(Index m, Index n, Index k, Left a, Right b, Mode mode, float* c, Index c_stride);
+
+}  // namespace tilefuse::TILEFUSE_ISA

@@ -1,0 +1,71 @@
+// The CPU kernels. It has no include guard: module.cpp includes it once for each instruction set.
+//
+// Shapes have been checked and none is empty; indices have not. Inputs have any strides and any of the three
+// floating-point dtypes. Outputs come last, have contiguous rows, and may be absent if they are gradients.
+#include <vector>
+
+#include "array.h"
+
+namespace tilefuse::TILEFUSE_ISA {
+
+// Keeps every thread's multiply-add units busy for `steps` steps. Returns the operations done.
+double multiply_add_loop(Index steps);
+
+// out (M, N), float32, = or += a (M, K) · b (K, N).
+void matmul(Array a, Array b, bool accumulate, Array out);
+
+// first, second (B, D): the two rows of each pair. With `across`, a row's candidates are the other side's
+// rows alone, which is CLIP's loss. losses, grad (2, B); statistics (3, 2B); all float32.
+// Forward returns the sum of the losses. Backward takes grad times grad_scale as their gradient, and returns
+// the temperature's.
+double nt_xent_forward(Array first, Array second, float temperature, bool across, bool normalize,
+                       Array losses, Array statistics);
+double nt_xent_backward(Array grad, double grad_scale, Array first, Array second, float temperature,
+                        bool across, bool normalize, Array statistics, Array grad_first, Array grad_second);
+
+// query, key (B, D); negatives (K, D). losses, grad (B); statistics (3, B); mean_negative (B, D); all
+// float32. Backward returns the temperature's gradient, if it has mean_negative.
+void info_nce_forward(Array query, Array key, Array negatives, float temperature, Index skip_start,
+                      Index skip_span, bool normalize, Array losses, Array statistics, Array mean_negative);
+double info_nce_backward(Array grad, Array query, Array key, Array negatives, float temperature,
+                         Index skip_start, Index skip_span, bool normalize, Array statistics,
+                         Array mean_negative, Array grad_query, Array grad_key, Array grad_negatives);
+
+// reference (B, R, D); target (B, T, D); values (B, R, C). The outputs are float32.
+void affinity_readout_forward(Array reference, Array target, Array values, float temperature, Array readout,
+                              Array statistics);
+void affinity_readout_backward(Array grad, Array reference, Array target, Array values, float temperature,
+                               Array readout, Array statistics, Array grad_reference, Array grad_target,
+                               Array grad_values);
+
+// tokens (B, L, D); keep (B, K); visible (B, K, D); position (L, D) or absent; mask_token (D).
+void gather_tokens_forward(Array tokens, Array keep, Array position, Array visible);
+void gather_tokens_backward(Array grad, Array keep, Index length, Array grad_tokens, Array grad_position);
+void scatter_tokens_forward(Array visible, Array keep, Array mask_token, Array position, Array tokens);
+void scatter_tokens_backward(Array grad, Array keep, Array grad_visible, Array grad_mask_token,
+                             Array grad_position);
+
+// images (B, C, H, W); weight (D, C·P·P). patches (B·K, C·P·P) and tokens (B·K, D) are float32.
+void gather_patches(Array images, Array keep, Index patch_size, Array patches);
+void embed_visible_forward(Array images, Array weight, Array bias, Array position, Array keep,
+                           Index patch_size, Array tokens);
+
+// prediction (B, L, P·P·C); mask (B, L). Forward returns the sum of the hidden patches' mean squared errors,
+// and backward gives the gradients of `scale` times that.
+double masked_mse_forward(Array prediction, Array images, Array mask, Index patch_size, bool norm_pix);
+void masked_mse_backward(double scale, Array prediction, Array images, Array mask, Index patch_size,
+                         bool norm_pix, Array grad_prediction, Array grad_images);
+
+// z (N, H); coefficients (H, 4).
+void poly_forward(Array z, Array coefficients, Array out);
+void poly_backward(Array grad, Array z, Array coefficients, Array grad_z, Array grad_coefficients);
+
+// parameters and grad_parameters: all weights, then all biases, then all coefficients. factor is absent, or a
+// lower triangular (H1, H1) with factor·factorᵀ = W1·W1ᵀ, which then stands for W1 in the Jacobian stream.
+void dual_stream_forward(Array x, const std::vector<Array>& parameters, Array factor, Array hidden,
+                         Array norms);
+void dual_stream_backward(Array grad_hidden, Array grad_norms, Array x, const std::vector<Array>& parameters,
+                          Array factor, Array grad_x, const std::vector<Array>& grad_parameters,
+                          Array grad_factor);
+
+}  // namespace tilefuse::TILEFUSE_ISA

@@ -1,0 +1,71 @@
+#include "cpu/cubics.h"
+#include "cpu/kernels.h"
+#include "runtime/threads.h"
+
+namespace tilefuse::TILEFUSE_ISA {
+namespace {
+
+// Rows go through L1 in blocks, and a block's sums are added up in doubles.
+Index block_rows(Index width) { return max<Index>(1, min<Index>(32, 2048 / width)); }
+
+}  // namespace
+
+void poly_forward(Array z, Array coefficients, Array out) {
+  const Index width = z.size[1], stride = padded(width), block = block_rows(width);
+  Scratch shared;
+  const Cubics cubics(shared, coefficients);
+  parallel_ranges(z.size[0], kMoveCost * stride, [&](Index begin, Index end) {
+    Scratch scratch;
+    float* values = scratch.take(block * stride);
+    for (Index row = begin; row < end; row += block) {
+      const Index rows = min(block, end - row);
+      load_matrix(z.slice(0, row, rows), values, stride);
+      for (Index j = 0; j < width; j += kLanes) {
+        const Cubic cubic = cubics.at(j);
+        for (Index at = j; at < rows * stride; at += stride)
+          store(values + at, cubic.value(load(values + at)));
+      }
+      store_matrix(values, stride, out.slice(0, row, rows));
+    }
+  });
+}
+
+void poly_backward(Array grad, Array z, Array coefficients, Array grad_z, Array grad_coefficients) {
+  const Index width = z.size[1], stride = padded(width), block = block_rows(width);
+  const int workers = workers_for(2 * kMoveCost * z.size[0] * stride, z.size[0]);
+  Scratch shared;
+  const Cubics cubics(shared, coefficients);
+  double* sums = shared.filled(workers * 4 * stride, 0.0);
+  in_parallel(workers, [&](int worker) {
+    Scratch scratch;
+    float *values = scratch.take(block * stride), *grads = scratch.take(block * stride);
+    float* block_sums = scratch.take(4 * stride);
+    const Share share(z.size[0], worker, workers);
+    for (Index row = share.begin; row < share.end; row += block) {
+      const Index rows = min(block, share.end - row);
+      load_matrix(z.slice(0, row, rows), values, stride);
+      load_matrix(grad.slice(0, row, rows), grads, stride);
+      for (Index j = 0; j < width; j += kLanes) {
+        const Cubic cubic = cubics.at(j);
+        Vec moments[4] = {};
+        for (Index at = j; at < rows * stride; at += stride) {
+          const Vec x = load(values + at);
+          Vec term = load(grads + at);
+          store(grads + at, term * cubic.slope(x));
+          for (Index power = 0; power < 4; ++power, term *= x) moments[power] += term;
+        }
+        for (Index power = 0; power < 4; ++power) store(block_sums + power * stride + j, moments[power]);
+      }
+      if (grad_z) store_matrix(grads, stride, grad_z.slice(0, row, rows));
+      if (grad_coefficients) accumulate(sums + worker * 4 * stride, block_sums, 4 * stride);
+    }
+  });
+
+  if (!grad_coefficients) return;
+  for (int worker = 1; worker < workers; ++worker) accumulate(sums, sums + worker * 4 * stride, 4 * stride);
+  float* rounded = shared.filled(4 * stride, 0.0f);
+  accumulate(rounded, sums, 4 * stride);
+  store_coefficients(rounded, stride, grad_coefficients);
+}
+
+}  // namespace tilefuse::TILEFUSE_ISA

@@ -1,0 +1,49 @@
+// Moving between arrays of any dtype and strides, and the contiguous floats that kernels compute on.
+#pragma once
+
+#include "cpu/simd.h"
+
+namespace tilefuse::TILEFUSE_ISA {
+
+inline bool is_float_row(const Array& row) {
+  return row.dtype == DType::kFloat32 && (row.stride[0] == 1 || row.size[0] == 1);
+}
+
+void load_row(const Array& row, float* out);
+
+// The row's own memory if it holds contiguous floats, else a copy in `buffer`.
+inline const float* read_row(const Array& row, float* buffer) {
+  if (is_float_row(row)) return row.as<float>();
+  load_row(row, buffer);
+  return buffer;
+}
+
+// Rounds to the dtype of `row`, which is contiguous. Does nothing if `values` is the row's own memory.
+void store_row(const float* values, const Array& row);
+
+// Where to compute an output row before store_row: in place if it holds floats, else in `buffer`.
+inline float* row_to_write(const Array& row, float* buffer) {
+  return row && row.dtype == DType::kFloat32 ? row.as<float>() : buffer;
+}
+
+inline void zero_row(const Array& row) { std::memset(row.data, 0, row.size[0] * size_of(row.dtype)); }
+
+// Copies a matrix to rows `stride` apart, each filled up with zeros to whole vectors. Column-major matrices
+// are transposed in blocks.
+void load_matrix(const Array& matrix, float* out, Index stride);
+
+// Rounds rows that are `stride` apart to `matrix`, whose rows are contiguous.
+void store_matrix(const float* values, Index stride, const Array& matrix);
+
+// out[j][i] = in[i][j]
+void transpose(const float* in, Index in_stride, Index rows, Index columns, float* out, Index out_stride);
+
+// Starts loading a row that will be needed soon, where the processor cannot guess it.
+inline void prefetch_row(const Array& row) {
+  if (row.stride[0] != 1) return;
+  for (Index byte = 0; byte < row.size[0] * size_of(row.dtype); byte += 64) {
+    __builtin_prefetch(row.as<char>() + byte);
+  }
+}
+
+}  // namespace tilefuse::TILEFUSE_ISA

@@ -1,0 +1,42 @@
+// L2 normalisation of a row, as F.normalize does it.
+#pragma once
+
+#include <cmath>
+
+#include "cpu/rows.h"
+
+namespace tilefuse::TILEFUSE_ISA {
+
+constexpr float kLeastNorm = 1e-12f;
+
+// Normalises padded(n) floats that end in zeros, and returns their norm.
+inline float normalize_row(float* row, Index n) {
+  const float norm = std::sqrt(dot(row, row, padded(n)));
+  const Vec divisor = splat(max(kLeastNorm, norm));
+  for (Index i = 0; i < n; i += kLanes) store(row + i, load(row + i) / divisor);
+  return norm;
+}
+
+// Copies a matrix as load_matrix does, and normalises its rows if asked to. Their norms go to `norms`.
+inline void load_unit_rows(const Array& matrix, bool normalize, float* out, Index stride, float* norms) {
+  load_matrix(matrix, out, stride);
+  for (Index i = 0; i < matrix.size[0]; ++i) {
+    norms[i] = normalize ? normalize_row(out + i * stride, matrix.size[1]) : 1;
+  }
+}
+
+// Takes `scale` times `grad` as the gradient of `unit`, and writes that of the row it came from, if `out` is
+// present. Overwrites `grad`, and returns the scaled gradient's dot product with `unit`.
+inline double store_row_gradient(float* __restrict grad, double scale, const float* __restrict unit, Index n,
+                                 bool normalized, float norm, const Array& out) {
+  const float along = dot(grad, unit, n);
+  if (out) {
+    const float radial = normalized && norm >= kLeastNorm ? along : 0;
+    const float factor = float(scale / max(kLeastNorm, norm));
+    for (Index i = 0; i < n; ++i) grad[i] = (normalized ? grad[i] - radial * unit[i] : grad[i]) * factor;
+    store_row(grad, out);
+  }
+  return along * scale;
+}
+
+}  // namespace tilefuse::TILEFUSE_ISA

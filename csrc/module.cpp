@@ -1,0 +1,96 @@
+// tilefuse._C: binds each CPU kernel, and sends its calls to the instruction set in use.
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include <array>
+#include <atomic>
+#include <string>
+#include <vector>
+
+#include "array_caster.h"
+#include "runtime/memory.h"
+#include "runtime/threads.h"
+
+#define TILEFUSE_ISA baseline
+#include "cpu/kernels.h"
+#ifdef TILEFUSE_X86
+#undef TILEFUSE_ISA
+#define TILEFUSE_ISA avx2
+#include "cpu/kernels.h"
+#undef TILEFUSE_ISA
+#define TILEFUSE_ISA avx512
+#include "cpu/kernels.h"
+#define BIND(name) bind(module, #name, std::array{baseline::name, avx2::name, avx512::name})
+#else
+#define BIND(name) bind(module, #name, std::array{baseline::name})
+#endif
+
+namespace py = pybind11;
+
+namespace tilefuse {
+namespace {
+
+std::atomic<int> level{0};  // 0 baseline, 1 AVX2, 2 AVX-512
+
+int best_level() {
+#ifdef TILEFUSE_X86
+  if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return 0;
+#ifndef TILEFUSE_EMULATE_AVX512
+  if (!__builtin_cpu_supports("avx512f") || !__builtin_cpu_supports("avx512bw") ||
+      !__builtin_cpu_supports("avx512dq") || !__builtin_cpu_supports("avx512vl")) {
+    return 1;
+  }
+#endif
+  return 2;
+#else
+  return 0;
+#endif
+}
+
+template <typename Result, typename... Arguments, std::size_t kLevels>
+void bind(py::module_& module, const char* name, std::array<Result (*)(Arguments...), kLevels> by_level) {
+  module.def(
+      name, [by_level](Arguments... arguments) { return by_level[level](arguments...); },
+      py::call_guard<py::gil_scoped_release>());
+}
+
+}  // namespace
+
+PYBIND11_MODULE(_C, module) {
+  module.def("best_level", best_level);
+  module.def("level", [] { return level.load(); });
+  module.def("set_level", [](int wanted) {
+    if (wanted < 0 || wanted > best_level())
+      throw py::value_error("this processor lacks that instruction set");
+    level = wanted;
+  });
+  module.def("borrow_threads", [](std::uintptr_t parallel_for, std::uintptr_t thread_count) {
+    borrow_threads(reinterpret_cast<ParallelFor>(parallel_for), reinterpret_cast<ThreadCount>(thread_count));
+  });
+  module.def("advise_huge_pages", [](std::uintptr_t address, std::size_t bytes) {
+    advise_huge_pages(reinterpret_cast<void*>(address), bytes);
+  });
+
+  BIND(multiply_add_loop);
+  BIND(matmul);
+  BIND(nt_xent_forward);
+  BIND(nt_xent_backward);
+  BIND(info_nce_forward);
+  BIND(info_nce_backward);
+  BIND(affinity_readout_forward);
+  BIND(affinity_readout_backward);
+  BIND(gather_tokens_forward);
+  BIND(gather_tokens_backward);
+  BIND(scatter_tokens_forward);
+  BIND(scatter_tokens_backward);
+  BIND(gather_patches);
+  BIND(embed_visible_forward);
+  BIND(masked_mse_forward);
+  BIND(masked_mse_backward);
+  BIND(poly_forward);
+  BIND(poly_backward);
+  BIND(dual_stream_forward);
+  BIND(dual_stream_backward);
+}
+
+}  // namespace tilefuse

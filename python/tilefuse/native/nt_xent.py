@@ -1,0 +1,61 @@
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from tilefuse import _C
+from tilefuse.native.runtime import Array, array, empty, gradient, scalar
+
+
+def _sides(a: Tensor | None, b: Tensor | None, interleaved: bool) -> tuple[Array, Array]:
+    if interleaved and a is not None:
+        return array(a[0::2]), array(a[1::2])
+    return array(a), array(b)
+
+
+def _by_side(per_row: Tensor, interleaved: bool) -> Array:
+    """(2B,) -> (2, B)"""
+    return array(per_row.unflatten(0, (-1, 2)).T if interleaved else per_row.unflatten(0, (2, -1)))
+
+
+def forward(a: Tensor, b: Tensor | None, temperature: Tensor, reduction: str) -> tuple[Tensor, Tensor]:
+    interleaved = b is None
+    rows = a.shape[0] if interleaved else 2 * a.shape[0]
+    statistics = empty((3, rows))
+    losses = empty((rows,)) if reduction == "none" else None
+    total = _C.nt_xent_forward(
+        *_sides(a, b, interleaved),
+        temperature.item(),
+        False,
+        True,
+        None if losses is None else _by_side(losses, interleaved),
+        array(statistics),
+    )
+    if losses is not None:
+        return losses, statistics
+    return scalar(total / rows if reduction == "mean" else total), statistics
+
+
+def backward(
+    grad: Tensor,
+    a: Tensor,
+    b: Tensor | None,
+    temperature: Tensor,
+    statistics: Tensor,
+    reduction: str,
+    needs: Sequence[bool],
+) -> tuple[Tensor | None, ...]:
+    interleaved = b is None
+    rows = statistics.shape[1]
+    per_row = grad if reduction == "none" else grad.expand(rows)
+    grad_a, grad_b = gradient(a, needs[0]), gradient(b, needs[1])
+    grad_temperature = _C.nt_xent_backward(
+        _by_side(per_row, interleaved),
+        1 / rows if reduction == "mean" else 1,
+        *_sides(a, b, interleaved),
+        temperature.item(),
+        False,
+        True,
+        array(statistics),
+        *_sides(grad_a, grad_b, interleaved),
+    )
+    return grad_a, grad_b, scalar(grad_temperature) if needs[2] else None
