@@ -1,0 +1,54 @@
+"""A linear layer on the kept patches: gathered straight from the images, then multiplied by cuBLAS."""
+
+from collections.abc import Sequence
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from .gather_tokens import gather, spread
+from .matmul import matmul_float32
+from .patches import of_images, of_tokens
+
+
+def forward(
+    images: Tensor, weight: Tensor, bias: Tensor | None, position: Tensor | None, keep: Tensor
+) -> Tensor:
+    tokens = F.linear(_kept_patches(images, keep, weight.shape[2]), weight.flatten(1), bias)
+    if position is None:
+        return tokens
+    return gather(of_tokens(tokens), keep, position, len(position), gathered=True)
+
+
+def backward(
+    grad: Tensor,
+    images: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    position: Tensor | None,
+    keep: Tensor,
+    needs: Sequence[bool],
+) -> tuple[Tensor | None, ...]:
+    needs_images, needs_weight, needs_bias, needs_position = needs
+    grad_images = grad_weight = grad_bias = grad_position = None
+    side = weight.shape[2]
+    if needs_images or needs_weight:
+        grad_tokens = grad.to(weight.dtype).flatten(0, 1)
+    if needs_images:
+        grad_images = images.new_empty(images.shape)
+        target = of_images(grad_images, side)
+        grad_patches = (grad_tokens @ weight.flatten(1)).unflatten(0, keep.shape)
+        spread(grad_patches, keep, target.length, target, None, side)
+    if needs_weight:
+        patches = _kept_patches(images, keep, side).flatten(0, 1)
+        grad_weight = matmul_float32(grad_tokens.T, patches).to(weight.dtype).view(weight.shape)
+    if needs_bias and bias is not None:
+        grad_bias = grad.sum((0, 1)).to(bias.dtype)
+    if needs_position and position is not None:
+        grad_position = spread(grad, keep, len(position), None, position.dtype)
+    return grad_images, grad_weight, grad_bias, grad_position
+
+
+def _kept_patches(images: Tensor, keep: Tensor, side: int) -> Tensor:
+    """(B, K, C*P*P)."""
+    patches = of_images(images, side)
+    return gather(patches, keep, None, patches.length, side)
