@@ -13,7 +13,7 @@ def test_a_tiny_demo_prints_its_results_and_saves_its_picture(tmp_path, capsys, 
     ours, peer = bench.Measurement("tilefuse", seconds=0.002), bench.Measurement("eager", seconds=0.007)
     timed = [bench.Result("some_op", "B=8", "cpu", "float32", ours, [peer])]
     monkeypatch.setattr(bench, "quick_results", lambda: timed)  # the benchmarks have tests of their own
-    out = tmp_path / "new folder" / "demo.png"
+    out = tmp_path / "demo.png"
     outcomes = demo.run(out, seed=0, scale=0.002)
 
     printed = capsys.readouterr().out
@@ -36,14 +36,10 @@ def test_a_seed_repeats_its_scores():
     assert scores(1) == scores(1) != scores(2)
 
 
-@pytest.mark.parametrize(
-    ("name", "scale", "message"),
-    [("demo.png", 0, "scale"), ("demo.png", math.nan, "scale"), ("demo.txt", 1, "ends in .png")],
-)
-def test_a_wrong_argument_fails_before_any_training(tmp_path, capsys, name, scale, message):
-    with pytest.raises(ValueError, match=message):
-        demo.run(tmp_path / name, 0, scale)
-    assert capsys.readouterr().out == ""
+@pytest.mark.parametrize("scale", [0, -1, math.nan, math.inf])
+def test_a_wrong_scale_is_an_error(tmp_path, scale):
+    with pytest.raises(ValueError, match="scale must be a positive number"):
+        demo.run(tmp_path / "demo.png", 0, scale)
 
 
 def test_a_difference_too_small_to_print_is_a_tie():

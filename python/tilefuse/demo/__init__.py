@@ -1,7 +1,6 @@
 """`tilefuse demo`: trains four small models through the fused ops, on the data that scikit-learn ships."""
 
 import math
-import os
 from pathlib import Path
 
 import torch
@@ -23,7 +22,6 @@ def run(out: Path, seed: int = 0, scale: float = 1.0, *, validation: bool = Fals
     """
     if not 0 < scale < math.inf:
         raise ValueError(f"scale must be a positive number; got {scale}")
-    _prepare(out)
     part = "validation" if validation else "held-out"
     console = Console(highlight=False)
 
@@ -46,12 +44,3 @@ def run(out: Path, seed: int = 0, scale: float = 1.0, *, validation: bool = Fals
         picture.figure(outcomes, timings, part).savefig(out)
     console.print(f"\nThe picture is {out}", markup=False, soft_wrap=True)
     return outcomes
-
-
-def _prepare(out: Path) -> None:
-    """Makes the picture's folder, so that a wrong path fails before the training and not after it."""
-    if out.is_dir() or out.suffix.lower() not in picture.SUFFIXES:
-        raise ValueError(f"out must name a file that ends in {', '.join(picture.SUFFIXES)}; got {out}")
-    out.parent.mkdir(parents=True, exist_ok=True)
-    if not os.access(out if out.exists() else out.parent, os.W_OK):
-        raise PermissionError(f"cannot write {out}")

@@ -11,7 +11,6 @@ from torch import Tensor
 from tilefuse.demo.experiment import Comparison, Outcome, Timing
 from tilefuse.demo.tables import times_title
 
-SUFFIXES = (".png", ".jpg", ".svg", ".pdf")
 OURS, BASELINE, INK, FAINT = "#2563c9", "#b4bcc8", "#1c2430", "#667080"
 
 _STYLE: dict[Any, Any] = {
