@@ -198,7 +198,7 @@ def _gradient_block(
         peak, inverse_mass, baseline = _load_rows(known, rows[:, None], result.rows, batch)
 
     total, unit = empty_sum(ROWS, OUT, result.data.dtype.element_ty)
-    tl.assume(other.features.rows > 0)  # a path around the loop makes ptxas serialise every wgmma
+    tl.assume(other.features.rows > 0)  # see share_of
     for left in range(0, other.features.rows, STREAM):
         others = left + tl.arange(0, STREAM)
         if not OF_TARGETS:

@@ -46,7 +46,8 @@ _STATISTICS_ALONE = Tables(
     wider=Table(Settings(4, 3, ROWS=64, STREAM=64), sm_90=Settings(8, 3, ROWS=128, STREAM=128)),
     float32=_WITH_READOUT.float32,
 )
-MERGE = Table(Settings(4, 1, ROWS=16))
+# Left to choose, ptxas spills a little to stay at 96 registers.
+MERGE = Table(Settings(4, 1, ROWS=16), sm_89=Settings(4, 1, ROWS=16, maxnreg=128))
 
 
 class Parts(NamedTuple):

@@ -13,10 +13,11 @@ import triton.language as tl
 from torch import Tensor
 
 from .launch import Table, block_size, ceil_div, chip
-from .tiles import Matrix, dot, load, narrow
+from .tiles import Matrix, dot, load, narrow, wide
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 LOWEST = tl.constexpr(-3.4e38)  # the peak of no scores: finite, since -inf minus itself is NaN
+_GRAIN = tl.constexpr(128)  # a split has a whole number of these, whatever STREAM is tuned to
 
 
 class Skip(NamedTuple):
@@ -61,9 +62,8 @@ def split_count(table: Table, anchors: Matrix, candidates: Matrix, copies: int, 
     if max(anchors.rows, candidates.rows) > 2**30:  # rows are counted in 32 bits, offsets in 64
         raise ValueError(f"at most 2^30 rows are supported; got {anchors.rows} and {candidates.rows}")
     device = anchors.data.device
-    settings = table.on(device)
-    room = resident * chip(device).processors // (copies * ceil_div(anchors.rows, settings["ROWS"]))
-    return max(1, min(room, candidates.rows // (2 * settings["STREAM"])))
+    room = resident * chip(device).processors // (copies * ceil_div(anchors.rows, table.on(device)["ROWS"]))
+    return max(1, min(room, candidates.rows // _GRAIN.value))
 
 
 def flipped(pair: Tensor) -> Matrix:
@@ -89,9 +89,13 @@ def place(program: tl.tensor, count: int, width: int, ROWS: tl.constexpr, OUT: t
 
 @triton.jit
 def share_of(split: tl.tensor, splits: int, count: int, STREAM: tl.constexpr) -> Any:
-    """Where this split's candidates begin and end. The last splits may have none."""
-    length = ((count + STREAM - 1) // STREAM + splits - 1) // splits * STREAM
-    return split * length, tl.minimum(split * length + length, count)
+    """Where this split's candidates begin and end. `split_count` leaves every split some."""
+    tl.static_assert(_GRAIN % STREAM == 0)
+    grains = wide((count + _GRAIN - 1) // _GRAIN)
+    begin = (grains * split // splits).to(tl.int32) * _GRAIN
+    end = tl.minimum((grains * (split + 1) // splits).to(tl.int32) * _GRAIN, count)
+    tl.assume(begin < end)  # a path around the loop makes ptxas serialise every wgmma in it
+    return begin, end
 
 
 @triton.jit

@@ -1,4 +1,4 @@
-"""`(weights[:, None] * terms).T @ values`: a softmax's matrix, computed again and applied from the other side.
+"""`(weights[:, None] * terms).T @ values`: a softmax computed again, and applied from the other side.
 
 The anchors here were the candidates of `softmax.sweep`, and the result is their gradient, or their values'.
 """
@@ -133,8 +133,9 @@ def _pull_kernel(
             scores = dot(held, tl.trans(tile), None, PRECISION)
         else:
             scores = products(anchors, rows, candidates, others, batch, WIDTH, PRECISION)
+        exponents = scores * scale  # here, as Triton 3.6 fails on a wgmma that only branches read
         if COSINES and scale <= PEAKLESS_SCALE:
-            terms = tl.exp2(scores * scale) * (own_weight + weight)
+            terms = tl.exp2(exponents) * (own_weight + weight)
         else:
             peak = tl.load(peaks + theirs + others, mask=others < candidates.rows, other=0.0)[None, :]
             terms = tl.exp2((scores - peak) * scale) * weight

@@ -87,8 +87,8 @@ def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor, PRECISION: tl.constexpr) -
     PRECISION is the kernel's parameter of that name, which `launch` fills in.
     """
     if INTERPRETED:
-        # On a GPU an entry's bits do not depend on the tile around it, and a backward pass that computes scores
-        # again counts on that. With NumPy's float32 product they do; with a rounded float64 one they do not.
+        # A backward pass counts on getting the forward pass's scores again, from tiles of another shape.
+        # A GPU gives the same bits. NumPy's float32 product does not, but its float64 one does once rounded.
         exact = tl.dot(a.to(tl.float32).to(tl.float64), b.to(tl.float32).to(tl.float64), out_dtype=tl.float64)
         result = (exact if total is None else exact + total).to(tl.float32)
     elif a.dtype == tl.float32:

@@ -1,5 +1,6 @@
 """What a file in cases/ lists in its CASES."""
 
+import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -19,6 +20,16 @@ class Case:
     architectures: tuple[str, ...] = ARCHITECTURES
     may_spill: bool = False  # never at a benchmark's shape
     tf32: bool = False  # as after torch.set_float32_matmul_precision("high")
+
+
+@contextlib.contextmanager
+def float32_precision(name):
+    matmul = torch.backends.cuda.matmul
+    previous, matmul.fp32_precision = matmul.fp32_precision, name
+    try:
+        yield
+    finally:
+        matmul.fp32_precision = previous
 
 
 def empty(*shape, dtype=torch.float32):

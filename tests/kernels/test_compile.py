@@ -5,13 +5,12 @@ import pkgutil
 from pathlib import Path
 
 import pytest
-import torch
 
 triton = pytest.importorskip("triton", reason="Triton is not installed")
 if triton.knobs.runtime.interpret:
     pytest.skip("TRITON_INTERPRET=1 replaces the compiler", allow_module_level=True)
 
-from tests.kernels.case import ARCHITECTURES, DTYPES  # noqa: E402
+from tests.kernels.case import ARCHITECTURES, DTYPES, float32_precision  # noqa: E402
 from tests.kernels.compiler import compile_launch, inspect  # noqa: E402
 from tilefuse import kernels  # noqa: E402
 from tilefuse.kernels.launch import recording  # noqa: E402
@@ -26,13 +25,8 @@ CASES = {
 
 
 def launches_of(case, dtype, architecture):
-    previous = torch.backends.cuda.matmul.fp32_precision
-    torch.backends.cuda.matmul.fp32_precision = "tf32" if case.tf32 else "ieee"
-    try:
-        with recording(architecture) as launches:
-            case.step(dtype)
-    finally:
-        torch.backends.cuda.matmul.fp32_precision = previous
+    with float32_precision("tf32" if case.tf32 else "ieee"), recording(architecture) as launches:
+        case.step(dtype)
     return launches
 
 

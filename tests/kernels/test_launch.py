@@ -5,7 +5,7 @@ triton = pytest.importorskip("triton", reason="Triton is not installed")
 
 import triton.language as tl  # noqa: E402
 
-from tests.kernels.case import empty  # noqa: E402
+from tests.kernels.case import empty, float32_precision  # noqa: E402
 from tilefuse.kernels import info_nce, launch, nt_xent  # noqa: E402
 from tilefuse.kernels.launch import Settings, Table, recording  # noqa: E402
 
@@ -38,9 +38,9 @@ def test_a_grid_beyond_the_limit_is_refused():
 
 
 @pytest.mark.parametrize("precision", ["ieee", "tf32"])
-def test_float32_is_multiplied_as_torch_does(monkeypatch, precision):
-    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", precision)
-    assert planned("sm_90").keywords["PRECISION"] == precision
+def test_float32_is_multiplied_as_torch_does(precision):
+    with float32_precision(precision):
+        assert planned("sm_90").keywords["PRECISION"] == precision
 
 
 def test_autotuning_keeps_the_fastest_and_never_times_in_a_capture(monkeypatch):

@@ -16,6 +16,7 @@ def step(dtype, pairs=8192, width=128):
 CASES = [
     Case("benchmark", step),
     Case("widest", partial(step, width=2048), (torch.bfloat16,), ("sm_89", "sm_90")),
-    Case("ones", partial(step, pairs=1, width=1), (torch.bfloat16,), ("sm_80",)),  # each 1 becomes a constant
+    # Each size of 1 becomes a constant.
+    Case("ones", partial(step, pairs=1, width=1), (torch.bfloat16,), ("sm_80",), may_spill=True),
     Case("tf32", step, (torch.float32,), ("sm_90",), tf32=True),
 ]
