@@ -11,7 +11,7 @@ G, multiplies in float32.
 """
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -62,7 +62,8 @@ def forward(network: Network, norm_parts: Tensor) -> None:
             stream, table, constants = _prepare(chunk, depth, rows)
             programs = stream.slopes.rows, ceil_div(len(rows), constants["NEURONS"])
             parts = matrix(norm_parts[samples, depth])
-            launch(_norm_kernel, programs, table, stream, parts, maxnreg=128, **constants)
+            registers = 128 if table is _BFLOAT16 else 255  # room for two programs on a multiprocessor
+            launch(_norm_kernel, programs, table, stream, parts, maxnreg=registers, **constants)
 
 
 def backward(network: Network, grad_norms: Tensor) -> tuple[list[Tensor | None], list[Tensor | None]]:
@@ -122,6 +123,8 @@ def _measure_backward(
 ) -> tuple[Tensor, Tensor | None, Tensor, Tensor | None]:
     """The gradients of the stream and of G (doubled), and in parts of this layer's slopes and the first's."""
     stream, table, constants = _prepare(chunk, depth, rows)
+    if from_above is not None and chunk.gram is not None:  # one tile more to hold in registers
+        constants["COLUMNS"] = min(constants["COLUMNS"], 32)
     slopes, columns = chunk.slopes[depth], rows.shape[-1]
     samples, width = slopes.shape
     down, across = ceil_div(width, constants["NEURONS"]), ceil_div(columns, constants["COLUMNS"])
@@ -207,7 +210,7 @@ def _table(like: Tensor) -> Table:
     return _BFLOAT16 if like.dtype == torch.bfloat16 else _FLOAT32
 
 
-def _prepare(chunk: Network, depth: int, rows: Tensor) -> tuple[_Stream, Table, dict[str, int | str]]:
+def _prepare(chunk: Network, depth: int, rows: Tensor) -> tuple[_Stream, Table, dict[str, Any]]:
     """A measuring kernel's first argument, its table, and the constants that its buffers depend on."""
     first_slopes = None if chunk.gram is None else matrix(chunk.slopes[0])
     stream = _Stream(_by_sample(rows), matrix(chunk.slopes[depth]), first_slopes, optional_matrix(chunk.gram))
@@ -296,7 +299,8 @@ def _norm_kernel(
 ) -> None:
     sample, neurons = tl.program_id(0), span(tl.program_id(1), NEURONS)
     squares = tl.zeros((NEURONS,), tl.float32)
-    for block in range(tl.cdiv(stream.rows.columns, COLUMNS)):
+    # Addresses hoisted out of this loop would take the registers that the tiles need.
+    for block in tl.range(tl.cdiv(stream.rows.columns, COLUMNS), disable_licm=True):
         left, right = _both_sides(stream, sample, neurons, span(block, COLUMNS), INNER, PRECISION)
         squares += tl.sum(left * right, 1)
     slopes = _of_sample(stream.slopes, sample, neurons)
@@ -326,7 +330,7 @@ def _norm_backward_kernel(
     if down < tiles_down:
         neurons = span(down, NEURONS)
         total = tl.zeros((NEURONS, COLUMNS), tl.float32)
-        for sample in range(group, stream.slopes.rows, tl.num_programs(0)):
+        for sample in tl.range(group, stream.slopes.rows, tl.num_programs(0), disable_licm=True):
             left, right = _both_sides(stream, sample, neurons, columns, INNER, PRECISION)
             rows = load(stream.rows, neurons, columns, sample).to(tl.float32)
             slopes = _of_sample(stream.slopes, sample, neurons)

@@ -20,7 +20,9 @@ def forward(
     norm_parts = dual_jacobians.new_norm_parts(len(x), weights)
     layers = dual_values.forward(x, weights, biases, coefficients, norm_parts)
     dual_jacobians.forward(_network(layers), norm_parts)
-    return layers[-1].hidden, norm_parts[..., 0] if norm_parts.shape[2] == 1 else norm_parts.sum(2)
+    # Detached, because autograd forbids changing a custom function's output in place if it is a view.
+    norms = norm_parts[..., 0].detach() if norm_parts.shape[2] == 1 else norm_parts.sum(2)
+    return layers[-1].hidden, norms
 
 
 def backward(

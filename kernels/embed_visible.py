@@ -15,7 +15,7 @@ def forward(
 ) -> Tensor:
     tokens = F.linear(_kept_patches(images, keep, weight.shape[2]), weight.flatten(1), bias)
     if position is None:
-        return tokens
+        return tokens.detach()  # `linear` returns a view, which autograd would not let change in place
     return gather(of_tokens(tokens), keep, position, len(position), gathered=True)
 
 

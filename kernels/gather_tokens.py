@@ -73,7 +73,7 @@ def spread(
     tiles, shape = tiling(length, width)
     groups, parts = batch, None
     if position_dtype is not None:
-        groups = group_count(batch, tiles, grad.device)
+        groups = group_count(batch, tiles, grad.device, resident=3)
         parts = grad.new_empty(groups, length, width, dtype=torch.float32)
     launch(
         _spread_kernel,

@@ -29,7 +29,7 @@ def backward(
     grad_z = z.new_empty(z.shape) if needs[0] else None
     parts = None
     if needs[1]:
-        groups = group_count(groups, across, z.device)
+        groups = group_count(groups, across, z.device, resident=4)
         parts = z.new_empty(groups, *coefficients.shape, dtype=torch.float32)
     operands = map(optional_matrix, (grad, z, coefficients, grad_z, parts))
     launch(_poly_backward_kernel, (groups * across,), _TILES, *operands, groups, **shape)
@@ -103,7 +103,7 @@ def _poly_backward_kernel(
     cubic = load_cubic(cubics, neurons)
     constant = tl.zeros((ROWS, COLUMNS), tl.float32)
     linear, square, cube = constant, constant, constant
-    for block in tl.range(group, tl.cdiv(z.rows, ROWS), groups, num_stages=3):
+    for block in tl.range(group, tl.cdiv(wide(z.rows), ROWS), groups, num_stages=3):
         rows = span(wide(block), ROWS)
         upstream, point = load(grad, rows, neurons).to(tl.float32), load(z, rows, neurons).to(tl.float32)
         if grad_z is not None:

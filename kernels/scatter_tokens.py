@@ -48,7 +48,10 @@ def backward(
 ) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
     batch, length, width = grad.shape
     tiles, shape = tiling(length, width)
-    groups = group_count(batch, tiles, grad.device) if mask_token_dtype or position_dtype else batch
+    groups = batch
+    if mask_token_dtype or position_dtype:
+        # Three or four programs fit a multiprocessor, so 12 make whole waves. The position's parts are large.
+        groups = group_count(batch, tiles, grad.device, resident=3 if position_dtype else 12)
     strips = ceil_div(length, shape["ROWS"])
     grad_visible = visible_dtype and grad.new_empty(*keep.shape, width, dtype=visible_dtype)
     mask_token_parts = mask_token_dtype and grad.new_empty(groups * strips, width, dtype=torch.float32)

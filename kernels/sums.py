@@ -6,8 +6,8 @@ from torch import Tensor
 from .launch import chip
 
 
-def group_count(items: int, tiles: int, device: torch.device, resident: int = 4) -> int:
-    """How many groups of `tiles` programs share `items`: one wave, with `resident` to a multiprocessor."""
+def group_count(items: int, tiles: int, device: torch.device, resident: int) -> int:
+    """How many groups of `tiles` programs share `items`: at most `resident` to a multiprocessor."""
     return max(1, min(items, resident * chip(device).processors // tiles))
 
 
