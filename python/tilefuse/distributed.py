@@ -41,3 +41,39 @@ def reduce_share(losses: Tensor, reduction: str, total_rows: int, group: "dist.P
         return losses
     share = losses.sum() * group.size()
     return share / total_rows if reduction == "mean" else share
+
+
+def total(x: Tensor, group: "dist.ProcessGroup | None") -> Tensor:
+    """The sum of every rank's `x`, with no gradient."""
+    if group is None:
+        return x.detach()
+    summed = x.detach().clone(memory_format=torch.contiguous_format)
+    dist.all_reduce(summed, group=group)
+    return summed
+
+
+def mean_share(own_sum: Tensor, own_count: int, group: "dist.ProcessGroup | None") -> Tensor:
+    """A rank's loss from its sum over `own_count` samples, such that the ranks' mean is the whole batch's.
+
+    With no samples at all it is 0.
+    """
+    if group is None:
+        return own_sum / torch.sym_max(own_count, 1)
+    return own_sum * group.size() / total(own_sum.new_full((), own_count), group).clamp(min=1)
+
+
+def whole_mean(own_mean: Tensor, own_count: int, group: "dist.ProcessGroup | None") -> Tensor:
+    """The mean (K,) of all ranks' rows, from each one's mean over its `own_count`. With no rows it is 0."""
+    if group is None:
+        return own_mean
+    sums = total(torch.cat([own_mean, own_mean.new_ones(1)]) * own_count, group)
+    return sums[:-1] / sums[-1].clamp(min=1)
+
+
+def log_total(logs: Tensor, group: "dist.ProcessGroup | None") -> Tensor:
+    """The logarithm of the sum of every rank's `logs.exp()`, with no gradient."""
+    if group is None:
+        return logs.detach()
+    parts = [torch.empty_like(logs) for _ in range(group.size())]
+    dist.all_gather(parts, logs.detach(), group=group)
+    return torch.stack(parts).logsumexp(0)

@@ -90,6 +90,11 @@ def require(condition: Tensor, error: type[Exception], message: str) -> None:
         raise error(message)
 
 
+def zeros_and_ones(name: str, mask: Tensor) -> None:
+    if mask.dtype != torch.bool:
+        require((mask == 0) | (mask == 1), ValueError, f"{name} must hold only 0 and 1")
+
+
 def keep_in_range(keep: Tensor, length: int) -> None:
     """For the references. The kernels check as they read."""
     require((keep >= 0) & (keep < length), IndexError, "keep holds an index outside the sequence")
@@ -111,7 +116,12 @@ def temperature(value: float | Tensor, like: Tensor, name: str = "temperature") 
         raise TypeError(f"{name} must be a number or a tensor; got {type(value).__name__}")
     if not _TEMPERATURES[0] <= value <= _TEMPERATURES[1]:
         raise ValueError(f"{name} must be positive and finite, from 1e-30 to 1e30; got {value}")
+    return scalar(value, dtype, like.device)
+
+
+def scalar(value: float, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """A number as a tensor, made on the device, so that nothing is copied there."""
     if torch.compiler.is_compiling():
         # As a factor, a number that follows a schedule stays an input of the graph and does not recompile it.
-        return torch.ones((), dtype=dtype, device=like.device) * value
-    return torch.full((), value, dtype=dtype, device=like.device)
+        return torch.ones((), dtype=dtype, device=device) * value
+    return torch.scalar_tensor(value, dtype=dtype, device=device)

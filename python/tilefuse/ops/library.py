@@ -61,6 +61,8 @@ class Kernel:
         if not torch.is_grad_enabled():
             return self.run(*arguments)
         tensors = [x for x in torch.utils._pytree.tree_leaves(arguments) if isinstance(x, Tensor)]
+        if not any(x.requires_grad for x in tensors):
+            return self.run(*arguments)
         outputs, structure = torch.utils._pytree.tree_flatten(self.run(*arguments))
         return structure.unflatten(_RefuseDerivative.apply(self.name, outputs, *tensors))
 

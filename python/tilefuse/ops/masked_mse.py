@@ -32,9 +32,8 @@ def masked_mse(
     arguments.tensor("mask", mask, "B", "L")
     if norm_pix and prediction.shape[2] == 1:
         raise ValueError("norm_pix needs patches of more than one number: one alone has no variance")
-    if mask.dtype != torch.bool:
-        checks.require((mask == 0) | (mask == 1), ValueError, "mask must hold only 0 and 1")
-        mask = mask.bool()
+    checks.zeros_and_ones("mask", mask)
+    mask = mask.bool()
 
     backend = backends.choose("masked_mse", prediction, images)
     if backend == "reference":

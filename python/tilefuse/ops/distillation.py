@@ -1,0 +1,122 @@
+"""The operators under DINO's and iBOT's losses: each sample's cross-entropies, summed over pairs of views.
+
+With `skip_same`, the teacher's view i is not paired with the student's view i. A student's view with no pair
+is not read, and its gradient is 0. `statistics` holds two numbers for each row, the student's rows first;
+their meaning is between a back end's forward and backward kernels.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tilefuse.ops import checks
+from tilefuse.ops.library import Kernel, empty_gradients
+
+
+def temperatures(student: float | Tensor, teacher: float | Tensor, like: Tensor) -> tuple[Tensor, Tensor]:
+    """Both temperatures as checked scalar tensors."""
+    if isinstance(student, Tensor) and student.requires_grad:
+        raise ValueError("student_temperature gets no gradient. To learn it, divide the student by it first")
+    return (
+        checks.temperature(student, like, "student_temperature"),
+        checks.temperature(teacher, like, "teacher_temperature").detach(),
+    )
+
+
+def check_views(student: Tensor, teacher: Tensor) -> None:
+    views = student.shape[0], teacher.shape[0]
+    if views[0] * views[1] < 2:
+        raise ValueError(
+            f"student has {views[0]} and teacher {views[1]} views: there is no pair of different views"
+        )
+
+
+def check_mask(arguments: checks.Arguments, mask: Tensor | None) -> None:
+    """`mask` (B, ...) marks the N patches that the other arguments hold."""
+    if mask is None:
+        return
+    arguments.tensor("mask", mask, "B", *getattr(mask, "shape", ())[1:] or ["L"])
+    checks.zeros_and_ones("mask", mask)
+    message = "mask must mark as many patches as student has rows: pass the masked patches only"
+    checks.require(mask.count_nonzero() == arguments.sizes["N"], ValueError, message)
+
+
+class _FromLogits(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *arguments: Any) -> Any:
+        sums, statistics = from_logits.run(*arguments)
+        *tensors, ctx.skip_same, ctx.backend = arguments
+        ctx.save_for_backward(*tensors, statistics)
+        ctx.mark_non_differentiable(statistics)
+        ctx.set_materialize_grads(False)
+        return sums, statistics
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None, _: None) -> Any:
+        if grad is None:
+            return (None,) * 7
+        return _from_logits_backward(grad, *ctx.saved_tensors, ctx.skip_same, ctx.backend), *[None] * 6
+
+
+class _FromFeatures(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *arguments: Any) -> Any:
+        sums, teacher_mean, statistics = from_features.run(*arguments)
+        *tensors, ctx.skip_same, ctx.backend = arguments
+        ctx.save_for_backward(*tensors, statistics)
+        ctx.mark_non_differentiable(teacher_mean, statistics)
+        ctx.set_materialize_grads(False)
+        return sums, teacher_mean, statistics
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None, *_: None) -> Any:
+        if grad is None:
+            return (None,) * 9
+        needs = ctx.needs_input_grad[:2]
+        return *_from_features_backward(grad, *ctx.saved_tensors, ctx.skip_same, needs, ctx.backend), *[
+            None
+        ] * 7
+
+
+def _fake(student: Tensor, teacher: Tensor) -> tuple[Tensor, Tensor]:
+    views, batch, _ = student.shape
+    statistics = student.new_empty(2, views + teacher.shape[0], batch, dtype=torch.float32)
+    return statistics.new_empty(batch), statistics
+
+
+def _from_features_fake(student: Tensor, student_weight: Tensor, teacher: Tensor, *_: Any) -> Any:
+    sums, statistics = _fake(student, teacher)
+    return sums, sums.new_empty(student_weight.shape[0]), statistics
+
+
+_TEACHING = "Tensor center, Tensor student_temperature, Tensor teacher_temperature"
+_LOGITS = f"Tensor student, Tensor teacher, {_TEACHING}"
+_FEATURES = f"Tensor student, Tensor student_weight, Tensor teacher, Tensor teacher_weight, {_TEACHING}"
+
+# student (V, B, K), teacher (G, B, K) and center (K,), each in a dtype of its own -> sums (B,), statistics
+from_logits = Kernel(
+    f"distill({_LOGITS}, bool skip_same, str backend) -> (Tensor, Tensor)",
+    "dino_loss.forward",
+    lambda student, teacher, *_: _fake(student, teacher),
+    _FromLogits.apply,
+)
+_from_logits_backward = Kernel(
+    f"distill_backward(Tensor grad, {_LOGITS}, Tensor statistics, bool skip_same, str backend) -> Tensor",
+    "dino_loss.backward",
+    lambda grad, student, *_: student.new_empty(student.shape),
+)
+# student (V, B, D) and its weight (K, D) share a dtype, as do teacher (G, B, E) and its weight (K, E)
+# -> sums (B,), the mean of the teacher's logits (K,), statistics
+from_features = Kernel(
+    f"distill_head({_FEATURES}, bool skip_same, str backend) -> (Tensor, Tensor, Tensor)",
+    "dino_head_loss.forward",
+    _from_features_fake,
+    _FromFeatures.apply,
+)
+_from_features_backward = Kernel(
+    f"distill_head_backward(Tensor grad, {_FEATURES}, Tensor statistics, bool skip_same, bool[] needs,"
+    " str backend) -> (Tensor?, Tensor?)",
+    "dino_head_loss.backward",
+    lambda grad, *arguments: empty_gradients(arguments[:2], needs=arguments[-2]),
+)

@@ -1,0 +1,30 @@
+import torch
+from torch import Tensor
+
+from tilefuse.distributed import whole_mean
+from tilefuse.reference.dino_loss import dino_loss
+from tilefuse.reference.distillation import mean_logits
+
+
+def dino_head_loss(
+    student: Tensor,
+    teacher: Tensor,
+    student_weight: Tensor,
+    teacher_weight: Tensor,
+    center: Tensor,
+    *,
+    student_temperature: float | Tensor = 0.1,
+    teacher_temperature: float | Tensor = 0.04,
+    group: "torch.distributed.ProcessGroup | None" = None,
+) -> tuple[Tensor, Tensor]:
+    """The prototype layers, then DINO's loss. See `tilefuse.dino_head_loss`."""
+    teacher_logits = teacher @ teacher_weight.T
+    loss = dino_loss(
+        student @ student_weight.T,
+        teacher_logits,
+        center,
+        student_temperature=student_temperature,
+        teacher_temperature=teacher_temperature,
+        group=group,
+    )
+    return loss, whole_mean(mean_logits(teacher_logits), teacher.shape[0] * teacher.shape[1], group)

@@ -1,0 +1,34 @@
+import torch
+from torch import Tensor
+
+from tilefuse.distributed import log_total
+from tilefuse.reference.precision import widen
+
+
+def sinkhorn(
+    logits: Tensor,
+    *,
+    temperature: float | Tensor = 0.05,
+    iterations: int = 3,
+    group: "torch.distributed.ProcessGroup | None" = None,
+) -> Tensor:
+    """Columns and rows normalised in turn, in logarithms. See `tilefuse.sinkhorn`."""
+    logs = (widen(logits) / temperature).detach()
+    for _ in range(iterations):
+        logs = (logs - log_total(logs.logsumexp(0), group)).log_softmax(1)
+    return logs.exp()
+
+
+def sinkhorn_center(
+    logits: Tensor,
+    *,
+    temperature: float | Tensor = 0.05,
+    iterations: int = 3,
+    group: "torch.distributed.ProcessGroup | None" = None,
+) -> Tensor:
+    """All that `sinkhorn` takes off each column. See `tilefuse.sinkhorn_center`."""
+    logs = (widen(logits) / temperature).detach()
+    offsets = log_total(logs.logsumexp(0), group)
+    for _ in range(iterations - 1):
+        offsets = offsets + log_total((logs - offsets).log_softmax(1).logsumexp(0), group)
+    return (offsets * temperature).detach()
