@@ -10,7 +10,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from tests.support.interpreter import INTERPRETED, ONE_TILE
+from tests.support.interpreter import BORROWERS, INTERPRETED, ONE_TILE
 from tilefuse import backends, check
 
 MARKERS = {
@@ -20,6 +20,7 @@ MARKERS = {
     "above_kernels": "concerns the Python that all back ends share: per_backend, and not interpreted",
     "per_backend": "does not depend on the instruction set, so the best one stands for all",
     "unpoisoned": "runs without PyTorch's deterministic mode, which fills torch.empty with NaN",
+    "samples(*names)": "concerns these of check.SAMPLES",
 }
 
 settings.register_profile(
@@ -50,7 +51,9 @@ def pytest_generate_tests(metafunc):
     if marker("per_backend") or marker("above_kernels"):
         targets = [next(same) for _, same in itertools.groupby(targets, lambda x: x.backend)]
     if "sample_name" in metafunc.fixturenames:
-        pairs = [(x, name) for name in check.SAMPLES for x in targets if x.has(name.partition("-")[0])]
+        names = marker("samples").args if marker("samples") else check.SAMPLES
+        names = [name for name in names if not (INTERPRETED and name in BORROWERS)]
+        pairs = [(x, name) for name in names for x in targets if x.has(name.partition("-")[0])]
         metafunc.parametrize(("target", "sample_name"), pairs, indirect=["target"], ids=str)
     else:
         targets = [x for x in targets if x.backend != "cuda" or marker("narrow")]

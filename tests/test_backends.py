@@ -15,19 +15,28 @@ def backends_used(call):
     return launches.backends
 
 
-def test_a_forced_back_end_runs_both_passes(target, call):
-    assert backends_used(call) == ([] if target.backend == "reference" else [target.backend] * 2)
+def all_on(backend, call):
+    """What `backends_used` gives if `backend` runs every pass of the call."""
+    if call.op.startswith("sinkhorn"):  # a pass an iteration, and one for the assignment
+        return [backend] * (call.arguments.get("iterations", 3) + (call.op == "sinkhorn"))
+    return [backend] * (2 if call.differentiable() else 1)
+
+
+def test_a_forced_back_end_runs_every_pass(target, call):
+    assert backends_used(call) == ([] if target.backend == "reference" else all_on(target.backend, call))
 
 
 @each_sample
 def test_cpu_tensors_go_to_the_native_back_end(unforced, sample_name):
-    assert backends_used(check.sample(sample_name)) == ["native"] * 2
+    call = check.sample(sample_name)
+    assert backends_used(call) == all_on("native", call)
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 @each_sample
 def test_cuda_tensors_go_to_a_gpu_back_end(unforced, sample_name):
-    assert backends_used(check.sample(sample_name).to("cuda")) in (["triton"] * 2, ["cuda"] * 2)
+    call = check.sample(sample_name).to("cuda")
+    assert backends_used(call) in (all_on("triton", call), all_on("cuda", call))
 
 
 @pytest.mark.only_on("native", "triton")

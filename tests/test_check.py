@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import tilefuse
-from tests.support.accuracy import each_dtype
+from tests.support.accuracy import assert_same_bits, each_dtype
 from tests.support.calls import each_sample, reference_of
 from tilefuse import backends, check
 
@@ -49,7 +49,9 @@ def checks_with_poly_backward(monkeypatch):
         launchers = backends.launchers("native", "poly")
         backward = launchers.backward
         monkeypatch.setattr(launchers, "backward", lambda *arguments: spoil(*backward(*arguments)))
-        monkeypatch.setattr(check, "SAMPLES", {op: check.SAMPLES[op] for op in ("poly", "gather_tokens")})
+        monkeypatch.setattr(
+            check.runner, "SAMPLES", {op: check.SAMPLES[op] for op in ("poly", "gather_tokens")}
+        )
         with tilefuse.backend("native"):
             checks = list(check.run_checks())
         assert {(x.op, x.passed) for x in checks} == {("poly", False), ("gather_tokens", True)}
@@ -77,7 +79,8 @@ def test_an_error_of_one_part_in_30000_fails_in_float32(sample_name):
     call = check.sample(sample_name)
 
     def slightly_off(**arguments):
-        return tuple(x * (1 + 3e-5) for x in call.replace(**arguments)(reference_of(call)))
+        outputs = call.replace(**arguments)(reference_of(call))
+        return tuple(x * (1 + 3e-5) if x.is_floating_point() else x for x in outputs)
 
     assert set(failures(call, slightly_off)) >= call.results(slightly_off).keys() - {
         "gradient of temperature"
@@ -106,6 +109,40 @@ def test_a_hidden_nan_fails():
     call = check.sample("poly")
     call.arguments["z"][3, 5] = torch.nan
     assert "output 0" in failures(call, lambda **arguments: tilefuse.reference.poly(**arguments).nan_to_num())
+
+
+@pytest.mark.parametrize(
+    "spoil",
+    [lambda x: x.flip(1), lambda x: x.roll(1, 0), lambda x: x - 131, lambda x: x[:, [0, 0, 2, 3, 4]]],
+    ids=["order", "another query's", "negative", "repeated"],
+)
+def test_wrong_indices_fail_beside_the_right_cosines(spoil):
+    call = check.sample("knn")
+    call.arguments["bank"][1:130:2] = call.arguments["bank"][:130:2]  # so that a repeat has the right cosine
+
+    def spoilt(**arguments):
+        cosines, indices = tilefuse.reference.knn(**arguments)
+        return cosines, spoil(indices)
+
+    assert failures(call, spoilt) == ["output 1"]
+
+
+def test_indices_may_differ_among_rows_that_tie():
+    call = check.sample("knn")
+    call.arguments["bank"][:] = call.arguments["bank"][0].clone()
+
+    def last_rows(**arguments):
+        cosines, indices = tilefuse.reference.knn(**arguments)
+        return cosines, 130 - indices
+
+    assert failures(call, last_rows) == []
+
+
+def test_an_op_that_works_in_place_is_judged_by_what_it_writes_and_is_undone():
+    call = check.sample("ema_update_")
+    assert failures(call, lambda **_: None) == ["output 0", "output 1"]
+    assert failures(call, tilefuse.reference.ema_update_) == []
+    assert_same_bits(call.tensors(), check.sample("ema_update_").tensors())
 
 
 def test_a_wrong_dtype_raises():

@@ -7,7 +7,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import tilefuse
 from tilefuse import check
 
+WITH_GRADIENTS = [name for name in check.SAMPLES if check.sample(name).differentiable()]
+
 each_sample = pytest.mark.parametrize("sample_name", check.SAMPLES)
+with_gradients = pytest.mark.samples(*WITH_GRADIENTS)  # narrows the `call` fixture
 
 
 def reference_of(call):
@@ -17,6 +20,15 @@ def reference_of(call):
 def arrays(call):
     """The names of the floating-point tensors but the scalars."""
     return [name for name, x in call.floats().items() if x.ndim]
+
+
+def temperatures(call):
+    """The names of the temperatures."""
+    return [name for name in call.arguments if name.endswith("temperature")]
+
+
+def tracking(tensors):
+    return [x for x in tensors if x.requires_grad]
 
 
 def changed(call, name, change):
@@ -29,7 +41,7 @@ def with_cotangents(call, change):
 
     def function(**arguments):
         outputs = call.replace(**arguments)()
-        for output in outputs:
+        for output in tracking(outputs):
             output.register_hook(change)
         return outputs
 
@@ -38,7 +50,7 @@ def with_cotangents(call, change):
 
 def ones_backward(call, function=None, **options):
     """The gradients of the outputs' sum, whose cotangents have strides of 0."""
-    leaves = [x for x in call.floats().values() if x.requires_grad]
+    leaves = tracking(call.floats().values())
     return torch.autograd.grad(sum(output.sum() for output in call(function)), leaves, **options)
 
 

@@ -52,12 +52,17 @@ def ema_update_(averages: Iterable[Tensor], parameters: Iterable[Tensor], moment
 
 
 def _check_pair(index: int, average: Tensor, parameter: Tensor, momentum: float) -> None:
-    if not isinstance(average, Tensor) or not isinstance(parameter, Tensor):
-        kinds = f"{type(average).__name__} and {type(parameter).__name__}"
-        raise TypeError(f"averages[{index}] and parameters[{index}] must be tensors; got {kinds}")
+    if not isinstance(average, Tensor):
+        raise TypeError(f"averages[{index}] must be a tensor; got {type(average).__name__}")
+    if not isinstance(parameter, Tensor):
+        raise TypeError(f"parameters[{index}] must be a tensor; got {type(parameter).__name__}")
     if average.shape != parameter.shape or average.device != parameter.device:
-        first, second = (f"{tuple(x.shape)} on {x.device}" for x in (average, parameter))
+        first, second = (f"on {x.device} with shape {tuple(x.shape)}" for x in (average, parameter))
         raise ValueError(f"averages[{index}] is {first}, but parameters[{index}] is {second}")
+    if not average.is_contiguous() and any(
+        size > 1 and stride == 0 for size, stride in zip(average.shape, average.stride(), strict=True)
+    ):
+        raise ValueError(f"averages[{index}] is expanded, so its elements share memory: clone it")
     if average.is_floating_point() != parameter.is_floating_point() or average.is_complex():
         raise TypeError(f"averages[{index}] is {average.dtype}, and parameters[{index}] is {parameter.dtype}")
     if _GREATEST_MOMENTUM.get(average.dtype, 1) < momentum < 1:

@@ -14,7 +14,7 @@ def koleo(x: Tensor, *, eps: float = 1e-8, group: "torch.distributed.ProcessGrou
     everyone = F.normalize(everyone, dim=-1, eps=eps)
     rows = everyone[start : start + x.shape[0]]
     own = start + torch.arange(x.shape[0], device=x.device)
-    with torch.autocast(x.device.type, enabled=False):
+    with torch.autocast("cpu" if x.is_meta else x.device.type, enabled=False):  # meta has no autocast
         nearest = (rows @ everyone.T).detach().scatter(1, own[:, None], -torch.inf).argmax(1)
     gaps = rows - everyone[nearest]
     gaps = gaps.where((gaps != 0).any(1, keepdim=True), 0)  # equal rows have no direction in which to part

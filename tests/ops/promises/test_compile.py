@@ -6,7 +6,7 @@ from torch.utils._pytree import tree_map_only
 
 import tilefuse
 from tests.support.accuracy import assert_accurate
-from tests.support.calls import Launches, arrays, ones_backward
+from tests.support.calls import Launches, arrays, ones_backward, temperatures, tracking
 from tilefuse import check
 
 pytestmark = pytest.mark.per_backend
@@ -23,21 +23,24 @@ def _forget_graphs():
 def test_opcheck(call):
     with Launches() as launches:
         call.results()
-    (forward, arguments), (backward, backward_arguments) = launches.seen
-    leaves = tree_map_only(
-        torch.Tensor, lambda x: x.detach().requires_grad_(x.is_floating_point()), arguments
-    )
-    torch.library.opcheck(forward, leaves)
-    # The forward operator's check has traced the backward operator too.
-    constants = tree_map_only(torch.Tensor, torch.detach, backward_arguments)
-    torch.library.opcheck(backward, constants, test_utils=("test_schema", "test_faketensor"))
+    assert launches.seen
+    for operator, arguments in dict(launches.seen).items():
+        if "backward" in operator.name():  # the forward operator's check has traced it
+            constants = tree_map_only(torch.Tensor, torch.detach, arguments)
+            torch.library.opcheck(operator, constants, test_utils=("test_schema", "test_faketensor"))
+        else:
+            leaves = tree_map_only(
+                torch.Tensor, lambda x: x.detach().requires_grad_(x.requires_grad), arguments
+            )
+            torch.library.opcheck(operator, leaves)
 
 
 @pytest.mark.only_on("native", "triton", "cuda")
 def test_fakes_match_the_kernels_in_half_precision_with_one_gradient(call, device):
+    wrt = [name for name in arrays(call) if name in call.differentiable()][-1:]
     with Launches() as launches:
-        call.to(device, torch.bfloat16).results(wrt=arrays(call)[-1:])
-    for operator, arguments in launches.seen:
+        call.to(device, torch.bfloat16).results(wrt=wrt)
+    for operator, arguments in dict(launches.seen).items():
         torch.library.opcheck(
             operator, tree_map_only(torch.Tensor, torch.detach, arguments), test_utils="test_faketensor"
         )
@@ -48,10 +51,10 @@ def test_one_graph_serves_every_batch_size_and_temperature(target, sample_name):
     op = getattr(tilefuse, check.sample(sample_name).op)
     compiled = torch.compile(op, fullgraph=True, backend="aot_eager")
     # The second step makes what changed dynamic.
-    for step, (batch, temperature) in enumerate([(4, 0.5), (8, 0.4), (10, 0.3)]):
+    for step, (batch, number) in enumerate([(4, 0.5), (8, 0.4), (10, 0.3)]):
         call = check.sample(sample_name, batch=batch).to(target.device)
-        if "temperature" in call.arguments:
-            call = call.replace(temperature=temperature)
+        scheduled = [*temperatures(call), *call.arguments.keys() & {"momentum"}]
+        call = call.replace(**dict.fromkeys(scheduled, number))
         with torch.compiler.set_stance("fail_on_recompile" if step == 2 else "default"):
             torch.testing.assert_close(call.results(compiled), call.results())
 
@@ -60,15 +63,15 @@ def test_one_graph_serves_every_batch_size_and_temperature(target, sample_name):
 @pytest.mark.unpoisoned
 def test_inductor(device):
     calls = [check.sample(name).to(device).tracked() for name in check.SAMPLES]
-    steps = [(getattr(tilefuse, call.op), call.arguments) for call in calls]
-    leaves = [x for call in calls for x in call.floats().values()]
+    leaves = [x for call in calls for x in call.differentiable().values()]
 
     def everything():
-        return [op(**arguments) for op, arguments in steps]
+        return [call() for call in calls]
 
     def results(function):
         outputs = torch.utils._pytree.tree_leaves(function())
-        return outputs, torch.autograd.grad(outputs, leaves, [output.detach().cos() for output in outputs])
+        ends = tracking(outputs)
+        return outputs, torch.autograd.grad(ends, leaves, [output.detach().cos() for output in ends])
 
     torch.testing.assert_close(
         results(torch.compile(everything, fullgraph=True)), results(everything), rtol=1e-4, atol=1e-4
@@ -87,10 +90,11 @@ def test_autocast_inside_a_graph(device):
 @pytest.mark.only_on("triton", "cuda")
 def test_nothing_waits_on_the_gpu(call):
     call = call.tracked()
-    expected = ones_backward(call)  # compiles the kernels
+    step = ones_backward if call.differentiable() else check.Call.__call__
+    expected = step(call)  # compiles the kernels
     torch.cuda.set_sync_debug_mode("error")
     try:
-        actual = ones_backward(call)
+        actual = step(call)
     finally:
         torch.cuda.set_sync_debug_mode("default")
     torch.testing.assert_close(actual, expected)

@@ -18,6 +18,12 @@ PROMOTED = {
     "embed_visible": ["position"],
     "masked_mse": ["images"],
     "poly": ["coefficients"],
+    "dino_loss": ["teacher", "center"],
+    "dino_head_loss": ["center"],
+    "ibot_loss": ["teacher", "center"],
+    "ibot_head_loss": ["center"],
+    "ema_update_": ["averages[1]", "parameters[0]", "parameters[1]"],
+    "propagate_labels": ["labels"],
 }
 MIXES = [
     (torch.float32, torch.bfloat16),
@@ -32,10 +38,10 @@ def test_each_dtype(call, device, dtype):
     assert_accurate(call.to(device, dtype))
 
 
-@pytest.mark.parametrize("op", PROMOTED)
-def test_mixed_dtypes_promote(device, op):
-    for name, (usual, odd) in itertools.product(PROMOTED[op], MIXES):
-        assert_accurate(with_dtypes(check.sample(op).to(device, usual), **{name: odd}))
+@pytest.mark.samples(*PROMOTED)
+def test_mixed_dtypes_promote(call, device):
+    for name, (usual, odd) in itertools.product(PROMOTED[call.op], MIXES):
+        assert_accurate(with_dtypes(call.to(device, usual), **{name: odd}))
 
 
 @each_sample
@@ -43,7 +49,7 @@ def test_mixed_dtypes_in_a_matrix_product_are_refused(sample_name):
     call = check.sample(sample_name)
     operands = [name for name in arrays(call)[1:] if name not in PROMOTED.get(call.op, ())]
     for name in operands:
-        with pytest.raises(TypeError, match=rf"{re.escape(name)} is torch\.bfloat16, but"):
+        with pytest.raises(TypeError, match=rf"{re.escape(name)} is torch\.bfloat16"):
             with_dtypes(call, **{name: torch.bfloat16})()
 
 

@@ -5,18 +5,21 @@ import re
 import pytest
 import torch
 
-from tests.support.calls import changed, each_sample, reference_of
+from tests.support.calls import arrays, changed, each_sample, reference_of, temperatures
 from tests.support.process import run_python
 from tilefuse import check
 
 each_indexed_op = pytest.mark.parametrize("op", ["gather_tokens", "embed_visible", "scatter_tokens"])
-each_tempered_op = pytest.mark.parametrize("op", ["nt_xent", "info_nce", "affinity_readout"])
+each_temperature = pytest.mark.parametrize(
+    ("op", "name"),
+    [(op, name) for op in check.SAMPLES if "-" not in op for name in temperatures(check.sample(op))],
+)
 
-# The change, its error, and the arguments that may be changed so.
+# The change, its error, and a pattern for each "op.argument" that may be changed so.
 MISTAKES = {
-    "one more dimension": (lambda x: x[None], ValueError, {"temperature", "z"}),
-    "int32": (lambda x: x.int(), (TypeError, ValueError), {"mask"}),
-    "an array": (lambda x: x.numpy(), TypeError, set()),
+    "one more dimension": (lambda x: x[None], ValueError, r".*temperature|poly\.z|ibot.*\.mask"),
+    "int32": (lambda x: x.int(), (TypeError, ValueError), r".*\.mask"),
+    "an array": (lambda x: x.numpy(), TypeError, ""),
 }
 
 
@@ -28,9 +31,10 @@ def naming(*names):
 @pytest.mark.parametrize(("change", "error", "exempt"), MISTAKES.values(), ids=MISTAKES)
 def test_a_wrong_tensor(sample_name, change, error, exempt):
     call = check.sample(sample_name)
-    for name in sorted(call.tensors().keys() - exempt):
-        with pytest.raises(error, match=naming(name)):
-            changed(call, name, change)()
+    for name in call.tensors():
+        if not re.fullmatch(exempt, f"{call.op}.{name}"):
+            with pytest.raises(error, match=naming(name)):
+                changed(call, name, change)()
 
 
 @each_sample
@@ -55,28 +59,28 @@ def test_sizes_that_disagree(sample_name):
                 with pytest.raises(ValueError, match=naming(*call.tensors())):
                     wrong()
                 refused += 1
-    assert refused
+    assert refused or len(arrays(call)) == 1
 
 
-@each_tempered_op
+@each_temperature
 @pytest.mark.parametrize("value", [0.0, -0.1, torch.inf, torch.nan])
 @pytest.mark.parametrize("kind", [float, torch.tensor], ids=["number", "tensor"])
-def test_a_temperature_out_of_range(op, value, kind):
-    with pytest.raises(ValueError, match="temperature must be positive and finite"):
-        check.sample(op, temperature=kind(value))()
+def test_a_temperature_out_of_range(op, name, value, kind):
+    with pytest.raises(ValueError, match=f"^{name} must be positive and finite"):
+        check.sample(op, **{name: kind(value)})()
 
 
-@each_tempered_op
+@each_temperature
 @pytest.mark.parametrize("value", [1e-60, 1e60])
-def test_a_temperature_that_float32_cannot_hold(op, value):
-    with pytest.raises(ValueError, match="temperature"):
-        check.sample(op, temperature=value)()
+def test_a_temperature_that_float32_cannot_hold(op, name, value):
+    with pytest.raises(ValueError, match=f"^{name}"):
+        check.sample(op, **{name: value})()
 
 
-@each_tempered_op
-def test_several_temperatures(op):
-    with pytest.raises(ValueError, match="temperature must be one floating-point number"):
-        check.sample(op, temperature=torch.ones(2))()
+@each_temperature
+def test_several_temperatures(op, name):
+    with pytest.raises(ValueError, match=f"^{name} must be one floating-point number"):
+        check.sample(op, **{name: torch.ones(2)})()
 
 
 @pytest.mark.parametrize("op", ["nt_xent", "info_nce"])

@@ -1,4 +1,4 @@
-"""No op stores its matrix of logits, or its Jacobians."""
+"""No op stores its matrix of logits or scores, a softmax, or its Jacobians."""
 
 import json
 import re
@@ -21,6 +21,14 @@ SIZES = {
     "info_nce-queue": {"batch": 2048, "queue": 32768, "width": 8},
     "affinity_readout": {"batch": 1, "references": 8192, "targets": 8192, "width": 8},
     "dual_stream": {"batch": 4096, "widths": (128, 128, 8)},
+    "dino_head_loss": {"batch": 512, "prototypes": 32768, "views": 4, "width": 8, "teacher_width": 8},
+    "ibot_head_loss": {"batch": 2048, "prototypes": 32768, "width": 8, "teacher_width": 8},
+    "koleo": {"batch": 8192, "width": 8},
+    "knn": {"batch": 2048, "rows": 32768, "width": 8},
+    "propagate_labels": {"batch": 64, "columns": 64, "frames": 4, "width": 8, "radius": None},
+    # Their logits are given, and a third of that size. The last one's gradient would hide later calls' peaks.
+    "sinkhorn_center": {"batch": 340, "prototypes": 65536},
+    "dino_loss": {"batch": 170, "prototypes": 65536, "views": 2},
 }
 
 
@@ -34,15 +42,15 @@ def peak_bytes(device):
 
 
 def print_peaks(device):
-    """How far each call has raised a new process's peak. A reference comes last, as the control."""
+    """How far beyond its results each call has raised a new process's peak. A reference is the control."""
     torch.set_num_threads(2)
     calls = {name: check.sample(name, **sizes).to(device) for name, sizes in SIZES.items()}
     for name in SIZES:
         check.sample(name).to(device).results()
     start, peaks = peak_bytes(device), {}
     for name, call in calls.items():
-        call.results()
-        peaks[name] = peak_bytes(device) - start
+        result_bytes = sum(x.nbytes for x in call.results().values())
+        peaks[name] = peak_bytes(device) - start - result_bytes
     calls["info_nce"](reference_of(calls["info_nce"]))
     print(json.dumps(peaks | {"reference": peak_bytes(device) - start}))
 

@@ -1,14 +1,26 @@
 """A NaN or an infinity shows in every op's results as in the reference's, so that GradScaler sees it."""
 
+import itertools
+
 import pytest
 import torch
 
 from tests.support.accuracy import label
-from tests.support.calls import arrays, changed, reference_of, with_cotangents
+from tests.support.calls import arrays, changed, reference_of, with_cotangents, with_gradients
 
 
 def spoilt_gradients(results):
     return {name for name, x in results.items() if name.startswith("gradient") and not x.isfinite().all()}
+
+
+def spoil(call, name, value):
+    """The call with `value`, or its negative, at the first place in `name` where the reference shows it."""
+    for index, signed in itertools.product(range(call.tensors()[name].numel()), (value, -value)):
+        spoilt = changed(call, name, torch.clone)
+        spoilt.tensors()[name].view(-1)[index] = signed
+        if not all(output.isfinite().all() for output in spoilt(reference_of(call))):
+            return spoilt
+    raise AssertionError(f"the reference hides {value} in {name}")
 
 
 @pytest.mark.parametrize(
@@ -16,13 +28,10 @@ def spoilt_gradients(results):
 )
 def test_in_an_input(call, device, value, dtype):
     call = call.to(device, dtype)
-    clean = call.results(reference_of(call))
     for name in arrays(call):
-        read = clean[f"gradient of {name}"].abs().argmax()  # an element that matters
-        spoilt = changed(call, name, lambda x, read=read: x.flatten().index_fill(0, read, value).view_as(x))
+        spoilt = spoil(call, name, value)
         actual, expected = spoilt.results(), spoilt.results(reference_of(call))
         outputs = [key for key in expected if key.startswith("output")]
-        assert not all(expected[key].isfinite().all() for key in outputs)
         for key in outputs:
             assert torch.equal(actual[key].isfinite(), expected[key].isfinite()), (
                 f"{key}, for {value} in {name}"
@@ -30,13 +39,15 @@ def test_in_an_input(call, device, value, dtype):
         assert spoilt_gradients(actual) or not spoilt_gradients(expected), f"for {value} in {name}"
 
 
+@with_gradients
 @pytest.mark.parametrize("value", [torch.nan, torch.inf])
 def test_in_the_cotangents(call, device, value):
     call = call.to(device, torch.float16)
     results = call.results(with_cotangents(call, lambda grad: torch.full_like(grad, value)))
-    assert spoilt_gradients(results) == {f"gradient of {name}" for name in call.floats()}
+    assert spoilt_gradients(results) == {f"gradient of {name}" for name in call.differentiable()}
 
 
+@with_gradients
 def test_float16_gradients_overflow_to_infinity(call, device):
     """They must not stop at the greatest finite number: overflow is how GradScaler finds its scale."""
     call = call.to(device, torch.float16)

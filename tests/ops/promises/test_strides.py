@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from tests.support.accuracy import assert_accurate, assert_same_bits, label
-from tests.support.calls import ones_backward, reference_of, with_cotangents
+from tests.support.calls import ones_backward, reference_of, with_cotangents, with_gradients
 from tilefuse import check
 
 
@@ -54,7 +54,12 @@ def test_each_tensor_has_its_own_strides(call):
 @pytest.mark.parametrize("dimension", [0, -1])
 def test_expanded_tensors(call, dimension):
     """Half of the tensors at a time: with all of them expanded, most gradients are 0."""
-    names = [name for name, x in call.tensors().items() if x.ndim and (name, dimension) != ("keep", -1)]
+    refused = {"ema_update_": "averages", "ibot_loss": "mask", "ibot_head_loss": "mask"}.get(call.op)
+    names = [
+        name
+        for name, x in call.tensors().items()
+        if x.ndim and (name, dimension) != ("keep", -1) and name.partition("[")[0] != refused
+    ]
 
     def expand(chosen, name, x):
         return x.narrow(dimension, 1, 1).expand_as(x) if name in chosen else x
@@ -63,6 +68,7 @@ def test_expanded_tensors(call, dimension):
         assert_accurate(call.map(partial(expand, chosen)), cancelling=8)
 
 
+@with_gradients
 def test_expanded_cotangents(call):
     call = call.tracked()
     torch.testing.assert_close(
@@ -118,6 +124,19 @@ def test_an_empty_batch(target, sample_name):
         ("embed_visible", "width"),
         ("scatter_tokens", "width"),
         ("poly", "width"),
+        ("dino_loss", "prototypes"),
+        ("dino_head_loss", "prototypes"),
+        ("dino_head_loss", "width"),
+        ("dino_head_loss", "teacher_width"),
+        ("ibot_loss", "prototypes"),
+        ("ibot_head_loss", "prototypes"),
+        ("ibot_head_loss", "width"),
+        ("koleo", "width"),
+        ("sinkhorn", "prototypes"),
+        ("sinkhorn_center", "prototypes"),
+        ("knn", "width"),
+        ("propagate_labels", "columns"),
+        ("propagate_labels", "channels"),
     ],
 )
 def test_other_empty_dimensions(device, name, size):

@@ -18,6 +18,15 @@ SIZES = {
     "masked_mse": {"batch": 70, "patch": 16},
     "poly": {"batch": 1500, "width": 130},
     "dual_stream": {"batch": 70, "widths": (17, 64, 33)},
+    "dino_loss": {"batch": 9, "prototypes": 4500},
+    "dino_head_loss": {"batch": 37, "prototypes": 2500},
+    "ibot_loss": {"batch": 21, "prototypes": 4500},
+    "ibot_head_loss": {"batch": 110, "prototypes": 2500},
+    "sinkhorn": {"batch": 70, "prototypes": 2500},
+    "sinkhorn_center": {"batch": 70, "prototypes": 2500},
+    "ema_update_": {"batch": 9000},
+    "knn": {"batch": 300, "rows": 500},
+    "propagate_labels": {"batch": 17, "columns": 19},
 }
 
 

@@ -1,0 +1,60 @@
+"""Compares the back ends on this machine with the references: `tilefuse check`, and the tests' yardstick."""
+
+from tilefuse.check.accuracy import NEIGHBOURS, ULPS, Error, measure
+from tilefuse.check.call import Call
+from tilefuse.check.machine import Target, targets
+from tilefuse.check.runner import Check, run_checks
+from tilefuse.check.samples import (
+    SAMPLES,
+    affinity_readout_call,
+    dino_head_loss_call,
+    dino_loss_call,
+    dual_stream_call,
+    ema_update_call,
+    embed_visible_call,
+    gather_tokens_call,
+    ibot_head_loss_call,
+    ibot_loss_call,
+    info_nce_call,
+    knn_call,
+    koleo_call,
+    masked_mse_call,
+    nt_xent_call,
+    poly_call,
+    propagate_labels_call,
+    sample,
+    scatter_tokens_call,
+    sinkhorn_call,
+)
+
+__all__ = [
+    "NEIGHBOURS",
+    "SAMPLES",
+    "ULPS",
+    "Call",
+    "Check",
+    "Error",
+    "Target",
+    "affinity_readout_call",
+    "dino_head_loss_call",
+    "dino_loss_call",
+    "dual_stream_call",
+    "ema_update_call",
+    "embed_visible_call",
+    "gather_tokens_call",
+    "ibot_head_loss_call",
+    "ibot_loss_call",
+    "info_nce_call",
+    "knn_call",
+    "koleo_call",
+    "masked_mse_call",
+    "measure",
+    "nt_xent_call",
+    "poly_call",
+    "propagate_labels_call",
+    "run_checks",
+    "sample",
+    "scatter_tokens_call",
+    "sinkhorn_call",
+    "targets",
+]
