@@ -51,6 +51,13 @@ struct Array {
     return part;
   }
 
+  // Entry i of a dimension, `count` times.
+  Array repeated(int dimension, Index i, Index count) const {
+    Array copies = slice(dimension, i, count);
+    copies.stride[dimension] = 0;
+    return copies;
+  }
+
   // With the first two dimensions exchanged.
   Array transposed() const {
     return {data, dtype, {size[1], size[0], size[2], size[3]}, {stride[1], stride[0], stride[2], stride[3]}};

@@ -79,6 +79,17 @@ PYBIND11_MODULE(_C, module) {
   BIND(info_nce_backward);
   BIND(affinity_readout_forward);
   BIND(affinity_readout_backward);
+  BIND(propagate_labels);
+  BIND(knn);
+  BIND(koleo_forward);
+  BIND(koleo_backward);
+  BIND(dino_loss_forward);
+  BIND(dino_loss_backward);
+  BIND(dino_head_loss_forward);
+  BIND(dino_head_loss_backward);
+  BIND(sinkhorn_column_logs);
+  BIND(sinkhorn_assign);
+  BIND(ema_update);
   BIND(gather_tokens_forward);
   BIND(gather_tokens_backward);
   BIND(scatter_tokens_forward);

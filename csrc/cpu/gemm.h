@@ -33,9 +33,10 @@ struct Right {
   Index depth_stride, panel_stride;
 
   static Right rows(const float* data, Index stride) { return {data, stride, kPanel}; }
-  // `column` is a multiple of kPanel.
+  // `column` is a multiple of kPanel, or of kLanes if the columns taken end in its panel.
   Right from(Index depth, Index column) const {
-    return {data + depth * depth_stride + column / kPanel * panel_stride, depth_stride, panel_stride};
+    return {data + depth * depth_stride + column / kPanel * panel_stride + column % kPanel, depth_stride,
+            panel_stride};
   }
 };
 

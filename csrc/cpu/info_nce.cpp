@@ -59,7 +59,7 @@ void info_nce_forward(Array query, Array key, Array negatives, float temperature
                       Index skip_span, bool normalize, Array losses, Array statistics, Array mean_negative) {
   Scratch shared;
   const UnitRows queries(shared, query, normalize), keys(shared, key, normalize);
-  softmax_readout({negatives.batch_of_one(), normalize, {}, skip_start, skip_span},
+  softmax_readout({negatives.batch_of_one(), normalize, skip_start, skip_span},
                   queries.array().batch_of_one(), {}, temperature, statistics.slice(0, kShift, 1),
                   statistics.slice(0, kSum, 1), mean_negative.batch_of_one());
 
@@ -122,7 +122,7 @@ double info_nce_backward(Array grad, Array query, Array key, Array negatives, fl
     load_matrix(statistics.slice(0, kShift, 1), shifts, 0);
     const WeightedTargets targets{batch, pack_in_parallel(queries.array().transposed(), shared), shifts,
                                   pack_in_parallel(Array::matrix(terms, batch, width, width), shared)};
-    write_negatives_gradient({negatives, normalize, {}, skip_start, skip_span}, targets, temperature,
+    write_negatives_gradient({negatives, normalize, skip_start, skip_span}, targets, temperature,
                              grad_negatives);
   }
   return -total(products, batch) / temperature;

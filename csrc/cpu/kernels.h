@@ -38,6 +38,42 @@ void affinity_readout_backward(Array grad, Array reference, Array target, Array 
                                Array readout, Array statistics, Array grad_reference, Array grad_target,
                                Array grad_values);
 
+// reference (F, H, W, D); target (H, W, D); labels (F, H, W, C); out (H, W, C).
+void propagate_labels(Array reference, Array target, Array labels, float temperature, Index top_k,
+                      Index radius, Array out);
+
+// queries (Q, D); bank (N, D); cosines (Q, k), float32 or absent; indices (Q, k). Rows are divided by their
+// norm, or by least_norm if that is more. Unless own_start < 0, query i passes over row own_start + i.
+void knn(Array queries, Array bank, Index own_start, float least_norm, Array cosines, Array indices);
+
+// x (N, D); nearest (B), the neighbours of the rows from `start` on. Forward returns the sum of those rows'
+// losses, and backward gives the gradient of `scale` times that.
+double koleo_forward(Array x, Index start, float eps, Array nearest);
+void koleo_backward(double scale, Array x, Array nearest, Index start, float eps, Array grad_x);
+
+// student (V, B, K); teacher (G, B, K); center (K). sums, grad (B); statistics (2, V + G, B); all float32.
+void dino_loss_forward(Array student, Array teacher, Array center, float student_temperature,
+                       float teacher_temperature, bool skip_same, Array sums, Array statistics);
+void dino_loss_backward(Array grad, Array student, Array teacher, Array center, float student_temperature,
+                        float teacher_temperature, Array statistics, bool skip_same, Array grad_student);
+
+// The same from student (V, B, D) and its weight (K, D), and teacher (G, B, E) and its weight (K, E).
+// teacher_mean (K) is float32.
+void dino_head_loss_forward(Array student, Array student_weight, Array teacher, Array teacher_weight,
+                            Array center, float student_temperature, float teacher_temperature,
+                            bool skip_same, Array sums, Array teacher_mean, Array statistics);
+void dino_head_loss_backward(Array grad, Array student, Array student_weight, Array teacher,
+                             Array teacher_weight, Array center, float student_temperature,
+                             float teacher_temperature, Array statistics, bool skip_same, Array grad_student,
+                             Array grad_weight);
+
+// logits (B, K). offsets (K), absent in the first round; logs (K); assignments (B, K); all float32.
+void sinkhorn_column_logs(Array logits, Array offsets, float temperature, Array logs);
+void sinkhorn_assign(Array logits, Array offsets, float temperature, Array assignments);
+
+// Each average, a contiguous row, moves this share of the way to its parameter.
+void ema_update(const std::vector<Array>& averages, const std::vector<Array>& parameters, float weight);
+
 // tokens (B, L, D); keep (B, K); visible (B, K, D); position (L, D) or absent; mask_token (D).
 void gather_tokens_forward(Array tokens, Array keep, Array position, Array visible);
 void gather_tokens_backward(Array grad, Array keep, Index length, Array grad_tokens, Array grad_position);

@@ -105,8 +105,7 @@ ScoreTile::ScoreTile(Scratch& scratch, Index width)
     : norms(scratch.take(kRows)),
       scores(scratch.take(kRows * kStride)),
       width_(width),
-      buffer_(scratch.take(kRows * row_stride_for(width))),
-      centers_(scratch.take(kRows)) {}
+      buffer_(scratch.take(kRows * row_stride_for(width))) {}
 
 void ScoreTile::select(const Candidates& candidates, Index first, Index end) {
   candidates_ = candidates;
@@ -120,14 +119,10 @@ void ScoreTile::select(const Candidates& candidates, Index first, Index end) {
     fill(norms, rows, 1.0f);
     features = as_left(part, buffer_);
   }
-  if (candidates.center) load_row(candidates.center.slice(0, first, rows), centers_);
 }
 
 void ScoreTile::score(Right targets, Index first_target, Index count) {
   gemm(rows, padded(count), width_, features, targets, Mode::kSet, scores, kStride);
-  for (Index i = 0; i < rows && candidates_.center; ++i) {
-    for (Index j = 0; j < count; j += kLanes) add_to(scores + i * kStride + j, splat(-centers_[i]));
-  }
   const Index span = candidates_.skip_span;
   for (Index i = 0; i < rows && span; ++i) {
     const Index target = (first_ + i) / span * span - candidates_.skip_start - first_target;
@@ -160,8 +155,7 @@ void softmax_readout(const Candidates& candidates, Array targets, Array values, 
   // Where there are few blocks of targets, workers split the candidates too, and merge in turn.
   const Index block = target_block_size(problems, count, tiles >= 4 * workers ? 1 : workers);
   const Index blocks = ceil_div(count, block), tasks = problems * blocks;
-  const Index splits =
-      tasks % workers == 0 || tasks >= 8 * workers ? 1 : min<Index>(workers, ceil_div(tiles, 4));
+  const Index splits = splits_for(tasks, workers, ceil_div(tiles, 4));
 
   Tickets tickets(tasks * splits);
   Turns turns(tasks);

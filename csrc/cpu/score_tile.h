@@ -10,7 +10,6 @@ namespace tilefuse::TILEFUSE_ISA {
 struct Candidates {
   Array rows;  // (R, D)
   bool normalize = false;
-  Array center = {};  // (R), taken off each candidate's scores
   // Target t ignores candidate r where r / skip_span == (skip_start + t) / skip_span. A span of 0 ignores
   // none.
   Index skip_start = 0, skip_span = 0;
@@ -41,7 +40,7 @@ class ScoreTile {
   Candidates candidates_;
   Index first_ = 0;
   const Index width_;
-  float *const buffer_, *const centers_;
+  float* const buffer_;
 };
 
 // How many targets a task takes, so that `problems` sets of them give each worker the same number of tasks.

@@ -58,6 +58,28 @@ inline void store(float* target, Vec v) { std::memcpy(target, &v, sizeof v); }
 
 inline void add_to(float* target, Vec v) { store(target, load(target) + v); }
 
+// Long sums are kept in doubles.
+using Wide = double __attribute__((vector_size(8 * kLanes)));
+
+inline Wide widen(Vec v) { return __builtin_convertvector(v, Wide); }
+
+inline Wide load(const double* source) {
+  Wide v;
+  std::memcpy(&v, source, sizeof v);
+  return v;
+}
+
+inline void store(double* target, Wide v) { std::memcpy(target, &v, sizeof v); }
+
+inline void scale_and_add(double* target, Vec factor, Vec v) {
+  store(target, load(target) * widen(factor) + widen(v));
+}
+
+// Starts loading into L2 what lies `ahead` floats on, which may be past the array's end.
+inline void prefetch(const float* at, Index ahead) {
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<std::uintptr_t>(at) + 4 * ahead), 0, 2);
+}
+
 // a * b + c. By name, because some compilers' tunings split a chain of them into products and sums.
 inline Vec fma(Vec a, Vec b, Vec c) {
 #if defined(TILEFUSE_X86_CALL)
@@ -75,6 +97,22 @@ inline Vec max(Vec a, Vec b) {
   return _mm256_max_ps(a, b);
 #else
   return a > b ? a : b;
+#endif
+}
+
+// A bit for each lane in which a > b, or either is NaN.
+inline std::uint64_t lanes_beyond(Vec a, Vec b) {
+#if defined(TILEFUSE_X86_CALL) && TILEFUSE_LANES == 16
+  return _mm512_cmp_ps_mask(a, b, _CMP_NLE_UQ);
+#elif defined(TILEFUSE_X86_CALL)
+  return _mm256_movemask_ps(_mm256_cmp_ps(a, b, _CMP_NLE_UQ));
+#elif defined(__SSE2__) && TILEFUSE_LANES == 4
+  return _mm_movemask_ps(_mm_cmpnle_ps(a, b));
+#else
+  const auto within = a <= b;
+  std::uint64_t bits = 0;
+  for (Index lane = 0; lane < kLanes; ++lane) bits |= ~within[lane] & 1 << lane;
+  return bits;
 #endif
 }
 

@@ -10,9 +10,9 @@ namespace tilefuse::TILEFUSE_ISA {
 constexpr float kLeastNorm = 1e-12f;
 
 // Normalises padded(n) floats that end in zeros, and returns their norm.
-inline float normalize_row(float* row, Index n) {
+inline float normalize_row(float* row, Index n, float least_norm = kLeastNorm) {
   const float norm = std::sqrt(dot(row, row, padded(n)));
-  const Vec divisor = splat(max(kLeastNorm, norm));
+  const Vec divisor = splat(max(least_norm, norm));
   for (Index i = 0; i < n; i += kLanes) store(row + i, load(row + i) / divisor);
   return norm;
 }
@@ -28,11 +28,12 @@ inline void load_unit_rows(const Array& matrix, bool normalize, float* out, Inde
 // Takes `scale` times `grad` as the gradient of `unit`, and writes that of the row it came from, if `out` is
 // present. Overwrites `grad`, and returns the scaled gradient's dot product with `unit`.
 inline double store_row_gradient(float* __restrict grad, double scale, const float* __restrict unit, Index n,
-                                 bool normalized, float norm, const Array& out) {
+                                 bool normalized, float norm, const Array& out,
+                                 float least_norm = kLeastNorm) {
   const float along = dot(grad, unit, n);
   if (out) {
-    const float radial = normalized && norm >= kLeastNorm ? along : 0;
-    const float factor = float(scale / max(kLeastNorm, norm));
+    const float radial = normalized && norm >= least_norm ? along : 0;
+    const float factor = float(scale / max(least_norm, norm));
     for (Index i = 0; i < n; ++i) grad[i] = (normalized ? grad[i] - radial * unit[i] : grad[i]) * factor;
     store_row(grad, out);
   }

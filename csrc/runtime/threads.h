@@ -49,6 +49,12 @@ void parallel_ranges(Index count, double cost, const Work& work) {
   });
 }
 
+// Into how many parts to cut each of `tasks` equal tasks, at most `most`, so that all workers end together.
+inline Index splits_for(Index tasks, int workers, Index most) {
+  if (tasks % workers == 0 || tasks >= 8 * workers) return 1;
+  return most < workers ? most : workers;
+}
+
 // Hands out 0, 1, 2, ... to whichever worker asks next, for tasks of uneven cost.
 class Tickets {
  public:

@@ -28,6 +28,11 @@ def array(tensor: Tensor | None) -> Array:
     return tensor.data_ptr(), _DTYPE_CODES[tensor.dtype], tensor.shape, tensor.stride()
 
 
+def flat(tensor: Tensor) -> Array:
+    """The memory of a tensor with no gaps, as one row."""
+    return tensor.data_ptr(), _DTYPE_CODES[tensor.dtype], (tensor.numel(),), (1,)
+
+
 def empty(shape: Sequence[int], dtype: torch.dtype = torch.float32) -> Tensor:
     """An output. A large one gets huge pages, since faulting in small ones costs more than filling them."""
     tensor = torch.empty(shape, dtype=dtype, device="cpu")

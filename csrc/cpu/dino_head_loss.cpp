@@ -1,0 +1,268 @@
+// The logits of a tile of prototypes and a block of samples are made in cache, used and dropped. The samples
+// lie along the lanes, view after view. Backward makes the logits again.
+#include "cpu/distillation.h"
+#include "cpu/gemm.h"
+#include "cpu/kernels.h"
+#include "cpu/rows.h"
+#include "runtime/threads.h"
+
+namespace tilefuse::TILEFUSE_ISA {
+namespace {
+
+constexpr Index kPrototypes = 96;    // in a tile
+constexpr Index kMostColumns = 320;  // of the student, in a block
+
+// Samples in blocks. In a block's matrices, each view is filled up with zeros to whole vectors.
+struct Blocks {
+  Index batch, size, count;
+
+  Blocks(Index views, Index batch)
+      : batch(batch),
+        size(padded(ceil_div(batch, ceil_div(batch, max(kMostColumns / views / kLanes, Index{1}) * kLanes)))),
+        count(ceil_div(batch, size)) {}
+
+  Index first(Index block) const { return block * size; }
+  Index samples(Index block) const { return min(size, batch - first(block)); }
+  Index lanes(Index block) const { return padded(samples(block)); }  // that a view takes
+};
+
+// One side's features (views, B, D), packed block by block.
+class Features {
+ public:
+  Features(Scratch& scratch, const Array& source, const Blocks& blocks, bool with_rows)
+      : views(source.size[0]),
+        width(source.size[2]),
+        columns_size_(packed_size(width, views * blocks.size)),
+        rows_size_(packed_size(views * blocks.size, width)),
+        blocks_(blocks),
+        columns_(scratch.take(blocks.count * columns_size_)),
+        rows_(with_rows ? scratch.take(blocks.count * rows_size_) : nullptr) {
+    parallel_ranges(blocks.count, kMoveCost * columns_size_, [&](Index begin, Index end) {
+      const Index stride = row_stride_for(width);
+      Scratch own;
+      float* plain = own.take(views * blocks.size * stride);
+      for (Index block = begin; block < end; ++block) {
+        const Index samples = blocks.samples(block), lanes = blocks.lanes(block);
+        for (Index view = 0; view < views; ++view) {
+          float* out = plain + view * lanes * stride;
+          load_matrix(source[view].slice(0, blocks.first(block), samples), out, stride);
+          fill(out + samples * stride, (lanes - samples) * stride, 0.0f);
+        }
+        const Array matrix = Array::matrix(plain, count(block), width, stride);
+        pack(matrix.transposed(), columns_ + block * columns_size_);
+        if (with_rows) pack(matrix, rows_ + block * rows_size_);
+      }
+    });
+  }
+
+  Index count(Index block) const { return views * blocks_.lanes(block); }
+  Right columns(Index block) const { return {columns_ + block * columns_size_, kPanel, width * kPanel}; }
+  Right rows(Index block) const { return {rows_ + block * rows_size_, kPanel, count(block) * kPanel}; }
+
+  const Index views, width;
+
+ private:
+  const Index columns_size_, rows_size_;
+  const Blocks blocks_;
+  float *const columns_, *const rows_;
+};
+
+struct Problem {
+  Scratch scratch;
+  const Pairing pairing;
+  const Array student_weight, teacher_weight, center;
+  const Blocks blocks;
+  const Features student, teacher;
+  const Index prototypes = center.size[0], tiles = ceil_div(prototypes, kPrototypes);
+
+  Problem(Pairing pairing, Array student, Array student_weight, Array teacher, Array teacher_weight,
+          Array center, bool with_rows)
+      : pairing(pairing),
+        student_weight(student_weight),
+        teacher_weight(teacher_weight),
+        center(center),
+        blocks(pairing.students, student.size[1]),
+        student(scratch, student, blocks, with_rows),
+        teacher(scratch, teacher, blocks, false) {}
+
+  int workers(Index tasks) const {
+    const Index depth = student.views * student.width + teacher.views * teacher.width + 16 * pairing.views();
+    return workers_for(double(prototypes) * padded(blocks.batch) * depth, tasks);
+  }
+};
+
+class LogitTile {
+ public:
+  LogitTile(Scratch& scratch, const Problem& problem)
+      : stride(row_stride_for((problem.pairing.views() + 1) * problem.blocks.size)),
+        logits(scratch.take(kPrototypes * stride)),
+        problem_(problem),
+        student_buffer_(scratch.take(kPrototypes * row_stride_for(problem.student.width))),
+        teacher_buffer_(scratch.take(kPrototypes * row_stride_for(problem.teacher.width))) {}
+
+  void select(Index tile) {
+    first = tile * kPrototypes, rows = min(kPrototypes, problem_.prototypes - first);
+    student_weight = as_left(problem_.student_weight.slice(0, first, rows), student_buffer_);
+    teacher_weight = as_left(problem_.teacher_weight.slice(0, first, rows), teacher_buffer_);
+    load_row(problem_.center.slice(0, first, rows), center_);
+  }
+
+  void compute(Index block) {
+    const Features &student = problem_.student, &teacher = problem_.teacher;
+    lanes_ = problem_.blocks.lanes(block);
+    teacher_ = logits + student.count(block);
+    gemm(rows, student.count(block), student.width, student_weight, student.columns(block), Mode::kSet,
+         logits, stride);
+    gemm(rows, teacher.count(block), teacher.width, teacher_weight, teacher.columns(block), Mode::kSet,
+         teacher_, stride);
+    for (Index i = 0, n = teacher.count(block); i < rows; ++i) {
+      float* const row = teacher_ + i * stride;
+      const Vec shift = splat(-center_[i]);
+      for (Index j = 0; j < n; j += kLanes) add_to(row + j, shift);
+    }
+  }
+
+  // Of the vector of samples from the block's j on.
+  float* student(Index v, Index j) const { return logits + v * lanes_ + j; }
+  TeacherStrip teacher(Index j) const { return {teacher_ + j, rows, stride, lanes_}; }
+
+  const Index stride;
+  float* const logits;  // (rows, the student's views, the teacher's, and a spare one)
+  Index first = 0, rows = 0;
+  Left student_weight = {}, teacher_weight = {};
+
+ private:
+  const Problem& problem_;
+  float *const student_buffer_, *const teacher_buffer_;
+  float* teacher_ = nullptr;
+  Index lanes_ = 0;
+  float center_[kPrototypes];
+};
+
+const float* mean_row(Scratch& scratch, const Array& features) {
+  const Index batch = features.size[1], rows = features.size[0] * batch, width = features.size[2];
+  double* sums = scratch.filled(width, 0.0);
+  float* mean = scratch.take(width);
+  for (Index i = 0; i < rows; ++i) accumulate(sums, read_row(features[i / batch][i % batch], mean), width);
+  for (Index d = 0; d < width; ++d) mean[d] = float(sums[d] / rows);
+  return mean;
+}
+
+}  // namespace
+
+void dino_head_loss_forward(Array student, Array student_weight, Array teacher, Array teacher_weight,
+                            Array center, float student_temperature, float teacher_temperature,
+                            bool skip_same, Array sums, Array teacher_mean, Array statistics) {
+  const Pairing pairing{student.size[0], teacher.size[0], skip_same, student_temperature,
+                        teacher_temperature};
+  const Problem problem(pairing, student, student_weight, teacher, teacher_weight, center, false);
+  const Blocks& blocks = problem.blocks;
+  const int workers = problem.workers(blocks.count * problem.tiles);
+  const Index splits = splits_for(blocks.count, workers, problem.tiles), step = padded(blocks.batch);
+  Scratch shared;
+  const float* mean = mean_row(shared, teacher);
+  PairSums pairs(shared, pairing, splits * step);
+
+  Tickets tickets(blocks.count * splits);
+  in_parallel(workers, [&](int) {
+    const FlushSubnormals flush;
+    Scratch scratch;
+    LogitTile tile(scratch, problem);
+    for (Index ticket; tickets.take(ticket);) {
+      const Index block = ticket / splits, split = ticket % splits;
+      const Index column = split * step + blocks.first(block), lanes = blocks.lanes(block);
+      const Share run(problem.tiles, split, splits);
+      for (Index j = 0; j < lanes; j += kLanes) pairs.start(column + j);
+      for (Index t = run.begin; t < run.end; ++t) {
+        tile.select(t);
+        tile.compute(block);
+        for (Index j = 0; j < lanes; j += kLanes) {
+          pairs.add_teacher(column + j, tile.teacher(j));
+          for (Index v = 0; v < pairing.students; ++v) {
+            if (pairing.partners(v)) pairs.add_student(column + j, tile.teacher(j), v, tile.student(v, j));
+          }
+          pairs.end_piece(column + j);
+        }
+        for (Index i = 0; t % blocks.count == block && i < tile.rows; ++i)
+          teacher_mean.at<float>(tile.first + i) =
+              dot(tile.teacher_weight.from(i, 0).data, mean, teacher.size[2]);
+      }
+    }
+  });
+  parallel_ranges(blocks.batch, 1000 * splits * pairing.views(), [&](Index begin, Index end) {
+    for (Index i = begin; i < end; ++i)
+      sums.at<float>(i) = float(pairs.finish(i, splits, step, statistics.slice(2, i, 1)));
+  });
+}
+
+void dino_head_loss_backward(Array grad, Array student, Array student_weight, Array teacher,
+                             Array teacher_weight, Array center, float student_temperature,
+                             float teacher_temperature, Array statistics, bool skip_same, Array grad_student,
+                             Array grad_weight) {
+  const Pairing pairing{student.size[0], teacher.size[0], skip_same, student_temperature,
+                        teacher_temperature};
+  const Problem problem(pairing, student, student_weight, teacher, teacher_weight, center, bool(grad_weight));
+  const Blocks& blocks = problem.blocks;
+  const Index width = student.size[2], stride = row_stride_for(width);
+  const int workers = problem.workers(problem.tiles);
+
+  // A task owns a tile of prototypes. Tasks add to a block's gradient in turn, and where blocks are too few
+  // to keep them from waiting, to one of several copies.
+  const Index copies = min(ceil_div(2 * workers - 1, blocks.count), problem.tiles);
+  const Index block_floats = pairing.students * blocks.size * stride;
+  Scratch shared;
+  float* feature_sums = grad_student ? shared.take(copies * blocks.count * block_floats) : nullptr;
+  Tickets tickets(problem.tiles);
+  Turns turns(copies * blocks.count);
+  in_parallel(workers, [&](int) {
+    const FlushSubnormals flush;
+    Scratch scratch;
+    LogitTile tile(scratch, problem);
+    PairGradients gradients(scratch, pairing);
+    float* weight_sums = scratch.take(kPrototypes * stride);
+    float* packed = scratch.take(packed_size(kPrototypes, width));
+    for (Index t; tickets.take(t);) {
+      tile.select(t);
+      const Right prototypes =
+          grad_student ? pack(student_weight.slice(0, tile.first, tile.rows), packed) : Right{};
+      const Left derivatives = Left::rows(tile.logits, tile.stride);
+      for (Index block = 0; block < blocks.count; ++block) {
+        tile.compute(block);
+        for (Index j = 0; j < blocks.lanes(block); j += kLanes) {
+          const Index first = blocks.first(block) + j, n = min(kLanes, blocks.batch - first);
+          gradients.select(statistics.slice(2, first, n), grad.slice(0, first, n));
+          gradients.set_teacher(tile.teacher(j));
+          for (Index v = 0; v < pairing.students; ++v)
+            gradients.write(tile.teacher(j), v, tile.student(v, j), tile.student(v, j));
+        }
+        const Index rows = problem.student.count(block), sum = t % copies * blocks.count + block;
+        if (grad_weight) {
+          gemm(tile.rows, padded(width), rows, derivatives, problem.student.rows(block),
+               block ? Mode::kAdd : Mode::kSet, weight_sums, stride);
+        }
+        if (!grad_student) continue;
+        turns.wait(sum, t / copies);
+        gemm(rows, padded(width), tile.rows, derivatives.transposed(), prototypes,
+             t < copies ? Mode::kSet : Mode::kAdd, feature_sums + sum * block_floats, stride);
+        turns.pass(sum);
+      }
+      if (grad_weight) store_matrix(weight_sums, stride, grad_weight.slice(0, tile.first, tile.rows));
+    }
+  });
+
+  if (!grad_student) return;
+  parallel_ranges(blocks.batch, kMoveCost * copies * pairing.students * width, [&](Index begin, Index end) {
+    for (Index sample = begin; sample < end; ++sample) {
+      const Index block = sample / blocks.size;
+      for (Index v = 0; v < pairing.students; ++v) {
+        float* row =
+            feature_sums + block * block_floats + (v * blocks.lanes(block) + sample % blocks.size) * stride;
+        for (Index copy = 1; copy < copies; ++copy)
+          accumulate(row, row + copy * blocks.count * block_floats, width);
+        store_row(row, grad_student[v][sample]);
+      }
+    }
+  });
+}
+
+}  // namespace tilefuse::TILEFUSE_ISA
