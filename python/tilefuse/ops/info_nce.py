@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from tilefuse import backends, reference
-from tilefuse.distributed import gather_rows, reduce_share
+from tilefuse.distributed import gather_pairs, gather_rows, reduce_share
 from tilefuse.dtypes import matmul_operands
 from tilefuse.ops import checks
 from tilefuse.ops.library import Kernel, empty_gradients
@@ -52,21 +52,21 @@ def info_nce(
         options: dict[str, Any] = {"symmetric": symmetric, "reduction": reduction, "normalize": normalize}
         return reference.info_nce(query, key, negatives, temperature=temperature, group=group, **options)
 
-    def pick(anchors: Tensor, partners: Tensor) -> tuple[Tensor, int]:
-        everyone, start = (partners, 0) if group is None else gather_rows(partners, group)
-        others, skip = (everyone, (start, 1)) if negatives is None else (negatives, (0, 0))
-        losses = against_negatives(anchors, partners, others, temperature, backend, skip, normalize)
-        return losses, everyone.shape[0]
+    def pick(anchors: Tensor, partners: Tensor, others: Tensor, skip: tuple[int, int]) -> Tensor:
+        return against_negatives(anchors, partners, others, temperature, backend, skip, normalize)
 
-    if group is not None:
-        losses, total_rows = pick(query, key)
-        if symmetric:
-            losses = (losses + pick(key, query)[0]) / 2
-        return reduce_share(losses, reduction, total_rows, group)
-    if symmetric:
+    if negatives is not None:
+        losses = pick(query, key, negatives, (0, 0))
+    elif not symmetric:
+        keys, start = (key, 0) if group is None else gather_rows(key, group)
+        losses = pick(query, key, keys, (start, 1))
+    elif group is None:
         losses = _symmetric_forward(query, key, temperature, normalize, backend)[0].mean(0)
     else:
-        losses = pick(query, key)[0]
+        queries, keys, start = gather_pairs(query, key, group)
+        losses = (pick(query, key, keys, (start, 1)) + pick(key, query, queries, (start, 1))) / 2
+    if group is not None:
+        return reduce_share(losses, reduction, group)
     return losses if reduction == "none" else getattr(losses, reduction)()
 
 

@@ -55,7 +55,7 @@ def nt_xent(
     losses = against_negatives(rows, partners, everyone, temperature, backend, skip=(start, 2))
     if b is not None:
         losses = torch.cat([losses[0::2], losses[1::2]])
-    return reduce_share(losses, reduction, everyone.shape[0], group)
+    return reduce_share(losses, reduction, group)
 
 
 class _NTXent(torch.autograd.Function):

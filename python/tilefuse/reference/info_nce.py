@@ -2,7 +2,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tilefuse.distributed import gather_rows, reduce_share
+from tilefuse.distributed import gather_pairs, gather_rows, reduce_share
 from tilefuse.reference.precision import unit_rows, widen
 
 
@@ -18,24 +18,28 @@ def info_nce(
     normalize: bool = True,
 ) -> Tensor:
     """InfoNCE from the whole matrix of logits. See `tilefuse.info_nce`."""
-    if normalize:
-        query, key = unit_rows(query), unit_rows(key)
-        negatives = None if negatives is None else unit_rows(negatives)
 
-    def pick(anchors: Tensor, partners: Tensor) -> tuple[Tensor, int]:
-        everyone, start = (partners, 0) if group is None else gather_rows(partners, group)
-        if negatives is None:
-            logits = widen(anchors @ everyone.T)
-            answers = start + torch.arange(len(anchors), device=query.device)
-        else:
-            own = widen(anchors * partners).sum(1, keepdim=True)
-            logits = torch.cat([own, widen(anchors @ negatives.T)], dim=1)
-            answers = torch.zeros(len(anchors), dtype=torch.int64, device=query.device)
-        return F.cross_entropy(logits / temperature, answers, reduction="none"), len(everyone)
+    def prepared(rows: Tensor) -> Tensor:
+        return unit_rows(rows) if normalize else rows
 
-    losses, total_rows = pick(query, key)
+    def pick(logits: Tensor, answers: Tensor) -> Tensor:
+        return F.cross_entropy(widen(logits) / temperature, answers, reduction="none")
+
+    queries, keys, start = None, None, 0  # all ranks'
+    if group is not None and symmetric:
+        queries, keys, start = gather_pairs(query, key, group)
+    elif group is not None and negatives is None:
+        keys, start = gather_rows(key, group)
+    query, key = prepared(query), prepared(key)
+    own = start + torch.arange(query.shape[0], device=query.device)
+
+    if negatives is None:
+        losses = pick(query @ (key if keys is None else prepared(keys)).T, own)
+    else:
+        logits = [widen(query * key).sum(1, keepdim=True), widen(query @ prepared(negatives).T)]
+        losses = pick(torch.cat(logits, dim=1), torch.zeros_like(own))
     if symmetric:
-        losses = (losses + pick(key, query)[0]) / 2
+        losses = (losses + pick(key @ (query if queries is None else prepared(queries)).T, own)) / 2
     if group is not None:
-        return reduce_share(losses, reduction, total_rows, group)
+        return reduce_share(losses, reduction, group)
     return losses if reduction == "none" else getattr(losses, reduction)()
