@@ -1,0 +1,58 @@
+"""InfoNCE against the batch, shared negatives, or each query's own."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from tilefuse.dtypes import matmul_operands
+from tilefuse.ops import checks
+from tilefuse.ops.info_nce import info_nce
+from tilefuse.reference.precision import widen
+
+_NEGATIVE_MODES = ("unpaired", "paired")
+
+
+class InfoNCE(nn.Module):
+    """info-nce-pytorch's InfoNCE, on `tilefuse.info_nce`.
+
+    Args:
+        temperature: a positive number, or an nn.Parameter of one element, which is learnt.
+        reduction: "mean", "sum" or "none".
+        negative_mode: "unpaired" takes negatives (M, D) that all queries share. "paired" takes (B, M, D),
+            each query's own. Those outweigh their logits D to 1, so that mode is plain PyTorch.
+    """
+
+    def __init__(
+        self, temperature: float | Tensor = 0.1, reduction: str = "mean", negative_mode: str = "unpaired"
+    ) -> None:
+        super().__init__()
+        checks.choice("reduction", reduction, checks.REDUCTIONS)
+        checks.choice("negative_mode", negative_mode, _NEGATIVE_MODES)
+        self.temperature, self.reduction, self.negative_mode = temperature, reduction, negative_mode
+
+    def forward(self, query: Tensor, positive_key: Tensor, negative_keys: Tensor | None = None) -> Tensor:
+        """The loss of queries and their keys, (B, D) each. By default the other keys are the negatives."""
+        paired = self.negative_mode == "paired"
+        arguments = checks.Arguments()
+        arguments.floats("query", query, "B", "D")
+        arguments.floats("positive_key", positive_key, "B", "D")
+        arguments.optional_floats(
+            "negative_keys", negative_keys, *(("B", "M", "D") if paired else ("M", "D"))
+        )
+        if negative_keys is None or not paired:
+            return info_nce(
+                query, positive_key, negative_keys, temperature=self.temperature, reduction=self.reduction
+            )
+
+        temperature = checks.temperature(self.temperature, query)
+        operands = matmul_operands(query=query, positive_key=positive_key, negative_keys=negative_keys)
+        with torch.autocast(query.device.type, enabled=False):
+            query, key, negatives = (F.normalize(widen(x), dim=-1) for x in operands)
+            cosines = torch.cat(
+                [(query * key).sum(1, keepdim=True), (negatives @ query[..., None])[..., 0]], 1
+            )
+            answers = cosines.new_zeros(query.shape[0], dtype=torch.int64)
+            return F.cross_entropy(cosines / temperature, answers, reduction=self.reduction)
+
+    def extra_repr(self) -> str:
+        return f"temperature={self.temperature}, negative_mode={self.negative_mode!r}"

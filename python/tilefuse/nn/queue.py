@@ -1,0 +1,111 @@
+"""A queue of past keys, which serve as negatives."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from tilefuse.distributed import gather_rows, or_world, total
+from tilefuse.nn.buffers import lasting
+from tilefuse.ops import checks
+
+
+class Queue(nn.Module):
+    """The last `size` rows that were enqueued. It starts full of random unit rows, as MoCo's does.
+
+    Take the loss first, so that a query does not meet its own key among the negatives:
+
+        loss = tilefuse.info_nce(query, key, queue.negatives(key))
+        queue.enqueue(key)
+
+    Args:
+        size: the number of rows. It need not be a multiple of the batch size, nor as large.
+        width: their length. If None, the first keys or a loaded state set it.
+        gather_distributed: all ranks hold one queue: it starts as the first rank's, and takes every rank's
+            keys in rank order.
+        group: the ranks that do so, if not all. It implies `gather_distributed`.
+
+    Attributes:
+        bank: (size, width), a ring.
+        bank_ptr: (1,), the oldest row's place. Both are in the state_dict.
+    """
+
+    bank: Tensor
+    bank_ptr: Tensor
+
+    def __init__(
+        self,
+        size: int,
+        width: int | None = None,
+        *,
+        gather_distributed: bool = False,
+        group: "torch.distributed.ProcessGroup | None" = None,
+    ) -> None:
+        super().__init__()
+        checks.whole_number("size", size, least=0)
+        if width is not None:
+            checks.whole_number("width", width, least=1)
+        self.gather_distributed, self.group = gather_distributed or group is not None, group
+        self._ranks_agree = False
+        self.register_buffer("bank", _random_unit_rows(size, width or 0), persistent=size > 0)
+        self.register_buffer("bank_ptr", torch.zeros(1, dtype=torch.int64), persistent=size > 0)
+
+    def negatives(self, like: Tensor) -> Tensor:
+        """The rows (size, D) in the dtype of `like` (B, D). Where no cast is needed, they are not a copy."""
+        self._prepare(like)
+        return self.bank.to(like.dtype)
+
+    @torch.no_grad()
+    def enqueue(self, keys: Tensor) -> None:
+        """Writes `keys` (B, D), as they are, over the oldest rows."""
+        group = self._prepare(keys)
+        size = self.bank.shape[0]
+        if size == 0:
+            return
+        keys = keys.detach().to(self.bank.dtype)
+        if group is not None:
+            keys, _ = gather_rows(keys, group)
+        count = keys.shape[0]
+        kept = torch.sym_min(count, size)
+        newest = torch.arange(kept, device=keys.device) + (count - kept)
+        self.bank.index_copy_(0, (self.bank_ptr + newest) % size, keys.index_select(0, newest))
+        self.bank_ptr.add_(count).remainder_(size)
+
+    def oldest_first(self) -> Tensor:
+        """A copy of the rows, in the order in which they came."""
+        size = self.bank.shape[0]
+        return self.bank[(self.bank_ptr + torch.arange(size, device=self.bank.device)) % size]
+
+    def extra_repr(self) -> str:
+        return f"size={self.bank.shape[0]}, width={self.bank.shape[1] or None}"
+
+    def _prepare(self, keys: Tensor) -> "torch.distributed.ProcessGroup | None":
+        """Fits the queue to the width and device of its keys, and returns the ranks that share it."""
+        size, width = self.bank.shape
+        checks.Arguments(**{"D": width} if width else {}).floats("keys", keys, "B", "D")
+        group = or_world(self.group) if self.gather_distributed else None
+        if width == 0:
+            self.bank = lasting(_random_unit_rows(size, keys.shape[1]).to(self.bank))
+        if self.bank.device != keys.device:
+            self.bank, self.bank_ptr = (lasting(x.to(keys.device)) for x in (self.bank, self.bank_ptr))
+        if group is not None and not self._ranks_agree:
+            for state in (self.bank, self.bank_ptr):
+                state.copy_(total(state if group.rank() == 0 else torch.zeros_like(state), group))
+            self._ranks_agree = True
+        return group
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+        size, width = self.bank.shape
+        saved = state_dict.get(prefix + "bank")
+        # On either side, the width may be unknown as yet.
+        if isinstance(saved, Tensor) and saved.ndim == 2 and saved.shape[0] == size:
+            if width == 0:
+                self.bank = lasting(self.bank.new_empty(saved.shape))
+            elif saved.shape[1] == 0:
+                state_dict[prefix + "bank"] = _random_unit_rows(size, width).to(self.bank)
+        super()._load_from_state_dict(state_dict, prefix, *rest)
+
+
+def _random_unit_rows(size: int, width: int) -> Tensor:
+    return F.normalize(torch.randn(size, width), dim=1)
