@@ -2,6 +2,7 @@
 
 from tilefuse import nn, reference
 from tilefuse.backends import backend
+from tilefuse.gradient_cache import cached_backward
 from tilefuse.ops.affinity_readout import affinity_readout
 from tilefuse.ops.dino_head_loss import dino_head_loss
 from tilefuse.ops.dino_loss import dino_loss
@@ -28,6 +29,7 @@ __version__ = "0.1.0"
 __all__ = [
     "affinity_readout",
     "backend",
+    "cached_backward",
     "dino_head_loss",
     "dino_loss",
     "dual_stream",
