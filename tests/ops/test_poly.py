@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 import tilefuse
 from tests.support.accuracy import assert_accurate, dtypes, each_shape, label
-from tilefuse.check import poly_call
+from tilefuse.check import NEIGHBOURS, ULPS, poly_call
 
 
 @each_shape(  # rows, width
@@ -22,18 +22,29 @@ def test_any_leading_dimensions(device, leading):
 
 
 def test_second_and_third_derivatives_are_right(device):
-    def derivatives(poly):
-        call = poly_call(9, 5).to(device).tracked()
+    sample = poly_call(9, 5)
+
+    def derivatives(poly, call):
+        call = call.tracked()
         leaves, total, found = list(call.floats().values()), call(poly)[0].sin().sum(), []
         for _ in range(3):
             found += torch.autograd.grad(total, leaves, create_graph=True)
             total = found[-2].tanh().sum() + found[-1].tanh().sum()
         return found
 
-    torch.manual_seed(0)
-    expected = derivatives(tilefuse.reference.poly)
-    torch.manual_seed(0)
-    torch.testing.assert_close(derivatives(tilefuse.poly), expected, rtol=1e-3, atol=1e-3)
+    def errors(poly, call):
+        exact = derivatives(tilefuse.reference.poly, call.to(device, torch.float64))
+        pairs = zip(derivatives(poly, call.to(device)), exact, strict=True)
+        return torch.tensor([((x - y).abs().max() / y.abs().max()).item() for x, y in pairs])
+
+    # As in `check.measure`, the reference's own error is its worst on inputs that differ in their last bits.
+    eps = torch.finfo().eps
+    nearby = [
+        sample.map(lambda _, x: x * (1 + eps * (4 * torch.rand_like(x) - 2))) for _ in range(NEIGHBOURS)
+    ]
+    own = torch.stack([errors(tilefuse.reference.poly, call) for call in [sample, *nearby]]).amax(0)
+    assert own.max() < 0.01
+    assert (errors(tilefuse.poly, sample) <= 2 * own + ULPS * eps).all()
 
 
 @given(st.integers(1, 70), st.integers(1, 70), dtypes)

@@ -31,9 +31,7 @@ def test_nt_xent_is_each_rows_choice_among_the_others():
     )
 
 
-def test_nt_xent_equals_lightlys(monkeypatch):
-    monkeypatch.setenv("LIGHTLY_DID_VERSION_CHECK", "True")  # some releases look for updates on import
-    lightly = pytest.importorskip("lightly.loss")
+def test_nt_xent_equals_lightlys(lightly):
     views = torch.randn(2, 17, 9, requires_grad=True)
     ours, theirs = reference.nt_xent(*views, temperature=0.1), lightly.NTXentLoss(temperature=0.1)(*views)
     assert_close(ours, theirs)

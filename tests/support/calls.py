@@ -69,3 +69,17 @@ class Launches(TorchDispatchMode):
     @property
     def backends(self):
         return [arguments[-1] for _, arguments in self.seen]
+
+
+def saved_bytes(call):
+    """How much the call's graph keeps for the backward pass, beyond its inputs."""
+    call, storages = call.tracked(), {}
+
+    def note(x):
+        storages[x.untyped_storage().data_ptr()] = x.untyped_storage().nbytes()
+        return x
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda x: x):
+        call()
+    inputs = {x.untyped_storage().data_ptr() for x in call.tensors().values()}
+    return sum(size for address, size in storages.items() if address not in inputs)
