@@ -1,0 +1,45 @@
+"""DINO's and iBOT's losses from logits: one pass over them forward, and one backward."""
+
+from torch import Tensor
+
+from .distillation import cross_entropies, network, write_gradient
+from .launch import Settings, Table, block_size
+
+_TILES = Table(Settings(4, 1))
+_LONG_TILES = Table(Settings(8, 1))
+
+
+def forward(
+    student: Tensor,
+    teacher: Tensor,
+    center: Tensor,
+    student_temperature: Tensor,
+    teacher_temperature: Tensor,
+    skip_same: bool,
+) -> tuple[Tensor, Tensor]:
+    networks = network(student, None, student_temperature), network(teacher, None, teacher_temperature)
+    return cross_entropies(*networks, center, skip_same, _LONG_TILES, **_tile(len(center), 4096))
+
+
+def backward(
+    grad: Tensor,
+    student: Tensor,
+    teacher: Tensor,
+    center: Tensor,
+    student_temperature: Tensor,
+    teacher_temperature: Tensor,
+    statistics: Tensor,
+    skip_same: bool,
+) -> Tensor:
+    networks = network(student, None, student_temperature), network(teacher, None, teacher_temperature)
+    gradient = student.new_empty(student.shape)
+    write_gradient(
+        gradient, grad, *networks, center, statistics, skip_same, _TILES, **_tile(len(center), 2048)
+    )
+    return gradient
+
+
+def _tile(prototypes: int, elements: int) -> dict[str, int]:
+    """As long as the rows allow: the threads exchange their peaks and sums once for each row of a tile."""
+    stream = block_size(prototypes, elements, least=64)
+    return {"ROWS": elements // stream, "STREAM": stream}

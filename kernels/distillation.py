@@ -1,0 +1,257 @@
+"""Cross-entropies between a teacher's softmaxes and a student's, from logits that are loaded or computed.
+
+A pair's loss is `log(mass) + sum(p * (peak - s)) / temperature`, with the student's logits s, their peak and
+mass, and the teacher's probabilities p. No term is negative, so nothing cancels. One pass keeps both online
+softmaxes and that sum. A row's statistics are its peak and mass, as in `softmax_tiles`.
+"""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from .arguments import optional_matrix
+from .launch import Table, ceil_div, launch
+from .shares import check_counts, steps_of
+from .softmax_tiles import LOWEST, absorb, exponent_scale
+from .sums import group_count
+from .tiles import Matrix, dot, load, matrix, span, store, wide
+from .unit_rows import launch_on_rows
+
+
+class Network(NamedTuple):
+    """The student or the teacher, as one argument of a kernel. `network` makes one."""
+
+    views: Any  # a Matrix (views, B, K) of logits, or (views, B, D) of features
+    weight: Any  # None, or the Matrix (K, D) that turns the features into logits
+    temperature: Any
+    count: int  # of views
+
+
+def network(views: Tensor, weight: Tensor | None, temperature: Tensor) -> Network:
+    return Network(matrix(views), optional_matrix(weight), temperature, len(views))
+
+
+def cross_entropies(
+    student: Network, teacher: Network, center: Tensor, skip_same: bool, table: Table, **tile: int
+) -> tuple[Tensor, Tensor]:
+    """Each sample's sum over its pairs (B,), and the statistics (2, V + G, B).
+
+    A tile has ROWS of the samples' pairs and STREAM prototypes. A sample's pairs are neighbours, so that
+    what they share comes from the cache.
+    """
+    batch, same = student.views.rows, _same_views(student, teacher, skip_same)
+    pairs = student.count * teacher.count - same
+    count, new = batch * pairs, student.temperature
+    check_counts(pairs_of_rows=count, prototypes=len(center))
+    usual = table.on(center.device) | tile
+    steps, blocks = ceil_div(len(center), usual["STREAM"]), ceil_div(count, usual["ROWS"])
+    splits = group_count(steps, blocks, center.device, resident=8)
+    parts = matrix(new.new_empty(5, count, splits))
+    arguments = student, teacher, matrix(center[None]), parts, same
+    launch(_pairs_kernel, lambda s: (ceil_div(count, s["ROWS"]), splits), table, *arguments, **tile)
+
+    losses = new.new_empty(batch, pairs)
+    allocate = new.new_zeros if same == 1 else new.new_empty  # only then has a view no pair
+    statistics = allocate(2, student.count + teacher.count, batch)
+    temperatures, views = (student.temperature, teacher.temperature), (student.count, teacher.count)
+    launch_on_rows(_loss_kernel, count, splits, parts, *temperatures, *views, same, losses, statistics)
+    return losses[:, 0] if pairs == 1 else losses.sum(1), statistics
+
+
+def write_gradient(
+    gradient: Tensor,
+    grad: Tensor,
+    student: Network,
+    teacher: Network,
+    center: Tensor,
+    statistics: Tensor,
+    skip_same: bool,
+    table: Table,
+    **tile: int,
+) -> None:
+    """Fills the gradient (V, B, K) of the student's logits. These K may be any run of the prototypes."""
+    _, batch, prototypes = gradient.shape
+    launch(
+        _gradient_kernel,
+        lambda s: (ceil_div(batch, s["ROWS"]) * ceil_div(prototypes, s["STREAM"]),),
+        table,
+        student,
+        teacher,
+        matrix(center[None]),
+        statistics.contiguous(),
+        grad.contiguous(),
+        matrix(gradient),
+        _same_views(student, teacher, skip_same),
+        **tile,
+    )
+
+
+def _same_views(student: Network, teacher: Network, skip_same: bool) -> int:
+    """How many pairs (i, i) are left out."""
+    return min(student.count, teacher.count) if skip_same else 0
+
+
+@triton.jit
+def _pair_at(rows: tl.tensor, student_views: int, teacher_views: int, same: int) -> Any:
+    """The sample, the student's view and the teacher's of each of these rows."""
+    pairs = student_views * teacher_views - same
+    pair = rows % pairs
+    cell = pair + tl.minimum(pair // student_views + 1, same)  # in the G×V table, past its diagonal's cells
+    return rows // pairs, cell % student_views, cell // student_views
+
+
+@triton.jit
+def _logits(
+    source: Network, view: tl.tensor, samples: tl.tensor, prototypes: tl.tensor, PRECISION: tl.constexpr
+) -> tl.tensor:
+    """A float32 tile. `view` is a number, or a column with one for each sample."""
+    if source.weight is None:
+        total = load(source.views, samples, prototypes, view).to(tl.float32)
+    else:
+        STEP: tl.constexpr = 16 if source.views.data.dtype.element_ty == tl.float32 else 64
+        total = tl.zeros((samples.shape[0], prototypes.shape[0]), tl.float32)
+        tl.assume(source.views.columns > 0)
+        for first in range(0, source.views.columns, STEP):
+            features = first + tl.arange(0, STEP)
+            tile = load(source.weight, prototypes, features)
+            total = dot(load(source.views, samples, features, view), tl.trans(tile), total, PRECISION)
+    return total
+
+
+@triton.jit
+def _center_at(center: Matrix, prototypes: tl.tensor) -> tl.tensor:
+    """A row, infinite past the last prototype so that the teacher gives those no probability."""
+    pointers = center.data + wide(prototypes) * center.column_stride
+    return tl.load(pointers, mask=prototypes < center.columns, other=float("inf")).to(tl.float32)[None, :]
+
+
+@triton.jit
+def _pairs_kernel(
+    student: Network,
+    teacher: Network,
+    center: Matrix,
+    parts: Matrix,
+    same: int,
+    ROWS: tl.constexpr,
+    STREAM: tl.constexpr,
+    PRECISION: tl.constexpr,
+) -> None:
+    rows, split = span(tl.program_id(0), ROWS), tl.program_id(1)
+    samples, view, teacher_view = _pair_at(rows, student.count, teacher.count, same)
+    scale, teacher_scale = exponent_scale(student.temperature), exponent_scale(teacher.temperature)
+    peak, mass = tl.full((ROWS,), LOWEST, tl.float32), tl.zeros((ROWS,), tl.float32)
+    teacher_peak, teacher_mass, shortfall = peak, mass, mass
+
+    begin, end = steps_of(split, parts.columns, tl.cdiv(center.columns, STREAM))
+    for step in range(begin, end):
+        prototypes = span(step, STREAM)
+        inside = (prototypes < center.columns)[None, :]
+        centred = _logits(teacher, teacher_view[:, None], samples, prototypes, PRECISION)
+        centred -= _center_at(center, prototypes)
+        centred = tl.where(inside, centred, float("-inf"))  # an infinite feature times padding is NaN
+        teacher_peak, grown, targets, decay = absorb(teacher_peak, teacher_mass, centred, teacher_scale)
+
+        logits = _logits(student, view[:, None], samples, prototypes, PRECISION)
+        raised, mass, _, _ = absorb(peak, mass, tl.where(inside, logits, float("-inf")), scale)
+        shortfall = (shortfall + teacher_mass * (raised - peak)) * decay
+        shortfall += tl.sum(targets * (raised[:, None] - logits), 1)
+        peak, teacher_mass = raised, grown
+
+    results = peak, mass, teacher_peak, teacher_mass, shortfall
+    for index in tl.static_range(5):
+        pointers = parts.data + wide(parts.batch_stride) * index + wide(rows) * parts.row_stride + split
+        tl.store(pointers, results[index], mask=rows < parts.rows)
+
+
+@triton.jit
+def _merged(parts: Matrix, first: int, rows: tl.tensor, splits: tl.tensor, temperature: tl.tensor) -> Any:
+    """A softmax's peak and mass, and for each of its parts the distance to that peak, the decay and mass."""
+    peaks = tl.where((splits < parts.columns)[None, :], load(parts, rows, splits, first), LOWEST)
+    peak, masses = tl.max(peaks, 1), load(parts, rows, splits, first + 1)
+    distances = peak[:, None] - peaks
+    decays = tl.exp2(-distances * exponent_scale(temperature))
+    return peak, tl.sum(masses * decays, 1), distances, decays, masses
+
+
+@triton.jit
+def _loss_kernel(
+    parts: Matrix,
+    temperature: tl.tensor,
+    teacher_temperature: tl.tensor,
+    student_views: int,
+    teacher_views: int,
+    same: int,
+    losses: tl.tensor,
+    statistics: tl.tensor,
+    ROWS: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> None:
+    rows, splits = span(tl.program_id(0), ROWS), tl.arange(0, WIDTH)
+    inside = rows < parts.rows
+    peak, mass, distances, _, _ = _merged(parts, 0, rows, splits, temperature)
+    teacher_peak, teacher_mass, _, decays, masses = _merged(parts, 2, rows, splits, teacher_temperature)
+    shortfall = tl.sum((load(parts, rows, splits, 4) + masses * distances) * decays, 1)
+    loss = tl.log(mass) + tl.div_rn(shortfall, teacher_mass * tl.load(temperature))
+    tl.store(losses + rows, loss, mask=inside)
+
+    # A view's first pair writes its statistics.
+    samples, view, teacher_view = _pair_at(rows, student_views, teacher_views, same)
+    batch = wide(parts.rows // (student_views * teacher_views - same))
+    to_masses = batch * (student_views + teacher_views)
+    peaks, writes = (
+        statistics + view * batch + samples,
+        teacher_view == ((view == 0) & (same > 0)).to(tl.int32),
+    )
+    tl.store(peaks, peak, mask=inside & writes)
+    tl.store(peaks + to_masses, mass, mask=inside & writes)
+    peaks = statistics + (student_views + teacher_view) * batch + samples
+    writes = view == ((teacher_view == 0) & (same > 0)).to(tl.int32)
+    tl.store(peaks, teacher_peak, mask=inside & writes)
+    tl.store(peaks + to_masses, teacher_mass, mask=inside & writes)
+
+
+@triton.jit
+def _softmax(
+    logits: tl.tensor, peaks: tl.tensor, to_masses: tl.tensor, inside: tl.tensor, scale: tl.tensor
+) -> tl.tensor:
+    peak, mass = tl.load(peaks, mask=inside, other=0.0), tl.load(peaks + to_masses, mask=inside, other=1.0)
+    return tl.exp2((logits - peak[:, None]) * scale) * (1.0 / mass)[:, None]
+
+
+@triton.jit
+def _gradient_kernel(
+    student: Network,
+    teacher: Network,
+    center: Matrix,
+    statistics: tl.tensor,
+    grad: tl.tensor,
+    gradient: Matrix,
+    same: int,
+    ROWS: tl.constexpr,
+    STREAM: tl.constexpr,
+    PRECISION: tl.constexpr,
+) -> None:
+    blocks, batch = tl.cdiv(gradient.rows, ROWS), wide(gradient.rows)
+    samples, prototypes = span(tl.program_id(0) % blocks, ROWS), span(tl.program_id(0) // blocks, STREAM)
+    inside, to_masses = samples < gradient.rows, batch * (student.count + teacher.count)
+    scale, teacher_scale = exponent_scale(student.temperature), exponent_scale(teacher.temperature)
+    factor = tl.div_rn(tl.load(grad + samples, mask=inside, other=0.0), tl.load(student.temperature))
+
+    targets = tl.zeros((ROWS, STREAM), tl.float32)
+    for view in range(student.count):
+        skips = tl.cast(view < same, tl.int32)
+        pairs = teacher.count - skips
+        if view <= same:  # each later view has the targets of the one before: those of all the teacher's
+            targets = tl.zeros((ROWS, STREAM), tl.float32)
+            for pair in range(pairs):
+                other = pair + skips * tl.cast(pair >= view, tl.int32)
+                centred = _logits(teacher, other, samples, prototypes, PRECISION)
+                centred -= _center_at(center, prototypes)
+                peaks = statistics + (student.count + other) * batch + samples
+                targets += _softmax(centred, peaks, to_masses, inside, teacher_scale)
+        logits = _logits(student, view, samples, prototypes, PRECISION)
+        own = _softmax(logits, statistics + view * batch + samples, to_masses, inside, scale)
+        slopes = (own * pairs - targets) * factor[:, None]
+        store(gradient, samples, prototypes, tl.where(pairs > 0, slopes, 0.0), view)

@@ -1,0 +1,25 @@
+from functools import partial
+
+import torch
+
+from tests.kernels.case import Case, empty
+
+
+def step(dtype, views=(10, 2), batch=32, prototypes=65536, skip_same=True):
+    from tilefuse.kernels import dino_loss
+
+    student, teacher = (empty(count, batch, prototypes, dtype=dtype) for count in views)
+    arguments = student, teacher, empty(prototypes), empty(), empty()
+    sums, statistics = dino_loss.forward(*arguments, skip_same)
+    dino_loss.backward(sums, *arguments, statistics, skip_same)
+
+
+CASES = [
+    Case("benchmark", step),
+    Case(
+        "ones",
+        partial(step, views=(1, 1), batch=1, prototypes=1, skip_same=False),
+        (torch.float16,),
+        ("sm_80",),
+    ),
+]
