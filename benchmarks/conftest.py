@@ -36,7 +36,7 @@ def pytest_generate_tests(metafunc):
 
 @pytest.fixture
 def step(request, benchmark):
-    """A contender's forward and backward pass, checked against ours. On a GPU it waits for its kernels."""
+    """A contender's step, checked against ours. On a GPU it waits for its kernels."""
     (case, peer), device = request.param, request.config.option.device
     workload = Workload(case, device)
     try:

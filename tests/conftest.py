@@ -8,7 +8,7 @@ import itertools
 
 import pytest
 import torch
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, Phase, settings
 
 from tests.support.interpreter import BORROWERS, INTERPRETED, ONE_TILE
 from tilefuse import backends, check
@@ -23,12 +23,15 @@ MARKERS = {
     "samples(*names)": "concerns these of check.SAMPLES",
 }
 
+# Examples are slow in Triton's interpreter, and on a GPU each compiles its own kernels.
+COSTLY_EXAMPLES = INTERPRETED or torch.cuda.is_available()
 settings.register_profile(
     "seeded",
     derandomize=True,
     database=None,
     deadline=None,
-    max_examples=4 if INTERPRETED else 25,
+    max_examples=4 if COSTLY_EXAMPLES else 25,
+    phases=[Phase.explicit, Phase.generate] if COSTLY_EXAMPLES else list(Phase),
     suppress_health_check=[
         HealthCheck.function_scoped_fixture,
         HealthCheck.differing_executors,

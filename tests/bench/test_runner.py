@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tilefuse.bench import ceilings, memory, run_case, timing
-from tilefuse.bench.case import MIB, Case
+from tilefuse.bench.case import MIB, Case, Target
 from tilefuse.bench.peers import Peer, plain, pytorch
 
 CPU = torch.device("cpu")
@@ -34,6 +34,34 @@ def test_a_result_counts_its_work_and_its_outputs_and_gradients():
 def test_an_op_without_gradients_is_run_forward_only():
     result = run(arguments=lambda draw: (draw.normal(8),), peers=[plain("product", lambda x: x * x)])
     assert (result.output_bytes, list(result.peer_seconds)) == (32, ["product"])
+
+
+def test_an_output_without_a_gradient_is_compared_too():
+    def with_sum(factor):
+        return lambda x: (x * x, factor * x.detach().sum())
+
+    result = run(ours=with_sum(1), peers=[plain("right", with_sum(1)), plain("wrong", with_sum(2))])
+    assert list(result.peer_seconds) == ["right"]
+    assert "output 1 differs" in result.peers[1].absence
+
+
+def test_an_op_in_place_is_compared_by_what_it_changes():
+    def shrinking(share):
+        return lambda tensors: torch._foreach_mul_(tensors, 1 - share)
+
+    result = run(
+        arguments=lambda draw: ([draw.normal(8), draw.normal(3)],),
+        ours=shrinking(1e-4),
+        peers=[plain("right", shrinking(1e-4)), plain("wrong", shrinking(2e-4))],
+        in_place=True,
+    )
+    assert (result.output_bytes, list(result.peer_seconds)) == (0, ["right"])
+
+
+@pytest.mark.parametrize(("peak", "met"), [(164, True), (165, False), (None, None)])
+def test_a_target_for_scratch_memory_leaves_out_the_outputs_and_gradients(monkeypatch, peak, met):
+    monkeypatch.setattr("tilefuse.bench.runner.peak_bytes", lambda step, device: peak)
+    assert run(target=Target(scratch_bytes=100)).met is met
 
 
 @pytest.mark.parametrize(
@@ -92,6 +120,11 @@ def test_steps_are_timed_in_interleaved_rounds_and_a_slow_one_once(monkeypatch):
     samples = timing.time_steps({name: lambda name=name: name for name in ("a", "slow", "b")}, CPU, 0)
     assert samples == {"a": [1.0] * 7, "slow": [60.0], "b": [2.0] * 7}
     assert order[3:9] == list("abbaab")
+
+
+def test_long_rounds_are_fewer(monkeypatch):
+    monkeypatch.setattr(timing, "clock", lambda *_: 4.0)
+    assert timing.time_steps({"a": None, "b": None}, CPU, 0) == {"a": [4.0] * 3, "b": [4.0] * 3}
 
 
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="the CPU's memory is measured with glibc")

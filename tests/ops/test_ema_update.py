@@ -54,6 +54,13 @@ def test_an_average_that_has_arrived_stays(device):
     assert_same_bits(call.replace(parameters=[x.clone() for x in averages])(), averages)
 
 
+@pytest.mark.parametrize("length", [5, pytest.param(300001, marks=pytest.mark.big)])
+def test_a_tied_weight_that_is_listed_twice_is_updated_twice(device, length):
+    average = torch.zeros(length, device=device)
+    tilefuse.ema_update_([average, average], [torch.ones_like(average)] * 2, 0.5)
+    assert (average == 0.75).all()
+
+
 def test_float32_averages_follow_half_parameters_at_a_high_momentum(device):
     call = ema_update_call(momentum=0.9999).to(device)
     assert_accurate(with_dtypes(call, **{"parameters[0]": torch.bfloat16, "parameters[1]": torch.float16}))

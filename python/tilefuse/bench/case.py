@@ -23,17 +23,18 @@ class Target:
     ratio: float | None = None  # at least, to the fastest peer
     ceiling_share: float | None = None  # at least
     peak_bytes: int | None = None  # at most, beyond the inputs
+    scratch_bytes: int | None = None  # at most, beyond the inputs, the outputs and the gradients
 
 
 class Draw:
-    """Seeded inputs on one device, in the dtype in which that device is benchmarked."""
+    """Seeded inputs on one device, by default in the dtype in which that device is benchmarked."""
 
-    def __init__(self, device: torch.device) -> None:
-        self.device = device
+    def __init__(self, device: torch.device, dtype: torch.dtype | None = None) -> None:
+        self.device, self.dtype = device, dtype or DTYPES[device.type]
         self.generator = torch.Generator(device).manual_seed(0)
 
     def normal(self, *shape: int, scale: float = 1.0, grad: bool = False) -> Tensor:
-        values = torch.empty(shape, dtype=DTYPES[self.device.type], device=self.device)
+        values = torch.empty(shape, dtype=self.dtype, device=self.device)
         return values.normal_(std=scale, generator=self.generator).requires_grad_(grad)
 
     def masking(self, batch: int, side: int) -> tuple[Tensor, Tensor]:
@@ -46,7 +47,8 @@ class Case:
     """One op at one size.
 
     `ours` and every peer take what `arguments` returns. A step is their forward pass, and the backward pass
-    to those arguments that require a gradient, if any do.
+    to those arguments that require a gradient, if any do. A case that is `in_place` returns nothing, and
+    changes the list that is its first argument.
 
     The work is that of our algorithm: `flops` where arithmetic bounds it, else `traffic`, the count of
     numbers that it must read from memory or write to it.
@@ -61,6 +63,8 @@ class Case:
     flops: int = 0
     traffic: int = 0
     target: Target | None = None
+    dtype: torch.dtype | None = None  # where the device's usual one will not do
+    in_place: bool = False
 
     def __str__(self) -> str:
         return f"{self.op} {self.name}"

@@ -20,6 +20,9 @@ def peak_bytes(step: Callable[[], object], device: torch.device) -> int | None:
 
 def _resident_peak(step: Callable[[], object]) -> int:
     """From the operating system, because torch's own counters miss what a C++ kernel takes from malloc."""
+    from tilefuse.native import runtime
+
+    runtime.release_pages()
     ctypes.CDLL(None).malloc_trim(0)  # or the step would reuse resident pages unseen
     Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
     before = _high_water_mark()
@@ -43,5 +46,5 @@ def resident_peak_works() -> bool:
 
     try:
         return all(_resident_peak(fill_temporary) > size / 2 for _ in range(2))
-    except (OSError, AttributeError, TypeError, IndexError):
+    except (ImportError, OSError, AttributeError, TypeError, IndexError):
         return False

@@ -29,7 +29,10 @@ def plain(name: str, function: Function, *, in_ratio: bool = True) -> Peer:
     return Peer(name, lambda *_: function, in_ratio)
 
 
+def compiled(function: Function) -> Function:
+    return torch.compile(function, fullgraph=True, dynamic=False)
+
+
 def pytorch(eager: Function, to_compile: Function | None = None) -> tuple[Peer, Peer]:
     """A formula run eagerly and compiled. `to_compile` is for where the compiler prefers another spelling."""
-    compiled = Peer(COMPILED, lambda *_: torch.compile(to_compile or eager, fullgraph=True, dynamic=False))
-    return plain(EAGER, eager), compiled
+    return plain(EAGER, eager), Peer(COMPILED, lambda *_: compiled(to_compile or eager))

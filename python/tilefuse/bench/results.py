@@ -77,6 +77,11 @@ class Result:
         return self.work / self.seconds / self.ceiling if self.ceiling and self.ours.seconds else None
 
     @property
+    def scratch_bytes(self) -> int | None:
+        """Our peak beyond the inputs, the outputs and the gradients."""
+        return None if self.ours.peak_bytes is None else max(self.ours.peak_bytes - self.output_bytes, 0)
+
+    @property
     def met(self) -> bool | None:
         """Whether the target holds. None without one, or if a figure that it bounds was not measured."""
         if self.target is None:
@@ -90,6 +95,8 @@ class Result:
             held.append(_ordered(self.target.ceiling_share, self.ceiling_share))
         if self.target.peak_bytes is not None:
             held.append(_ordered(self.ours.peak_bytes, self.target.peak_bytes))
+        if self.target.scratch_bytes is not None:
+            held.append(_ordered(self.scratch_bytes, self.target.scratch_bytes))
         return False if False in held else None if None in held else True
 
     @property

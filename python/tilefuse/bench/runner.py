@@ -9,7 +9,7 @@ import torch
 
 from tilefuse.bench import ceilings
 from tilefuse.bench.case import DTYPES, Case
-from tilefuse.bench.cases import select_cases
+from tilefuse.bench.cases import DEMO_OPS, select_cases
 from tilefuse.bench.memory import peak_bytes
 from tilefuse.bench.peers import COMPILED, EAGER, Peer
 from tilefuse.bench.results import OURS, Measurement, Result
@@ -45,9 +45,9 @@ def run_cases(
 
 
 def quick_results() -> list[Result]:
-    """A modest case of each op against eager PyTorch on the CPU, in a few seconds. It measures time alone."""
+    """A modest case of each of DEMO_OPS against eager PyTorch on the CPU. It measures time alone."""
     results = []
-    for case in select_cases("cpu", quick=True):
+    for case in select_cases("cpu", only=DEMO_OPS, quick=True):
         eager = [peer for peer in case.peers if peer.name == EAGER]
         result = run_case(replace(case, peers=eager), torch.device("cpu"), seconds=0.1, time_alone=True)
         for contender in result.contenders:
@@ -61,7 +61,7 @@ def run_case(
     case: Case, device: torch.device, *, seconds: float, compiled: bool = True, time_alone: bool = False
 ) -> Result:
     """One case, as `run_cases` runs it. `time_alone` leaves out the memory and the ceiling."""
-    dtype = DTYPES[device.type]
+    dtype = case.dtype or DTYPES[device.type]
     result = partial(
         Result,
         case.op,

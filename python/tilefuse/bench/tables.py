@@ -7,10 +7,11 @@ from tilefuse.bench.reports import Report, caption, results_of
 from tilefuse.bench.results import Measurement, Result
 
 LEGEND = (
-    "A time is the median over interleaved rounds of a forward and a backward pass; ± is half the "
-    "interquartile range. A ratio is a peer's time over ours. Memory is a step's peak beyond the inputs and "
-    "any scratch kept from earlier steps; outputs is the part of it that the outputs and gradients take. The "
-    "ceiling is the device's measured arithmetic peak or copy bandwidth, whichever bounds the op."
+    "A time is the median over interleaved rounds of a forward pass and, if the op has one, a backward pass; "
+    "± is half the interquartile range. A ratio is a peer's time over ours. Memory is a step's peak beyond "
+    "the inputs and any scratch kept from earlier steps; outputs is the part of it that the outputs and "
+    "gradients take. The ceiling is the device's measured arithmetic peak or copy bandwidth, whichever "
+    "bounds the op."
 )
 FIGURES = {"time", "±", "ratio", "memory", "outputs"}  # columns that align to the right
 
@@ -97,6 +98,8 @@ def _verdict(result: Result) -> str:
         target.ratio and f"{target.ratio:g}×",
         target.ceiling_share and f"{target.ceiling_share:.0%} of ceiling",
         target.peak_bytes and f"{format_bytes(result.ours.peak_bytes)} of {format_bytes(target.peak_bytes)}",
+        target.scratch_bytes
+        and f"{format_bytes(result.scratch_bytes)} of {format_bytes(target.scratch_bytes)} beyond outputs",
     ]
     verdict = {True: "met", False: "missed", None: "unknown"}[result.met]
     if result.met and target.ratio and result.absent_peers:

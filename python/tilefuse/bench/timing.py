@@ -8,6 +8,8 @@ from collections.abc import Callable, Mapping
 import torch
 
 _LEAST_ROUNDS = 7
+_LEAST_LONG_ROUNDS = 3
+_LONG_ROUND_SECONDS = 5.0
 _SAMPLES = 40  # into which a step's share of the time is cut, if the step is short enough
 _SLOW_SECONDS = 8.0  # a step this long is timed once
 
@@ -33,7 +35,7 @@ def time_steps(
     """Each step's time in every round. The steps have run before, and get about `seconds` each."""
     settle_allocator()
     samples: dict[str, list[float]] = {name: [] for name in steps}
-    repeats = {}
+    repeats, round_seconds = {}, 0.0
     for name, step in steps.items():  # the warm-up, which also finds how many steps fill a sample
         count = 1
         while (each := clock(step, count, device)) * count < seconds / _SAMPLES:
@@ -42,11 +44,13 @@ def time_steps(
             samples[name].append(each)
         else:
             repeats[name] = count
+            round_seconds += each * count
 
     names = list(repeats)
+    least = _LEAST_LONG_ROUNDS if round_seconds > _LONG_ROUND_SECONDS else _LEAST_ROUNDS
     deadline = time.perf_counter() + seconds * len(names)
     for done in itertools.count():
-        if done >= _LEAST_ROUNDS and time.perf_counter() >= deadline:
+        if done >= least and time.perf_counter() >= deadline:
             break
         # Back and forth, so that no step always inherits the same neighbour's caches.
         for name in names[:: -1 if done % 2 else 1]:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from tilefuse.bench.case import DTYPES, Case, Draw
+from tilefuse.bench.case import Case, Draw
 from tilefuse.bench.peers import Function, Peer
 
 Step = Callable[[], tuple[Any, Sequence[Tensor]]]  # -> the outputs and the gradients
@@ -22,17 +22,21 @@ class DisagreementError(Exception):
 
 
 class Workload:
-    """Draws the inputs and runs our step once. The peers' steps are checked against that run."""
+    """Draws the inputs and runs our step once. The peers' steps are checked against that run.
+
+    A step of a case that works in place changes the inputs, so make all the steps before running any.
+    """
 
     def __init__(self, case: Case, device: torch.device) -> None:
-        self._draw = Draw(device)
-        self._tolerance = _TOLERANCES[DTYPES[device.type]]
+        self._draw = Draw(device, case.dtype)
+        self._tolerance = _TOLERANCES[self._draw.dtype]
+        self._in_place = case.in_place
         self._arguments = case.arguments(self._draw)
         self._leaves = [x for x in tree_leaves(self._arguments) if isinstance(x, Tensor) and x.requires_grad]
         self._shapes: list[tuple[int, ...]] = []  # of our outputs
         self._cotangents: list[Tensor] = []
         self.ours, self._expected = self._prepare(case.ours)
-        self.output_bytes = sum(x.nbytes for x in self._expected.values())
+        self.output_bytes = 0 if case.in_place else sum(x.nbytes for x in self._expected.values())
 
     def peer_step(self, peer: Peer) -> Step:
         step, results = self._prepare(peer.build(*self._arguments))
@@ -45,7 +49,7 @@ class Workload:
     def _prepare(self, function: Function) -> tuple[Step, dict[str, Tensor]]:
         """The step of `function`, and what its first run returned."""
         arguments, leaves, grad = self._arguments, self._leaves, torch.autograd.grad
-        outputs = tree_leaves(function(*arguments))
+        outputs = self._changes(function) if self._in_place else tree_leaves(function(*arguments))
         shapes = [tuple(x.shape) for x in outputs]
         self._shapes = self._shapes or shapes
         if shapes != self._shapes:
@@ -54,15 +58,32 @@ class Workload:
         if not leaves:
             return lambda: (function(*arguments), ()), results
 
-        self._cotangents = self._cotangents or [self._draw.normal(*x.shape) for x in outputs]
-        cotangents = tuple(c.to(x.dtype) for c, x in zip(self._cotangents, outputs, strict=True))
-        results |= {f"gradient {i}": x for i, x in enumerate(grad(outputs, leaves, cotangents))}
+        ends = _tracking(outputs)
+        self._cotangents = self._cotangents or [self._draw.normal(*x.shape) for x in ends]
+        cotangents = tuple(c.to(x.dtype) for c, x in zip(self._cotangents, ends, strict=True))
+        results |= {f"gradient {i}": x for i, x in enumerate(grad(ends, leaves, cotangents))}
 
         def step() -> tuple[Any, Sequence[Tensor]]:
             outputs = function(*arguments)
-            return outputs, grad(outputs, leaves, cotangents)
+            return outputs, grad(_tracking(outputs), leaves, cotangents)
 
         return step, results
+
+    def _changes(self, function: Function) -> list[Tensor]:
+        """What `function` adds to its first argument's tensors, which are then put back as they were.
+
+        Their new values would not do: they are mostly the old ones, so a wrong step would pass.
+        """
+        written = self._arguments[0]
+        before = [x.clone() for x in written]
+        function(*self._arguments)
+        changes = [x - old for x, old in zip(written, before, strict=True)]
+        torch._foreach_copy_(written, before)
+        return changes
+
+
+def _tracking(outputs: Tensor | Sequence[Tensor]) -> Sequence[Tensor]:
+    return (outputs,) if isinstance(outputs, Tensor) else [x for x in outputs if x.requires_grad]
 
 
 def _relative_difference(actual: Tensor, expected: Tensor) -> float:

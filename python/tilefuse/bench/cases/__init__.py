@@ -5,7 +5,8 @@ from collections.abc import Sequence
 
 from tilefuse.bench.case import Case
 
-OPS = (
+# Those that the demo times.
+DEMO_OPS = (
     "nt_xent",
     "info_nce",
     "affinity_readout",
@@ -16,7 +17,21 @@ OPS = (
     "poly",
     "dual_stream",
 )
-CASES: list[Case] = [case for op in OPS for case in importlib.import_module(f"{__name__}.{op}").CASES]
+OPS = (
+    *DEMO_OPS,
+    "dino_loss",
+    "dino_head_loss",
+    "ibot_loss",
+    "ibot_head_loss",
+    "koleo",
+    "sinkhorn",
+    "ema_update_",
+    "knn",
+    "propagate_labels",
+)
+CASES: list[Case] = [
+    case for op in OPS for case in importlib.import_module(f"{__name__}.{op.rstrip('_')}").CASES
+]
 
 
 def select_cases(device_type: str = "cpu", *, only: Sequence[str] = (), quick: bool = False) -> list[Case]:

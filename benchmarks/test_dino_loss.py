@@ -1,0 +1,6 @@
+import pytest
+
+
+@pytest.mark.op("dino_loss")
+def test_dino_loss(benchmark, step):
+    benchmark(step)

@@ -1,0 +1,57 @@
+"""What the DINO and iBOT cases share: their sizes, and the peers' formulas.
+
+A student's logits are (V, B, K), or (N, K) for iBOT. Only the student and its prototypes get gradients.
+"""
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from tilefuse.bench.case import Draw
+from tilefuse.bench.peers import Function
+
+VIEWS = 10
+TEACHER_VIEWS = 2
+PAIRS = (VIEWS - 1) * TEACHER_VIEWS
+WIDTH = 256
+STUDENT_TEMPERATURE = 0.1  # the defaults of ours and of lightly's
+TEACHER_TEMPERATURE = 0.04
+SPREAD = WIDTH**-0.5  # of a unit row's elements, and of two such rows' cosine
+
+
+def logit_arguments(
+    draw: Draw, student: tuple[int, ...], teacher: tuple[int, ...], count: int
+) -> tuple[Tensor, ...]:
+    """For `count` prototypes, and rows of these shapes."""
+    logits = draw.normal(*student, count, scale=SPREAD, grad=True), draw.normal(*teacher, count, scale=SPREAD)
+    return *logits, draw.normal(count, scale=SPREAD / 4)
+
+
+def head_arguments(
+    draw: Draw, student: tuple[int, ...], teacher: tuple[int, ...], count: int
+) -> tuple[Tensor, ...]:
+    """For `count` prototypes, and rows of these shapes."""
+    shapes = [(student, True), (teacher, False), ((count,), True), ((count,), False)]
+    rows = [draw.normal(*shape, WIDTH, scale=SPREAD, grad=grad) for shape, grad in shapes]
+    return *rows, draw.normal(count, scale=SPREAD / 4)
+
+
+def sharpened(teacher: Tensor, center: Tensor) -> Tensor:
+    return (teacher.float() - center).div_(TEACHER_TEMPERATURE).softmax(-1)
+
+
+def after_linear_layers(loss: Function) -> Function:
+    """A loss of logits as one of features and prototypes, which returns the teacher's mean logits too."""
+
+    def with_head(
+        student: Tensor, teacher: Tensor, student_weight: Tensor, teacher_weight: Tensor, center: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        teacher_logits = F.linear(teacher, teacher_weight)
+        mean = teacher_logits.flatten(0, -2).float().mean(0)
+        return loss(F.linear(student, student_weight), teacher_logits, center), mean
+
+    return with_head
+
+
+def head_flops(student_rows: int, teacher_rows: int, count: int) -> int:
+    """Both sides' logits in each pass, and the student's two gradients."""
+    return 2 * (4 * student_rows + 2 * teacher_rows) * count * WIDTH

@@ -1,0 +1,22 @@
+"""The prototype layers and iBOT's loss. The peers are a linear layer, then those of `ibot_loss`."""
+
+import tilefuse
+from tilefuse.bench.case import Case, Suite
+from tilefuse.bench.cases.distillation import WIDTH, after_linear_layers, head_arguments, head_flops
+from tilefuse.bench.cases.ibot_loss import eager
+from tilefuse.bench.peers import pytorch
+
+
+def case(suite: Suite, patches: int, count: int) -> Case:
+    return Case(
+        "ibot_head_loss",
+        f"N={patches} K={count} D={WIDTH}",
+        suite,
+        lambda draw: head_arguments(draw, (patches,), (patches,), count),
+        tilefuse.ibot_head_loss,
+        pytorch(after_linear_layers(eager)),
+        flops=head_flops(patches, patches, count),
+    )
+
+
+CASES = [case("quick", 128, 2048), case("cpu", 2048, 8192), case("cuda", 16384, 8192)]
