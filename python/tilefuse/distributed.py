@@ -73,6 +73,14 @@ def gather_rows(rows: Tensor, group: "dist.ProcessGroup") -> tuple[Tensor, int]:
     return _GatherRows.apply(rows, counts, start, longest, whole, group), start
 
 
+def has_two_rows(everyone: Tensor, group: "dist.ProcessGroup | None") -> bool:
+    """Whether `everyone` has two rows or more. A compiled graph cannot branch on gathered rows, and asserts it."""
+    if group is not None and torch.compiler.is_compiling():
+        torch._check(everyone.shape[0] >= 2)
+        return True
+    return everyone.shape[0] >= 2
+
+
 def gather_pairs(first: Tensor, second: Tensor, group: "dist.ProcessGroup") -> tuple[Tensor, Tensor, int]:
     """`gather_rows` of two tensors of one shape, for the collectives and the wait of one."""
     pairs, start = gather_rows(torch.stack([first, second], dim=1), group)

@@ -30,7 +30,7 @@ class KoLeoLoss(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         """The loss of features (B, D)."""
         checks.Arguments().floats("x", x, "B", "D")
-        if self.pairwise_distance.p == 2 and self.eps > 0:
+        if self.pairwise_distance.norm == 2 and self.eps > 0:
             return koleo(x, eps=self.eps)
         if x.shape[0] < 2:
             return widen(x).sum() * 0

@@ -49,6 +49,8 @@ def info_nce(
 
     backend = backends.choose("info_nce", query, negatives)
     if backend == "reference":
+        if negatives is not None and not normalize:
+            negatives = negatives.clone()  # the product saves it, and a queue is free to move on
         options: dict[str, Any] = {"symmetric": symmetric, "reduction": reduction, "normalize": normalize}
         return reference.info_nce(query, key, negatives, temperature=temperature, group=group, **options)
 

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from tilefuse import backends, reference
-from tilefuse.distributed import gather_rows, mean_share
+from tilefuse.distributed import gather_rows, has_two_rows, mean_share
 from tilefuse.ops import checks
 from tilefuse.ops.library import Kernel
 
@@ -32,7 +32,7 @@ def koleo(x: Tensor, *, eps: float = 1e-8, group: "torch.distributed.ProcessGrou
     if backend == "reference":
         return reference.koleo(x, eps=eps, group=group)
     everyone, start = (x, 0) if group is None else gather_rows(x.float(), group)
-    if everyone.shape[0] < 2:
+    if not has_two_rows(everyone, group):
         return everyone.float().sum() * 0
     return mean_share(_forward(everyone, start, x.shape[0], eps, backend)[0], x.shape[0], group)
 

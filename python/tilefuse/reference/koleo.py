@@ -2,14 +2,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tilefuse.distributed import gather_rows, mean_share
+from tilefuse.distributed import gather_rows, has_two_rows, mean_share
 from tilefuse.reference.precision import widen
 
 
 def koleo(x: Tensor, *, eps: float = 1e-8, group: "torch.distributed.ProcessGroup | None" = None) -> Tensor:
     """KoLeo from the whole matrix of cosines. See `tilefuse.koleo`."""
     everyone, start = (widen(x), 0) if group is None else gather_rows(widen(x), group)
-    if everyone.shape[0] < 2:
+    if not has_two_rows(everyone, group):
         return everyone.sum() * 0
     everyone = F.normalize(everyone, dim=-1, eps=eps)
     rows = everyone[start : start + x.shape[0]]
