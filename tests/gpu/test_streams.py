@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from tests.support.accuracy import assert_same_bits
+from tests.support.calls import tracking
 
 # Deterministic mode changes the PyTorch calls around the kernels, and some of those then wait.
 pytestmark = [pytest.mark.only_on("triton", "cuda"), pytest.mark.unpoisoned]
@@ -13,12 +14,14 @@ def both_passes(call):
     """Outputs and gradients. Unlike `call.results` it draws no cotangents, which would come from the host."""
     call = call.tracked()
     outputs = call()
-    cotangents = [output.detach() for output in outputs]
-    return [*cotangents, *torch.autograd.grad(outputs, list(call.floats().values()), cotangents)]
+    ends, leaves = tracking(outputs), tracking(call.floats().values())
+    gradients = torch.autograd.grad(ends, leaves, [end.detach() for end in ends]) if leaves else ()
+    return [*(output.detach() for output in outputs), *gradients]
 
 
 def other_numbers(call):
-    return call.map(lambda _, x: x * 0.75 if x.is_floating_point() else x.flip(0))
+    """Shifted as well as scaled, since some ops normalise their rows."""
+    return call.map(lambda _, x: x * 0.75 + 0.1 if x.is_floating_point() else x.flip(0))
 
 
 def overwrite(call, source):
