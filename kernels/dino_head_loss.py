@@ -23,8 +23,10 @@ LEAST_SLAB = (
 )
 
 _FLOAT32 = Table(Settings(8, 2, ROWS=64, STREAM=32))
-_FORWARD = Table(Settings(4, 3, ROWS=64, STREAM=64), sm_90=Settings(8, 3, ROWS=128, STREAM=128))
-_BACKWARD = Table(Settings(4, 3, ROWS=64, STREAM=64))
+_SMALL = Settings(4, 3, ROWS=64, STREAM=64)
+_TALL = Table(_SMALL, sm_89=Settings(8, 3, ROWS=128, STREAM=64))
+_SQUARE = Table(_SMALL, sm_89=_TALL.entries["sm_89"], sm_90=Settings(8, 3, ROWS=128, STREAM=128))
+_FEW_ROWS = Table(_SMALL, sm_89=Settings(8, 3, ROWS=64, STREAM=128))
 _MEAN = Table(Settings(4, 1, ROWS=16))
 
 
@@ -43,7 +45,7 @@ def forward(
         network(teacher, teacher_weight, teacher_temperature),
         center,
         skip_same,
-        _FLOAT32 if torch.float32 in (student.dtype, teacher.dtype) else _FORWARD,
+        _table(student, teacher, len(student) * len(teacher) * student.shape[1], _SQUARE),
     )
     return sums, _mean_logits(teacher, teacher_weight), statistics
 
@@ -61,7 +63,8 @@ def backward(
     skip_same: bool,
     needs: Sequence[bool],
 ) -> tuple[Tensor | None, Tensor | None]:
-    table = _FLOAT32 if torch.float32 in (student.dtype, teacher.dtype) else _BACKWARD
+    # A loop over views keeps the targets in registers, and leaves no room for a square tile.
+    table = _table(student, teacher, student.shape[1], _SQUARE if len(student) == 1 else _TALL)
     unit = None
     if student.dtype == torch.float16:
         # The logits' gradient may lie far outside float16's range, so it counts in a unit that fits it in.
@@ -97,6 +100,12 @@ def backward(
     if unit is not None:
         grad_features *= unit
     return grad_features.to(student.dtype).view(student.shape), grad_weight
+
+
+def _table(student: Tensor, teacher: Tensor, rows: int, usual: Table) -> Table:
+    if torch.float32 in (student.dtype, teacher.dtype):
+        return _FLOAT32
+    return _FEW_ROWS if rows <= 64 else usual
 
 
 def _slab_length(features: Tensor, prototypes: int) -> int:

@@ -122,9 +122,7 @@ def _logits(
 
 @triton.jit
 def _center_at(center: Matrix, prototypes: tl.tensor) -> tl.tensor:
-    """A row, infinite past the last prototype so that the teacher gives those no probability."""
-    pointers = center.data + wide(prototypes) * center.column_stride
-    return tl.load(pointers, mask=prototypes < center.columns, other=float("inf")).to(tl.float32)[None, :]
+    return load(center, tl.arange(0, 1), prototypes).to(tl.float32)
 
 
 @triton.jit
@@ -149,8 +147,7 @@ def _pairs_kernel(
         prototypes = span(step, STREAM)
         inside = (prototypes < center.columns)[None, :]
         centred = _logits(teacher, teacher_view[:, None], samples, prototypes, PRECISION)
-        centred -= _center_at(center, prototypes)
-        centred = tl.where(inside, centred, float("-inf"))  # an infinite feature times padding is NaN
+        centred = tl.where(inside, centred - _center_at(center, prototypes), float("-inf"))
         teacher_peak, grown, targets, decay = absorb(teacher_peak, teacher_mass, centred, teacher_scale)
 
         logits = _logits(student, view[:, None], samples, prototypes, PRECISION)

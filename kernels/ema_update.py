@@ -97,8 +97,6 @@ def _dimensions(shape: Sequence[int], own: Sequence[int], theirs: Sequence[int])
     for stride, other, size in sorted(zip(own, theirs, shape, strict=True)):
         if size == 1:
             continue
-        if stride == 0:
-            raise RuntimeError("an average is expanded: more than one element refers to one memory location")
         if joined and [stride, other] == [joined[-1][0] * step for step in joined[-1][1:]]:
             joined[-1][0] *= size
         else:

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from .tiles import Matrix, load, matrix, span, store
 from .top_k import best_keys, scores_and_indices
-from .unit_rows import launch_on_rows, load_units
+from .unit_rows import launch_on_rows
 
-_SCAN = tl.constexpr(512)  # how many rows' neighbours a program looks through at once
+SCAN = 512  # how many rows' neighbours a program looks through at once
 
 
 def forward(x: Tensor, start: int, count: int, eps: float) -> tuple[Tensor, Tensor]:
@@ -30,7 +30,7 @@ def backward(grad: Tensor, x: Tensor, nearest: Tensor, start: int, eps: float) -
     units, lengths = _units(x, eps)
     gradient = x.new_empty(x.shape)
     arguments = matrix(units), lengths, nearest.contiguous(), start, len(nearest), eps, grad, matrix(gradient)
-    launch_on_rows(_repel_kernel, *x.shape, *arguments)
+    launch_on_rows(_repel_kernel, *x.shape, *arguments, SCAN=SCAN)
     return gradient
 
 
@@ -46,9 +46,11 @@ def _units_kernel(
     x: Matrix, eps: float, units: Matrix, lengths: tl.tensor, ROWS: tl.constexpr, WIDTH: tl.constexpr
 ) -> None:
     rows, columns = span(tl.program_id(0), ROWS), tl.arange(0, WIDTH)
-    tile, length = load_units(x, rows, columns, False)
-    store(units, rows, columns, tl.div_rn(tile, tl.where(length < eps, eps, length)))
-    tl.store(lengths + rows[:, None], length, mask=rows[:, None] < x.rows)
+    # Near rows' units cancel in their gap, which leaves their roundings: let each be rounded only once.
+    tile = load(x, rows, columns).to(tl.float32).to(tl.float64)
+    length = tl.sqrt(tl.sum(tile * tile, 1))
+    store(units, rows, columns, tile * (1.0 / tl.where(length < eps, eps, length))[:, None])
+    tl.store(lengths + rows, length.to(tl.float32), mask=rows < x.rows)
 
 
 @triton.jit
@@ -94,6 +96,7 @@ def _repel_kernel(
     eps: float,
     grad: tl.tensor,
     gradient: Matrix,
+    SCAN: tl.constexpr,
     ROWS: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
@@ -104,8 +107,8 @@ def _repel_kernel(
     total = -_push(unit - load(units, others, columns), has_loss, units.columns, eps)
 
     # Each row looks for those whose nearest it is, and adds their pushes in order: no atomics.
-    for step in range(tl.cdiv(count, _SCAN)):
-        places = span(step, _SCAN)
+    for step in range(tl.cdiv(count, SCAN)):
+        places = span(step, SCAN)
         chosen = tl.load(nearest + places, mask=places < count, other=-1)
         waiting = tl.where(chosen[None, :] == rows[:, None], places[None, :], count)
         first = tl.min(waiting, 1)

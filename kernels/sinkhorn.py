@@ -1,7 +1,7 @@
 """The steps of Sinkhorn-Knopp in logarithms. Nothing of the logits' size is written but the assignment.
 
-The logarithm of a sum is kept as two numbers, its peak and the rest, since their sum would round the rest
-away beside a large peak.
+A sum of exponentials is kept as its peak and its mass, `exp(logs - peak).sum()`. As one logarithm, a large
+peak would round the mass away.
 """
 
 from typing import Any
@@ -22,18 +22,19 @@ _ELEMENTS = 2048  # of a tile
 
 
 def column_logs(logits: Tensor, offsets: Tensor | None, temperature: Tensor) -> Tensor:
-    if offsets is None:
-        return _log_sums(logits, temperature, None, None, axis=0).sum(0)
-    offsets = offsets.contiguous()
-    row_logs = _log_sums(logits, temperature, offsets, None, axis=1)
-    return _log_sums(logits, temperature, offsets, row_logs, axis=0).sum(0)
+    row_sums = None
+    if offsets is not None:
+        offsets = offsets.contiguous()
+        row_sums = _sums(logits, temperature, offsets, None, axis=1)
+    peaks, masses = _sums(logits, temperature, offsets, row_sums, axis=0)
+    return peaks + masses.log()
 
 
 def assign(logits: Tensor, offsets: Tensor, temperature: Tensor) -> Tensor:
     offsets, assignment = offsets.contiguous(), temperature.new_empty(logits.shape)
-    row_logs = _log_sums(logits, temperature, offsets, None, axis=1)
+    row_sums = _sums(logits, temperature, offsets, None, axis=1)
     counts, tile = _tiling(logits, longest=1024)
-    arguments = matrix(logits), temperature, offsets, row_logs, matrix(assignment)
+    arguments = matrix(logits), temperature, offsets, row_sums, matrix(assignment)
     launch(_assign_kernel, (counts[0] * counts[1],), _TILES, *arguments, **tile)
     return assignment
 
@@ -47,20 +48,20 @@ def _tiling(logits: Tensor, longest: int) -> tuple[tuple[int, int], dict[str, in
     return (ceil_div(batch, rows), ceil_div(prototypes, columns)), {"ROWS": rows, "COLUMNS": columns}
 
 
-def _log_sums(
-    logits: Tensor, temperature: Tensor, offsets: Tensor | None, row_logs: Tensor | None, axis: int
+def _sums(
+    logits: Tensor, temperature: Tensor, offsets: Tensor | None, row_sums: Tensor | None, axis: int
 ) -> Tensor:
-    """The peaks and rests (2, n) of `(logits / temperature - offsets - row_logs).logsumexp(axis)`."""
-    counts, tile = _tiling(logits, longest=_ELEMENTS if axis else 512)
+    """The peaks and masses (2, n) along `axis` of `exp(logits / temperature - offsets) / row_sums`."""
+    counts, tile = _tiling(logits, longest=_ELEMENTS if axis else 1024)
     count, blocks = logits.shape[1 - axis], counts[1 - axis]
     splits = group_count(counts[axis], blocks, logits.device, resident=8)
     parts = temperature.new_empty(2, splits, count)
-    arguments = matrix(logits), temperature, offsets, row_logs, matrix(parts)
-    launch(_log_sums_kernel, (blocks, splits), _TILES, *arguments, AXIS=axis, **tile)
+    arguments = matrix(logits), temperature, offsets, row_sums, matrix(parts)
+    launch(_sums_kernel, (blocks, splits), _TILES, *arguments, AXIS=axis, **tile)
     if splits == 1:
         return parts[:, 0]
     merged = temperature.new_empty(2, count)
-    launch_on_rows(_merge_logs_kernel, count, splits, matrix(parts.mT), merged)
+    launch_on_rows(_merge_sums_kernel, count, splits, matrix(parts.mT), merged)
     return merged
 
 
@@ -69,27 +70,28 @@ def _logs(
     logits: Matrix,
     temperature: tl.tensor,
     offsets: tl.tensor,  # or None
-    row_logs: tl.tensor,  # or None
+    row_sums: tl.tensor,  # or None
     rows: tl.tensor,
     columns: tl.tensor,
 ) -> Any:
-    """A tile of `logits / temperature - offsets - row_logs`, with -inf past its ends."""
+    """A tile of `logits / temperature - offsets` less its rows' peaks, -inf past its ends; and their masses."""
     down, across = rows < logits.rows, columns < logits.columns
     logs = tl.div_rn(load(logits, rows, columns).to(tl.float32), tl.load(temperature))
     if offsets is not None:
-        logs -= tl.load(offsets + columns, mask=across, other=0.0)[None, :]
-    if row_logs is not None:
-        logs -= tl.load(row_logs + rows, mask=down, other=0.0)[:, None]
-        logs -= tl.load(row_logs + logits.rows + rows, mask=down, other=0.0)[:, None]
-    return tl.where(down[:, None] & across[None, :], logs, float("-inf"))
+        logs -= tl.load(offsets + columns[None, :], mask=across[None, :], other=0.0)
+    masses = tl.full((rows.shape[0], 1), 1.0, tl.float32)
+    if row_sums is not None:
+        logs -= tl.load(row_sums + rows, mask=down, other=0.0)[:, None]
+        masses = tl.load(row_sums + logits.rows + rows, mask=down, other=1.0)[:, None]
+    return tl.where(down[:, None] & across[None, :], logs, float("-inf")), masses
 
 
 @triton.jit
-def _log_sums_kernel(
+def _sums_kernel(
     logits: Matrix,
     temperature: tl.tensor,
     offsets: tl.tensor,
-    row_logs: tl.tensor,
+    row_sums: tl.tensor,
     parts: Matrix,
     AXIS: tl.constexpr,
     ROWS: tl.constexpr,
@@ -102,26 +104,26 @@ def _log_sums_kernel(
     begin, end = steps_of(split, parts.rows, steps)
     for step in range(begin, end):
         rows, columns = span(block if AXIS else step, ROWS), span(step if AXIS else block, COLUMNS)
-        logs = _logs(logits, temperature, offsets, row_logs, rows, columns)
+        logs, masses = _logs(logits, temperature, offsets, row_sums, rows, columns)
         # Under a finite peak an infinite term makes the sum infinite, as in logsumexp, and not NaN.
         raised = tl.minimum(tl.maximum(peak, tl.max(logs, AXIS)), -LOWEST)
-        terms = tl.exp2((logs - tl.expand_dims(raised, AXIS)) * LOG2_E)
+        terms = tl.exp2((logs - tl.expand_dims(raised, AXIS)) * LOG2_E) * tl.div_rn(1.0, masses)
         peak, mass = raised, mass * tl.exp2((peak - raised) * LOG2_E) + tl.sum(terms, AXIS)
 
     own = span(block, OWN)
     peaks = parts.data + wide(split) * parts.row_stride + own
     tl.store(peaks, peak, mask=own < parts.columns)
-    tl.store(peaks + parts.batch_stride, tl.log(mass), mask=own < parts.columns)
+    tl.store(peaks + parts.batch_stride, mass, mask=own < parts.columns)
 
 
 @triton.jit
-def _merge_logs_kernel(parts: Matrix, merged: tl.tensor, ROWS: tl.constexpr, WIDTH: tl.constexpr) -> None:
+def _merge_sums_kernel(parts: Matrix, merged: tl.tensor, ROWS: tl.constexpr, WIDTH: tl.constexpr) -> None:
     rows, splits = span(tl.program_id(0), ROWS), tl.arange(0, WIDTH)
     peaks = tl.where((splits < parts.columns)[None, :], load(parts, rows, splits), float("-inf"))
     peak = tl.max(peaks, 1)
-    mass = tl.sum(tl.exp2((peaks - peak[:, None] + load(parts, rows, splits, 1)) * LOG2_E), 1)
+    mass = tl.sum(load(parts, rows, splits, 1) * tl.exp2((peaks - peak[:, None]) * LOG2_E), 1)
     tl.store(merged + rows, peak, mask=rows < parts.rows)
-    tl.store(merged + parts.rows + rows, tl.log(mass), mask=rows < parts.rows)
+    tl.store(merged + parts.rows + rows, mass, mask=rows < parts.rows)
 
 
 @triton.jit
@@ -129,12 +131,12 @@ def _assign_kernel(
     logits: Matrix,
     temperature: tl.tensor,
     offsets: tl.tensor,
-    row_logs: tl.tensor,
+    row_sums: tl.tensor,
     assignment: Matrix,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
     across = tl.cdiv(logits.columns, COLUMNS)
     rows, columns = span(tl.program_id(0) // across, ROWS), span(tl.program_id(0) % across, COLUMNS)
-    logs = _logs(logits, temperature, offsets, row_logs, rows, columns)
-    store(assignment, rows, columns, tl.exp2(logs * LOG2_E))
+    logs, masses = _logs(logits, temperature, offsets, row_sums, rows, columns)
+    store(assignment, rows, columns, tl.exp2(logs * LOG2_E) * tl.div_rn(1.0, masses))

@@ -106,12 +106,12 @@ def _ranks(scores: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _pack(ranks: tl.tensor, indices: tl.tensor) -> tl.tensor:
-    return (wide(ranks) << 32) | wide(_LAST - indices)
+    return (wide(ranks) << 32) | wide(indices ^ _LAST)
 
 
 @triton.jit
 def _halves(keys: tl.tensor) -> Any:
-    return (keys >> 32).to(tl.int32), _LAST - (keys & _LAST).to(tl.int32)
+    return (keys >> 32).to(tl.int32), keys.to(tl.int32) ^ _LAST
 
 
 @triton.jit

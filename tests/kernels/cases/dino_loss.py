@@ -1,8 +1,6 @@
 from functools import partial
 
-import torch
-
-from tests.kernels.case import Case, empty
+from tests.kernels.case import Case, empty, ones
 
 
 def step(dtype, views=(10, 2), batch=32, prototypes=65536, skip_same=True):
@@ -16,10 +14,5 @@ def step(dtype, views=(10, 2), batch=32, prototypes=65536, skip_same=True):
 
 CASES = [
     Case("benchmark", step),
-    Case(
-        "ones",
-        partial(step, views=(1, 1), batch=1, prototypes=1, skip_same=False),
-        (torch.float16,),
-        ("sm_80",),
-    ),
+    ones(partial(step, views=(1, 1), batch=1, prototypes=1, skip_same=False)),
 ]

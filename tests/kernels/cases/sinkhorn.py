@@ -1,19 +1,18 @@
-import torch
+from functools import partial
 
-from tests.kernels.case import Case, empty
+from tests.kernels.case import H100_BFLOAT16, Case, empty, ones
 
 
-def later_steps(dtype):
+def step(dtype, batch=256, prototypes=65536):
     from tilefuse.kernels import sinkhorn
 
-    logits, temperature = empty(256, 65536, dtype=dtype), empty()
-    sinkhorn.assign(logits, sinkhorn.column_logs(logits, empty(65536), temperature), temperature)
+    logits, temperature = empty(batch, prototypes, dtype=dtype), empty()
+    offsets = sinkhorn.column_logs(logits, None, temperature)
+    sinkhorn.assign(logits, sinkhorn.column_logs(logits, offsets, temperature), temperature)
 
 
-def first_step(dtype):
-    from tilefuse.kernels import sinkhorn
-
-    sinkhorn.column_logs(empty(256, 65536, dtype=dtype), None, empty())
-
-
-CASES = [Case("benchmark", later_steps), Case("first", first_step, (torch.bfloat16,), ("sm_90",))]
+CASES = [
+    Case("benchmark", step, *H100_BFLOAT16),
+    Case("each", step, kernels=("_sums_kernel", "_merge_sums_kernel", "_assign_kernel")),
+    ones(partial(step, batch=1, prototypes=1)),
+]
