@@ -17,7 +17,8 @@ find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(pybind11 CONFIG REQUIRED)
 
 # NO_EXTRAS: link-time optimisation could move code from one instruction set into another.
-pybind11_add_module(_C NO_EXTRAS csrc/module.cpp csrc/runtime/memory.cpp csrc/runtime/threads.cpp)
+file(GLOB runtime_sources CONFIGURE_DEPENDS csrc/runtime/*.cpp)
+pybind11_add_module(_C NO_EXTRAS csrc/module.cpp ${runtime_sources})
 
 add_library(settings INTERFACE)
 target_include_directories(settings INTERFACE csrc)
@@ -45,7 +46,7 @@ endfunction()
 # Oldest first: of an inline function that several objects hold, the linker keeps the first copy.
 add_instruction_set(baseline 4)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
-  set(avx2_flags -mavx2 -mfma -mf16c)
+  set(avx2_flags -mavx2 -mfma -mf16c -mprfchw)
   add_instruction_set(avx2 8 ${avx2_flags})
   if(TILEFUSE_EMULATE_AVX512)
     add_instruction_set(avx512 16 ${avx2_flags})

@@ -16,6 +16,8 @@ class CMakeBuild(build_ext):
         if ext.optional:
             return  # the one CMake run makes it too, where it can
         output = Path(self.get_ext_fullpath(ext.name)).resolve().parent
+        for stale in output.glob("_cuda.*.so"):  # this build may leave it out
+            stale.unlink()
         options = [
             f"-DCMAKE_LIBRARY_OUTPUT_DIRECTORY={output}",
             f"-DPython_EXECUTABLE={sys.executable}",

@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "array_caster.h"
-#include "runtime/memory.h"
+#include "runtime/pages.h"
 #include "runtime/threads.h"
 
 #define TILEFUSE_ISA baseline
@@ -54,6 +54,16 @@ void bind(py::module_& module, const char* name, std::array<Result (*)(Arguments
       py::call_guard<py::gil_scoped_release>());
 }
 
+// Pages that a tensor borrows through Python's buffer protocol.
+struct Buffer {
+  const Pages pages;
+  const std::size_t bytes;
+
+  explicit Buffer(std::size_t bytes) : pages(take_pages(bytes)), bytes(bytes) {}
+  Buffer(const Buffer&) = delete;
+  ~Buffer() { return_pages(pages); }
+};
+
 }  // namespace
 
 PYBIND11_MODULE(_C, module) {
@@ -70,6 +80,12 @@ PYBIND11_MODULE(_C, module) {
   module.def("advise_huge_pages", [](std::uintptr_t address, std::size_t bytes) {
     advise_huge_pages(reinterpret_cast<void*>(address), bytes);
   });
+  module.def("keep_pages", keep_pages);
+  py::class_<Buffer>(module, "Buffer", py::buffer_protocol(), py::module_local())
+      .def(py::init<std::size_t>())
+      .def_buffer([](Buffer& buffer) {
+        return py::buffer_info(static_cast<std::uint8_t*>(buffer.pages.data), buffer.bytes);
+      });
 
   BIND(multiply_add_loop);
   BIND(matmul);

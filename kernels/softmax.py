@@ -44,7 +44,7 @@ _STATISTICS_ALONE = Tables(
     up_to_64=_HELD_ALONE,
     up_to_128=_HELD_ALONE,
     wider=Table(Settings(4, 3, ROWS=64, STREAM=64), sm_90=Settings(8, 3, ROWS=128, STREAM=128)),
-    float32=_WITH_READOUT.float32,
+    float32=Table(Settings(8, 2, ROWS=64, STREAM=32), sm_89=Settings(8, 2, ROWS=64, STREAM=32, maxnreg=128)),
 )
 # Left to choose, ptxas spills a little to stay at 96 registers.
 MERGE = Table(Settings(4, 1, ROWS=16), sm_89=Settings(4, 1, ROWS=16, maxnreg=128))

@@ -15,6 +15,8 @@ _TILES = Table(Settings(4, 1))
 
 def launch_on_rows(kernel: Any, count: int, width: int, *arguments: Any, **constants: Any) -> None:
     """Launches a kernel whose programs each take ROWS of `count` rows, in a tile WIDTH wide."""
+    if width > tl.TRITON_MAX_TENSOR_NUMEL:
+        raise ValueError(f"rows may be at most {tl.TRITON_MAX_TENSOR_NUMEL} wide on a GPU; got {width}")
     block = block_size(width, tl.TRITON_MAX_TENSOR_NUMEL)
     rows, warps = block_size(1024 // block, 32, least=1), block_size(block // 256, 16, least=4)
     grid = (ceil_div(count, rows),)

@@ -13,16 +13,22 @@ import shutil
 import signal
 import subprocess
 import sys
+import threading
 import time
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
 
 ROOT = Path(__file__).resolve().parents[1]
 GRACE_SECONDS = 5  # for an interrupted pytest to write its counts
+POLL_SECONDS = 0.1
 NOT_ASKED_FOR = "not asked for"
+LIBRARIES = ("numpy", "triton")  # beside torch
+WORKER_BYTES = 6 * 2**30  # of GPU memory: the tests of offsets past 2^31 take 4 GiB
 
 
 @dataclass(frozen=True)
@@ -35,25 +41,29 @@ class Stage:
     packages: Sequence[str] = ()
     programs: Sequence[str] = ()
     variables: dict[str, str] = field(default_factory=dict)
+    concurrent: bool = False  # such neighbours run at the same time, within the largest of their shares
 
 
 def plan(work: Path, workers: int) -> list[Stage]:
     python, package = sys.executable, work / "site" / "tilefuse"
 
-    def pytest(name: str, share: float, arguments: list[str], tool: str | None = None) -> Stage:
+    def pytest(
+        name: str, share: float, arguments: list[str], tool: str | None = None, concurrent: bool = True
+    ) -> Stage:
         command = [python, "-m", "pytest", "-q", "--tb=short", "--continue-on-collection-errors", *arguments]
         command += [f"--junitxml={work / name}.xml", "-p", "no:cacheprovider"]
-        packages = ["pytest", "hypothesis", "triton"]
+        packages = [*LIBRARIES, "pytest", "hypothesis"]
         if tool is None:
-            command += ["-n", str(workers)] if importlib.util.find_spec("xdist") else []
-            return Stage(name, share, [command], packages, variables={"OMP_NUM_THREADS": "1"})
+            if importlib.util.find_spec("xdist"):
+                command += ["-n", str(workers), "--dist", "worksteal"]
+            return Stage(name, share, [command], packages, [], {"OMP_NUM_THREADS": "1"}, concurrent)
         sanitizer = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "86"]
         sanitizer += ["--launch-timeout", "120"]  # importing torch can outlast the default
         # Libraries probe the driver with calls that may fail, and Triton's compiler needs no watching.
         sanitizer += ["--report-api-errors", "no", "--target-processes", "application-only"]
         # In the caching allocator's large blocks, a step out of bounds would go unseen.
         variables = {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"} if tool == "memcheck" else {}
-        return Stage(name, share, [sanitizer + command], packages, ["compute-sanitizer"], variables)
+        return Stage(name, share, [sanitizer + command], packages, ["compute-sanitizer"], variables, concurrent)
 
     configure: list[str | Path] = ["cmake", "-GNinja", "-S", ROOT, "-B", work / "cmake"]
     configure += [f"-DCMAKE_LIBRARY_OUTPUT_DIRECTORY={package}", f"-DPython_EXECUTABLE={python}"]
@@ -61,23 +71,17 @@ def plan(work: Path, workers: int) -> list[Stage]:
         configure.append(f"-Dpybind11_DIR={importlib.import_module('pybind11').get_cmake_dir()}")
     load = [python, "-c", "import tilefuse._C, tilefuse._cuda"]
     small_cases = ["tests/gpu/test_kernels_alone.py"]
+    ops = ["tests/ops", "tests/nn", "tests/kernels"]
+    tools = ["cmake", "ninja", os.environ.get("CUDACXX", "nvcc")]
     return [
+        Stage("build", 6, [configure, ["cmake", "--build", work / "cmake"], load], ["pybind11"], tools),
+        # This compiles the small cases on all cores. A sanitizer, in its one process, finds them cached.
+        pytest("graphs-and-streams", 7, ["tests/gpu"], concurrent=False),
+        pytest("ops", 25, [*ops, "-k", "triton or cuda"]),
+        pytest("memcheck", 25, small_cases, tool="memcheck"),
+        pytest("racecheck", 25, small_cases, tool="racecheck"),
         Stage(
-            "build",
-            10,
-            [configure, ["cmake", "--build", work / "cmake"], load],
-            ["pybind11"],
-            ["cmake", "ninja"],
-        ),
-        pytest("ops", 14, ["tests/ops", "-k", "triton or cuda"]),
-        pytest("graphs-and-streams", 6, ["tests/gpu"]),
-        pytest("memcheck", 5, small_cases, tool="memcheck"),
-        pytest("racecheck", 5, small_cases, tool="racecheck"),
-        Stage(
-            "benchmark",
-            17,
-            [[python, ROOT / "scripts/gpu_benchmark.py", work / "benchmark.json"]],
-            ["triton"],
+            "benchmark", 19, [[python, ROOT / "scripts/gpu_benchmark.py", work / "benchmark.json"]], LIBRARIES
         ),
     ]
 
@@ -105,9 +109,9 @@ def environment(work: Path) -> dict[str, str]:
 
 
 def execute(
-    command: Sequence[str | Path], variables: dict[str, str], log: Path, deadline: float
+    command: Sequence[str | Path], variables: dict[str, str], log: Path, deadline: float, stop: threading.Event
 ) -> int | None:
-    """The exit status, or None at the deadline. No process that the command started outlives it."""
+    """The exit status, or None at the deadline or `stop`. No process that the command started outlives it."""
     with log.open("ab") as output:
         process = subprocess.Popen(
             command,
@@ -119,8 +123,9 @@ def execute(
             process_group=0,
         )
     try:
-        return process.wait(max(deadline - time.monotonic(), 0))
-    except subprocess.TimeoutExpired:
+        while time.monotonic() < deadline and not stop.is_set():
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                return process.wait(POLL_SECONDS)
         os.killpg(process.pid, signal.SIGINT)
         with contextlib.suppress(subprocess.TimeoutExpired):
             process.wait(GRACE_SECONDS)
@@ -142,7 +147,7 @@ def count_tests(junit: Path) -> dict[str, int]:
     return counts
 
 
-def run_stage(stage: Stage, work: Path, deadline: float) -> dict[str, Any]:
+def run_stage(stage: Stage, work: Path, deadline: float, stop: threading.Event) -> dict[str, Any]:
     variables = environment(work) | stage.variables
     missing = [f"the Python package {x}" for x in stage.packages if not importlib.util.find_spec(x)]
     missing += [f"the program {x}" for x in stage.programs if not shutil.which(x, path=variables["PATH"])]
@@ -152,7 +157,7 @@ def run_stage(stage: Stage, work: Path, deadline: float) -> dict[str, Any]:
     start, log, junit = time.monotonic(), work / f"{stage.name}.log", work / f"{stage.name}.xml"
     outcome: dict[str, Any] = {"status": "passed"}
     for command in stage.commands:
-        if (status := execute(command, variables, log, deadline)) != 0:
+        if (status := execute(command, variables, log, deadline, stop)) != 0:
             reason = "it ran out of time; see --minutes" if status is None else f"exit status {status}"
             outcome = {"status": "failed", "reason": reason}
             break
@@ -166,6 +171,26 @@ def run_stage(stage: Stage, work: Path, deadline: float) -> dict[str, Any]:
     return outcome
 
 
+def run_together(stages: Sequence[Stage], work: Path, deadline: float) -> list[dict[str, Any]]:
+    stop = threading.Event()
+    with ThreadPoolExecutor(len(stages)) as pool:
+        try:
+            return list(pool.map(partial(run_stage, work=work, deadline=deadline, stop=stop), stages))
+        finally:
+            stop.set()  # Ctrl-C reaches this thread alone
+
+
+def rounds(stages: Sequence[Stage]) -> list[list[Stage]]:
+    """The stages in order, with those that run at the same time in one list."""
+    groups: list[list[Stage]] = []
+    for stage in stages:
+        if stage.concurrent and groups and groups[-1][-1].concurrent:
+            groups[-1].append(stage)
+        else:
+            groups.append([stage])
+    return groups
+
+
 def prove(
     stages: Sequence[Stage], only: Sequence[str], work: Path, out: Path, seconds: float, gpu: str
 ) -> bool:
@@ -176,13 +201,15 @@ def prove(
         for stage in stages
     }
     deadline, benchmark = time.monotonic(), work / "benchmark.json"
-    for stage in chosen:
-        print(f"{stage.name} ...", flush=True)
-        deadline += seconds * stage.share / sum(x.share for x in chosen)
-        outcome = outcomes[stage.name] = run_stage(stage, work, deadline)
-        for line in outcome.get("end_of_log", []):
-            print(f"    {line}")
-        print(summary(stage.name, outcome), flush=True)
+    shares = [max(stage.share for stage in group) for group in rounds(chosen)]
+    for group, share in zip(rounds(chosen), shares, strict=True):
+        print(", ".join(stage.name for stage in group), "...", flush=True)
+        deadline += seconds * share / sum(shares)
+        for stage, outcome in zip(group, run_together(group, work, deadline), strict=True):
+            outcomes[stage.name] = outcome
+            for line in outcome.get("end_of_log", []):
+                print(f"    {line}")
+            print(summary(stage.name, outcome), flush=True)
 
         # With the benchmark's report at its top level, the file is one that tilefuse.bench.load_report reads.
         report = json.loads(benchmark.read_text(encoding="utf-8")) if benchmark.exists() else {}
@@ -229,9 +256,11 @@ def main() -> int:
         parser.error(f"--out must name a file, and {options.out} is a folder")
 
     gpu, memory = find_gpu()
+    if not importlib.util.find_spec("xdist"):
+        print("pytest-xdist is not installed, so the tests compile on one core and will need more --minutes.")
     copy_package(work)
     options.out.parent.mkdir(parents=True, exist_ok=True)
-    workers = max(1, min(os.cpu_count() or 1, memory // (5 * 2**30)))  # each compiles, and holds GPU memory
+    workers = max(1, min(len(os.sched_getaffinity(0)), memory // WORKER_BYTES))
     passed = prove(
         plan(work, workers), ["build", *options.only], work, options.out, options.minutes * 60, gpu
     )

@@ -12,8 +12,8 @@ void gather(const Patches& patches, const Keep& keep, const Array& out) {
   parallel_ranges(keep.batch * keep.kept, kMoveCost * patches.size, [&](Index begin, Index end) {
     for (Index row = begin; row < end; ++row) {
       const Index sample = row / keep.kept, k = row % keep.kept;
-      if (k + 1 < keep.kept) patches.prefetch(patches(sample, keep.place(sample, k + 1)));
-      patches.load_planes(patches(sample, keep.place(sample, k)), &out.at<float>(row));
+      const Array next = patches(sample, keep.place(sample, min(k + 1, keep.kept - 1)));
+      patches.load_planes(patches(sample, keep.place(sample, k)), next, &out.at<float>(row));
     }
   });
 }

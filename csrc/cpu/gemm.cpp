@@ -6,8 +6,9 @@
 namespace tilefuse::TILEFUSE_ISA {
 namespace {
 
-// A strip of `a` stays in L1 while a block of `b` streams past it from L2.
-constexpr Index kDepthBlock = 256;
+// A strip of `a` stays in L1 while a block of `b` streams past it from L2. Sums of 128 terms are as fast as
+// longer ones, and round less.
+constexpr Index kDepthBlock = 128;
 constexpr Index kRightBlockFloats = 48 << 10;
 
 template <int kRows, int kVectors>
@@ -15,7 +16,10 @@ template <int kRows, int kVectors>
                                                   float* c, Index c_stride) {
   Vec sums[kRows][kVectors] = {};
   const float* column = a.data;
-#pragma GCC unroll 4
+  for (int i = 0; i < kRows; ++i) {  // often in another core's cache
+    for (int j = 0; j < kVectors * kLanes; j += 16) __builtin_prefetch(c + i * c_stride + j, 1);
+  }
+#pragma GCC unroll 2
   for (Index step = 0; step < k; ++step, column += a.depth_stride, b += b_stride) {
     Vec right[kVectors];
 #pragma GCC unroll 4

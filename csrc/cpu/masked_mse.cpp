@@ -35,20 +35,24 @@ class Targets {
   // Calls hidden(sample, patch, its prediction) with `values` set to its target, or visible(sample, patch).
   template <typename Hidden, typename Visible>
   void for_each(Share share, const Hidden& hidden, const Visible& visible) {
-    const Index length = mask_.size[1];
-    for (Index i = share.begin; i < share.end; ++i) {
-      const Index sample = i / length, patch = i % length;
-      if (!mask_.at<bool>(sample, patch)) {
-        visible(sample, patch);
-        continue;
+    const Index length = mask_.size[1], half = patches.size / 2;
+    for (Index sample = share.begin / length; sample * length < share.end; ++sample) {
+      const Index end = min(share.end - sample * length, length);
+      for (Index patch = max<Index>(share.begin - sample * length, 0); patch < end; ++patch) {
+        if (!mask_.at<bool>(sample, patch)) {
+          visible(sample, patch);
+          continue;
+        }
+        Index next = min(patch + 1, end - 1);
+        while (next < end - 1 && !mask_.at<bool>(sample, next)) ++next;
+        // The next prediction is asked for in parts, so that the arithmetic between them hides the wait.
+        const Array upcoming = prediction_[sample][next];
+        load_target(patches(sample, patch), patches(sample, next));
+        prefetch_row(upcoming.slice(0, 0, half));
+        if (norm_pix_) standardize();
+        prefetch_row(upcoming.slice(0, half, patches.size - half));
+        hidden(sample, patch, read_row(prediction_[sample][patch], buffer_));
       }
-      Index next = patch + 1;
-      while (next < length && !mask_.at<bool>(sample, next)) ++next;
-      prefetch_row(prediction_[sample][patch]);
-      load_target(patches(sample, patch));
-      if (next < length) patches.prefetch(patches(sample, next));
-      if (norm_pix_) standardize();
-      hidden(sample, patch, read_row(prediction_[sample][patch], buffer_));
     }
   }
 
@@ -73,15 +77,15 @@ class Targets {
   float* const values;  // in (row, column, channel) order
 
  private:
-  void load_target(const Array& patch) {
+  void load_target(const Array& patch, const Array& next) {
     const Index channels = patches.channels, side = patches.side;
-    if (channels == 1) return patches.load_planes(patch, values);
+    if (channels == 1) return patches.load_planes(patch, next, values);
     if (patch.stride[0] == 1 && patch.stride[2] == channels) {  // channels last: the order wanted
       Array row = {patch.data, patch.dtype, {side, side * channels}, {patch.stride[1], 1}};
       for (Index i = 0; i < side; ++i) load_row(row[i], values + i * side * channels);
       return;
     }
-    patches.load_planes(patch, planes_);
+    patches.load_planes(patch, next, planes_);
     (channels == 3   ? interleave<3>
      : channels == 4 ? interleave<4>
                      : interleave<0>)(planes_, channels, side * side, values);

@@ -20,25 +20,25 @@ class Patches {
     return images_[sample].slice(1, patch / across_ * side, side).slice(2, patch % across_ * side, side);
   }
 
-  // Copies a patch in (channel, row, column) order.
-  void load_planes(const Array& patch, float* out) const {
-    const bool whole_vectors = is_float_row(patch[0][0]) && side % kLanes == 0;
+  // Copies a patch in (channel, row, column) order. Its rows are too many streams for the processor to follow, so
+  // with each it asks for the same row of the `next` patch.
+  void load_planes(const Array& patch, const Array& next, float* out) const {
+    const Index n = side, bytes = size_of(patch.dtype), step = patch.stride[1] * bytes;
+    const Index ahead = next.as<char>() - patch.as<char>() + (n - 1) * patch.stride[2] * bytes;
+    const bool whole_vectors = is_float_row(patch[0][0]) && n % kLanes == 0;
     for (Index channel = 0; channel < channels; ++channel) {
-      const Array plane = patch[channel];
-      for (Index row = 0; row < side; ++row, out += side) {
-        if (!whole_vectors) load_row(plane[row], out);
-        for (Index i = 0; whole_vectors && i < side; i += kLanes)
-          store(out + i, load(&plane.at<float>(row) + i));
+      Array row = patch[channel][0];
+      char* const first = row.as<char>();
+      for (Index i = 0; i < n; ++i, out += n) {
+        char* const at = first + i * step;
+        __builtin_prefetch(at + ahead, 0, 2);
+        if (whole_vectors) {
+          for (Index j = 0; j < n; j += kLanes) store(out + j, load(reinterpret_cast<float*>(at) + j));
+        } else {
+          row.data = at;
+          load_row(row, out);
+        }
       }
-    }
-  }
-
-  // A patch's rows are too many streams for the processor to follow.
-  void prefetch(const Array& patch) const {
-    const Index bytes = size_of(patch.dtype), last = (side - 1) * patch.stride[2];
-    for (Index channel = 0; channel < channels; ++channel) {
-      const char* row = patch[channel].as<char>() + last * bytes;
-      for (Index i = 0; i < side; ++i) __builtin_prefetch(row + i * patch.stride[1] * bytes);
     }
   }
 

@@ -18,6 +18,7 @@ struct Columns {
 
 void add_exponentials(const Array& logits, float temperature, Columns columns) {
   const TemperedExp exp(1);
+  const bool floats = is_float_row(logits[0]);
   alignas(64) float tile[kTileRows * kTileColumns];
   for (Index row = 0; row < logits.size[0]; row += kTileRows) {
     for (Index first = 0; first < logits.size[1]; first += kTileColumns) {
@@ -30,7 +31,10 @@ void add_exponentials(const Array& logits, float temperature, Columns columns) {
           store(at, load(at) / temperature);
           shift = max(load(at), shift);
         }
-        for (Index i = 0; i < m; ++i) sum += exp(load(tile + i * kTileColumns + j) - shift);
+        for (Index i = 0; i < m; ++i) {
+          if (floats) prefetch(&logits.at<float>(row + i, first + j), kTileColumns);
+          sum += exp(load(tile + i * kTileColumns + j) - shift);
+        }
         store(columns.shifts + first + j, shift);
         scale_and_add(columns.sums + first + j, exp(earlier - shift), sum);
       }
@@ -47,7 +51,9 @@ class RowSoftmax {
         temperature_(temperature) {}
 
   // Fills `weights`, which end in zeros, and returns what makes their sum 1.
-  float operator()(const Array& row) const {
+  float operator()(const Array& all, Index i) const {
+    const Array row = all[i];
+    const Index next = is_float_row(row) ? all.stride[0] : 0;
     const TemperedExp exp(1);
     const Index n = row.size[0];
     const float *const logits = read_row(row, weights), *const offsets = offsets_, temperature = temperature_;
@@ -66,6 +72,7 @@ class RowSoftmax {
     for (Index first = 0; first < n; first += kTileColumns) {
       Vec part = {};
       for (j = first; j < min(first + kTileColumns, n); j += kLanes) {
+        prefetch(logits + j, next);
         const Vec weight = exp(load(z + j) - shift);
         store(z + j, weight);
         part += weight;
@@ -91,7 +98,7 @@ void add_softmaxes(const Array& logits, const Array& offsets, float temperature,
   for (Index first = 0; first < rows; first += kTileRows) {
     fill(recent, n, 0.0f);
     for (Index row = first; row < min(first + kTileRows, rows); ++row) {
-      const float scale = softmax(logits[row]);
+      const float scale = softmax(logits, row);
       for (Index j = 0; j < n; j += kLanes) add_to(recent + j, load(softmax.weights + j) * scale);
     }
     accumulate(columns.sums, recent, n);
@@ -131,7 +138,7 @@ void sinkhorn_assign(Array logits, Array offsets, float temperature, Array assig
     Scratch scratch;
     const RowSoftmax softmax(scratch, offsets, temperature);
     for (Index row = begin; row < end; ++row) {
-      const float scale = softmax(logits[row]);
+      const float scale = softmax(logits, row);
       float* __restrict out = &assignments.at<float>(row);
       for (Index j = 0; j < count; ++j) out[j] = softmax.weights[j] * scale;
     }

@@ -1,10 +1,10 @@
 #include "runtime/memory.h"
 
-#include <sys/mman.h>
-
 #include <cstdlib>
 #include <cstring>
 #include <new>
+
+#include "runtime/pages.h"
 
 namespace tilefuse {
 
@@ -12,11 +12,11 @@ namespace tilefuse {
 struct alignas(64) Scratch::Block {
   Block* next;
   int size_class;
+  std::size_t page_bytes;  // 0 unless it is Pages
 };
 
 namespace {
 
-constexpr std::size_t kHugePage = std::size_t{2} << 20;
 #ifdef TILEFUSE_SANITIZE
 constexpr int kKeptClasses = 0;  // exact sizes and no reuse, so that the sanitizer sees every overrun
 #else
@@ -41,42 +41,37 @@ struct KeptBlocks {
 
 thread_local KeptBlocks kept;
 
-Scratch::Block* allocate(std::size_t bytes) {
+Scratch::Block* allocate(std::size_t bytes, int size_class) {
   const std::size_t total = sizeof(Scratch::Block) + bytes;
-  const bool huge = bytes > kHugePage;
+#ifndef TILEFUSE_SANITIZE
+  if (size_class == kKeptClasses) {
+    const Pages pages = take_pages(total);
+    return new (pages.data) Scratch::Block{nullptr, size_class, pages.bytes};
+  }
+#endif
   void* data = nullptr;
-  if (posix_memalign(&data, huge ? kHugePage : alignof(Scratch::Block), total)) throw std::bad_alloc();
-  if (huge) advise_huge_pages(data, total);
+  if (posix_memalign(&data, alignof(Scratch::Block), total)) throw std::bad_alloc();
 #ifdef TILEFUSE_SANITIZE
   std::memset(data, 0xff, total);  // NaN, so that a read of what was never written shows
 #endif
-  return static_cast<Scratch::Block*>(data);
+  return new (data) Scratch::Block{nullptr, size_class, 0};
 }
 
 }  // namespace
-
-void advise_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] std::size_t bytes) {
-#ifdef MADV_HUGEPAGE
-  const auto address = reinterpret_cast<std::uintptr_t>(data);
-  const auto begin = (address + kHugePage - 1) / kHugePage * kHugePage;
-  const auto end = (address + bytes) / kHugePage * kHugePage;
-  if (begin < end) madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
-#endif
-}
 
 void* Scratch::take_bytes(std::size_t bytes) {
   int size_class = 6;
   while (size_class < kKeptClasses && (std::size_t{1} << size_class) < bytes) ++size_class;
   Block* block;
   if (size_class >= kKeptClasses) {
-    block = allocate(bytes);
+    block = allocate(bytes, size_class);
   } else if ((block = kept.by_class[size_class])) {
     kept.by_class[size_class] = block->next;
     kept.bytes -= std::size_t{1} << size_class;
   } else {
-    block = allocate(std::size_t{1} << size_class);
+    block = allocate(std::size_t{1} << size_class, size_class);
   }
-  *block = {blocks_, size_class};
+  block->next = blocks_;
   blocks_ = block;
   return block + 1;
 }
@@ -89,6 +84,8 @@ Scratch::~Scratch() {
       block->next = kept.by_class[block->size_class];
       kept.by_class[block->size_class] = block;
       kept.bytes += bytes;
+    } else if (block->page_bytes) {
+      return_pages({block, block->page_bytes});
     } else {
       std::free(block);
     }

@@ -1,5 +1,5 @@
-// Working memory. A page's first touch costs more than filling it, so small blocks are kept for the next
-// call and large ones ask for huge pages.
+// Working memory. A page's first touch costs more than filling it, so each thread keeps small blocks for
+// the next call. Large ones are Pages.
 #pragma once
 
 #include <cstddef>
@@ -7,9 +7,6 @@
 #include "array.h"
 
 namespace tilefuse {
-
-// Asks Linux to back this range with huge pages. Does nothing elsewhere.
-void advise_huge_pages(void* data, std::size_t bytes);
 
 // Hands out uninitialised memory, aligned to a cache line, which lasts as long as the Scratch does.
 class Scratch {

@@ -74,7 +74,7 @@ def gather_rows(rows: Tensor, group: "dist.ProcessGroup") -> tuple[Tensor, int]:
 
 
 def has_two_rows(everyone: Tensor, group: "dist.ProcessGroup | None") -> bool:
-    """Whether `everyone` has two rows or more. A compiled graph cannot branch on gathered rows, and asserts it."""
+    """Whether there are two rows or more. A compiled graph cannot branch on gathered rows, so it asserts."""
     if group is not None and torch.compiler.is_compiling():
         torch._check(everyone.shape[0] >= 2)
         return True

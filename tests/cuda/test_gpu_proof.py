@@ -1,6 +1,7 @@
 """How scripts/gpu_proof.py runs and records its stages, on small stages that need no GPU."""
 
 import json
+import os
 import sys
 
 import pytest
@@ -42,6 +43,23 @@ def test_later_stages_run_after_one_fails_or_is_skipped(prove, tmp_path):
     assert last["status"] == "passed"
     meanwhile = json.loads((tmp_path / "then").read_text())["stages"]
     assert meanwhile == record["stages"] | {"last": {"status": "skipped", "reason": "not reached"}}
+
+
+def test_concurrent_stages_run_at_the_same_time(prove, tmp_path):
+    """Opening one end of a pipe waits for the other."""
+    os.mkfifo(pipe := tmp_path / "pipe")
+    ends = [python(mode, f"open({str(pipe)!r}, {mode!r})", concurrent=True) for mode in "rw"]
+    assert prove(*ends, seconds=60)[0]
+
+
+def test_the_benchmark_has_the_gpu_to_itself(tmp_path):
+    rounds = gpu_proof.rounds(gpu_proof.plan(tmp_path, workers=2))
+    assert [[stage.name for stage in group] for group in rounds] == [
+        ["build"],
+        ["graphs-and-streams"],
+        ["ops", "memcheck", "racecheck"],
+        ["benchmark"],
+    ]
 
 
 def test_a_stage_that_never_ends_is_stopped(prove, monkeypatch):

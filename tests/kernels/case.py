@@ -8,6 +8,7 @@ import torch
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 ARCHITECTURES = ("sm_80", "sm_89", "sm_90")
+H100_BFLOAT16 = (torch.bfloat16,), ("sm_90",)  # as the benchmark runs
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,15 @@ class Case:
     architectures: tuple[str, ...] = ARCHITECTURES
     may_spill: bool = False  # never at a benchmark's shape
     tf32: bool = False  # as after torch.set_float32_matmul_precision("high")
+    # A compilation takes a second. With names here, only these kernels are compiled, each as in its launch
+    # with the most tensors, which has the most code.
+    kernels: tuple[str, ...] = ()
+    lowered: bool = True  # else only the kernels' Python is translated, in a tenth of the time
+
+
+def ones(step):
+    """For sizes of 1. A GPU makes each a constant, which has no methods; the interpreter does not."""
+    return Case("ones", step, *H100_BFLOAT16, lowered=False)
 
 
 @contextlib.contextmanager

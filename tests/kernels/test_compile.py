@@ -1,17 +1,20 @@
 """Every kernel compiles for each architecture and dtype, with the settings that it is launched with."""
 
 import importlib
+import itertools
 import pkgutil
 from pathlib import Path
 
 import pytest
+import torch
+from torch.utils._pytree import tree_leaves
 
 triton = pytest.importorskip("triton", reason="Triton is not installed")
 if triton.knobs.runtime.interpret:
     pytest.skip("TRITON_INTERPRET=1 replaces the compiler", allow_module_level=True)
 
 from tests.kernels.case import ARCHITECTURES, DTYPES, float32_precision  # noqa: E402
-from tests.kernels.compiler import compile_launch, inspect  # noqa: E402
+from tests.kernels.compiler import compile_launch, inspect, translate_launch  # noqa: E402
 from tilefuse import kernels  # noqa: E402
 from tilefuse.kernels.launch import recording  # noqa: E402
 
@@ -27,7 +30,14 @@ CASES = {
 def launches_of(case, dtype, architecture):
     with float32_precision("tf32" if case.tf32 else "ieee"), recording(architecture) as launches:
         case.step(dtype)
-    return launches
+    if not case.kernels:
+        return launches
+    by_name = {launch.kernel.fn.__name__: launch for launch in sorted(launches, key=tensor_count)}
+    return [by_name[name] for name in case.kernels]
+
+
+def tensor_count(launch):
+    return sum(isinstance(x, torch.Tensor) for x in tree_leaves(launch.arguments))
 
 
 def name_of(kernel):
@@ -39,6 +49,7 @@ def name_of(kernel):
     [
         pytest.param(case, dtype, architecture, id=f"{name}-{str(dtype).split('.')[1]}-{architecture}")
         for name, case in CASES.items()
+        if case.lowered
         for dtype in case.dtypes
         for architecture in case.architectures
     ],
@@ -52,6 +63,17 @@ def test_compiles_within_the_chips_limits(case, dtype, architecture):
         assert binary.shared_bytes <= SHARED_BYTES[architecture], where
         assert binary.uses_tensor_cores or not binary.multiplies_matrices, where
         assert case.may_spill or binary.spilled_bytes == 0, where
+        assert binary.asserts == bool(launch.kernel.debug), where
+
+
+@pytest.mark.parametrize("name", [name for name, case in CASES.items() if not case.lowered])
+def test_translates(name):
+    case = CASES[name]
+    for dtype, architecture in itertools.product(case.dtypes, case.architectures):
+        launches = launches_of(case, dtype, architecture)
+        assert launches
+        for launch in launches:
+            assert translate_launch(launch, architecture).verify(), name_of(launch.kernel)
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
@@ -66,7 +88,7 @@ def test_every_kernel_has_a_case(dtype, architecture):
     launched = {
         name_of(launch.kernel)
         for case in CASES.values()
-        if dtype in case.dtypes and architecture in case.architectures
+        if case.lowered and dtype in case.dtypes and architecture in case.architectures
         for launch in launches_of(case, dtype, architecture)
     }
     assert launched == declared

@@ -37,6 +37,12 @@ def test_a_grid_beyond_the_limit_is_refused():
         planned("sm_90", rows=128 * 65536)
 
 
+def test_rows_wider_than_a_tile_are_refused_and_not_cut_short():
+    a = empty(2, 2**20 + 1)
+    with recording("sm_90"), pytest.raises(ValueError, match="at most 1048576 wide"):
+        nt_xent.forward(a, a, empty(), "mean")
+
+
 @pytest.mark.parametrize("precision", ["ieee", "tf32"])
 def test_float32_is_multiplied_as_torch_does(precision):
     with float32_precision(precision):

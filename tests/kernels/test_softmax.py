@@ -20,6 +20,7 @@ SPLIT_CANDIDATES = {
 }
 SEVERAL_CHUNKS = {
     "nt_xent": lambda: check.nt_xent_call(5, 300),
+    "nt_xent-widest": lambda: check.nt_xent_call(3, 2048),
     "queue": lambda: check.info_nce_call(5, 300, 7),
     "symmetric": lambda: check.info_nce_call(5, 300, symmetric=True, normalize=False, temperature=9.0),
     "affinity": lambda: check.affinity_readout_call(2, 7, 5, 270, 260, temperature=torch.tensor(9.0)),

@@ -2,8 +2,10 @@
 
 import contextlib
 import ctypes
+import math
 import os
 import platform
+import sys
 import time
 from collections.abc import Iterator, Sequence
 
@@ -18,7 +20,9 @@ Array = tuple[int, int, Sequence[int], Sequence[int]] | None
 DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.int64, torch.bool)
 _DTYPE_CODES = {dtype: code for code, dtype in enumerate(DTYPES)}
 _LEVELS = ("baseline", "avx2", "avx512")
+_CPU = torch.device("cpu")
 _HUGE_PAGES_FROM = 4 << 20  # bytes
+_KEPT_PAGES_FROM = 32 << 20  # below this, glibc reuses pages itself
 
 
 def array(tensor: Tensor | None) -> Array:
@@ -34,11 +38,21 @@ def flat(tensor: Tensor) -> Array:
 
 
 def empty(shape: Sequence[int], dtype: torch.dtype = torch.float32) -> Tensor:
-    """An output. A large one gets huge pages, since faulting in small ones costs more than filling them."""
-    tensor = torch.empty(shape, dtype=dtype, device="cpu")
-    if tensor.nbytes >= _HUGE_PAGES_FROM:
-        _C.advise_huge_pages(tensor.data_ptr(), tensor.nbytes)
+    """An output. A large one gets huge pages, or kept ones: see csrc/runtime/pages.h."""
+    size = math.prod(shape) * dtype.itemsize
+    # In deterministic mode torch.empty fills its result, which shows any element that a kernel leaves out.
+    if size >= _KEPT_PAGES_FROM and not torch.are_deterministic_algorithms_enabled():
+        storage = torch.frombuffer(_C.Buffer(size), dtype=dtype).untyped_storage()
+        return torch.empty(0, dtype=dtype, device=_CPU).set_(storage, 0, shape)  # so that it is no view
+    tensor = torch.empty(size=shape, dtype=dtype, device=_CPU)
+    if size >= _HUGE_PAGES_FROM:
+        _C.advise_huge_pages(tensor.data_ptr(), size)
     return tensor
+
+
+def release_pages() -> None:
+    """Gives the pages that are kept for later outputs back to the system."""
+    _C.keep_pages(_C.keep_pages(0))
 
 
 def gradient(source: Tensor | None, needed: bool, dtype: torch.dtype | None = None) -> Tensor | None:
@@ -49,8 +63,8 @@ def gradient(source: Tensor | None, needed: bool, dtype: torch.dtype | None = No
 def scalar(value: float) -> Tensor:
     """A float32 result. Through float64, so that one beyond float32's range becomes infinite."""
     if abs(value) < 1e38:
-        return torch.scalar_tensor(value, dtype=torch.float32, device="cpu")
-    return torch.scalar_tensor(value, dtype=torch.float64, device="cpu").float()
+        return torch.scalar_tensor(value, dtype=torch.float32, device=_CPU)
+    return torch.scalar_tensor(value, dtype=torch.float64, device=_CPU).float()
 
 
 def instruction_sets() -> list[str]:
@@ -96,5 +110,13 @@ def _borrow_torch_threads() -> None:
     _C.borrow_threads(*(ctypes.cast(function, ctypes.c_void_p).value for function in functions))
 
 
+def _kept_bytes() -> int:
+    mebibytes = os.environ.get("TILEFUSE_KEEP_MIB") or "256"
+    if not mebibytes.isdecimal():
+        raise ValueError(f"TILEFUSE_KEEP_MIB must be a whole number; got {mebibytes!r}")
+    return min(int(mebibytes) << 20, sys.maxsize)
+
+
 _borrow_torch_threads()
+_C.keep_pages(_kept_bytes())
 _C.set_level(_LEVELS.index(instruction_sets()[0]))

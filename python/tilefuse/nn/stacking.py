@@ -52,6 +52,9 @@ class _Stack(torch.autograd.Function):
         shape = len(views), *first.shape
         if step is not None:
             return first.detach().as_strided(shape, (step, *first.stride()))
+        if backends.choose("dino_loss", first) == "native":
+            # Into huge pages: faulting in small ones costs more than the copy.
+            return torch.stack(views, out=backends.launchers("native", "runtime").empty(shape, first.dtype))
         return torch.stack(views)
 
     @staticmethod

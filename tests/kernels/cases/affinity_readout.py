@@ -2,7 +2,7 @@ from functools import partial
 
 import torch
 
-from tests.kernels.case import Case, empty
+from tests.kernels.case import H100_BFLOAT16, Case, empty, ones
 
 
 def step(
@@ -16,18 +16,29 @@ def step(
     affinity_readout.backward(readout, *arguments, readout, statistics, needs)
 
 
-def unusual(name, architectures, needs=(True,) * 4, **sizes):
-    return Case(name, partial(step, needs=needs, **sizes), (torch.bfloat16,), architectures, may_spill=True)
+def largest(name, **sizes):
+    """A shape at which a table's settings need the most shared memory. sm_80 has sm_89's, and more room."""
+    kernels = "_sweep_kernel", "_pull_kernel", "_gradient_kernel"
+    return Case(
+        name,
+        partial(step, needs=[True] * 4, **sizes),
+        (torch.bfloat16,),
+        ("sm_89", "sm_90"),
+        may_spill=True,
+        kernels=kernels,
+    )
 
 
 CASES = [
     Case("benchmark", step),
-    Case("split", partial(step, batch=1, needs=[False] * 4)),
-    # The shapes at which the tables' settings need the most shared memory.
-    unusual("held", ("sm_89", "sm_90"), width=128, channels=128),
-    unusual("wide", ("sm_89", "sm_90"), width=128, channels=256),
-    unusual(
-        "ones", ("sm_80",), (True, False, True, False), batch=1, references=1, targets=1, width=1, channels=1
+    Case("split", partial(step, batch=1), kernels=("_merge_kernel",)),
+    largest("held", width=128, channels=128),
+    largest("wide", width=128, channels=256),
+    ones(partial(step, batch=1, references=1, targets=1, width=1, channels=1, needs=[True] * 4)),
+    Case(
+        "odd",
+        partial(step, references=77, targets=33, width=300, channels=3, needs=(False, True, False, True)),
+        *H100_BFLOAT16,
+        lowered=False,
     ),
-    unusual("odd", ("sm_90",), (False, True, False, True), references=77, targets=33, width=300, channels=3),
 ]

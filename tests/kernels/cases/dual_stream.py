@@ -1,9 +1,7 @@
 from functools import partial
 from itertools import pairwise
 
-import torch
-
-from tests.kernels.case import Case, empty
+from tests.kernels.case import H100_BFLOAT16, Case, empty, ones
 
 
 def step(dtype, batch=1024, widths=(768, 128, 128)):
@@ -23,10 +21,18 @@ def next_stream(dtype):
     dual_jacobians.scaled(empty(128, 128, dtype=dtype), empty(256, 128))
 
 
-ONCE = (torch.bfloat16,), ("sm_90",)
+def single_neurons(dtype):
+    step(dtype, batch=1, widths=(1, 1, 1))
+    step(dtype, batch=1, widths=(2, 1, 1, 1))
+
+
+OF_JACOBIANS = "_norm_kernel", "_norm_backward_kernel"
+OF_VALUES = "_layer_kernel", "_layer_backward_kernel", "_parameters_kernel"
 CASES = [
-    Case("benchmark", step),
+    Case("benchmark", step, *H100_BFLOAT16),
+    Case("each_kernel", step, kernels=OF_JACOBIANS + OF_VALUES),
     Case("next_stream", next_stream),
-    Case("narrow", partial(step, batch=64, widths=(8, 64, 64)), *ONCE),
-    Case("deep", partial(step, batch=256, widths=(768, 128, 128, 128)), *ONCE),
+    Case("narrow", partial(step, batch=64, widths=(8, 64, 64)), *H100_BFLOAT16, kernels=OF_JACOBIANS),
+    Case("deep", partial(step, batch=256, widths=(768, 128, 128, 128)), *H100_BFLOAT16, kernels=OF_JACOBIANS),
+    ones(single_neurons),
 ]

@@ -2,7 +2,7 @@ from functools import partial
 
 import torch
 
-from tests.kernels.case import Case, empty
+from tests.kernels.case import H100_BFLOAT16, Case, empty, ones
 
 
 def step(dtype, side=16, needs=(False, True, True, False)):
@@ -14,7 +14,17 @@ def step(dtype, side=16, needs=(False, True, True, False)):
     embed_visible.backward(embed_visible.forward(*inputs), *inputs, needs)
 
 
+def one_pixel(dtype):
+    from tilefuse.kernels import embed_visible
+
+    shapes = (1, 1, 1, 1), (1, 1, 1, 1), (1,), (1, 1)
+    inputs = *(empty(*shape, dtype=dtype) for shape in shapes), empty(1, 1, dtype=torch.int64)
+    embed_visible.backward(embed_visible.forward(*inputs), *inputs, [True] * 4)
+
+
+# Its kernels are those of gather_tokens, whose cases have each dtype and architecture.
 CASES = [
-    Case("benchmark", step),
-    Case("all_gradients", partial(step, side=14, needs=[True] * 4), (torch.bfloat16,), ("sm_90",)),
+    Case("benchmark", step, *H100_BFLOAT16),
+    Case("all_gradients", partial(step, side=14, needs=[True] * 4), *H100_BFLOAT16),
+    ones(one_pixel),
 ]

@@ -1,11 +1,13 @@
-from tests.kernels.case import Case, empty
+from functools import partial
+
+from tests.kernels.case import Case, empty, ones
 
 
-def step(dtype):
+def step(dtype, batch=131072, width=1024):
     from tilefuse.kernels import poly
 
-    z, coefficients = empty(131072, 1024, dtype=dtype), empty(1024, 4, dtype=dtype)
+    z, coefficients = empty(batch, width, dtype=dtype), empty(width, 4, dtype=dtype)
     poly.backward(poly.forward(z, coefficients), z, coefficients, [True, True])
 
 
-CASES = [Case("benchmark", step)]
+CASES = [Case("benchmark", step), ones(partial(step, batch=1, width=1))]

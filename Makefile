@@ -1,0 +1,68 @@
+# Each target first installs what it needs into $(VENV). They need Python 3.11 or later and a C++17 compiler.
+PYTHON ?= python3
+VENV ?= .venv
+JOBS ?= auto
+
+BIN := $(abspath $(VENV))/bin
+export PATH := $(BIN):$(PATH)
+
+BUILD_INPUTS := pyproject.toml setup.py CMakeLists.txt $(shell find csrc -type f)
+CXX_SOURCES := $(shell find csrc tests -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
+PYTEST := $(BIN)/python -m pytest -q -n $(JOBS) --dist worksteal
+
+.PHONY: demo test test-native test-interpreter lint format bench sanitize gpu-proof
+
+demo: $(VENV)/installed-train
+	$(BIN)/tilefuse demo
+
+test: test-native test-interpreter
+
+test-native: $(VENV)/installed-dev
+	$(PYTEST)
+
+# The same tests of the ops, on the Triton kernels.
+test-interpreter: $(VENV)/installed-dev
+	TILEFUSE_BACKEND=triton TRITON_INTERPRET=1 $(PYTEST) -p tests.kernels.quick_interpreter \
+		tests/ops tests/kernels tests/nn/test_chainzrule.py
+
+lint: $(VENV)/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/clang-format --dry-run --Werror $(CXX_SOURCES)
+
+format: $(VENV)/installed-dev
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+	$(BIN)/clang-format -i $(CXX_SOURCES)
+
+bench: $(VENV)/installed-dev
+	$(BIN)/tilefuse bench --json benchmarks/results/cpu.json --markdown benchmarks/results/cpu.md \
+		--plot benchmarks/results/cpu.png
+
+# The ops' tests on a separate build with AddressSanitizer and UndefinedBehaviorSanitizer, for GCC on Linux.
+# Python is built with neither, so their runtime is preloaded, and its own leaks are not reported.
+SANITIZED := $(abspath build/sanitized)
+sanitize: $(VENV)/installed-dev
+	CMAKE_ARGS="-DTILEFUSE_SANITIZE=ON -DTILEFUSE_EMULATE_AVX512=ON -DTILEFUSE_CUDA=OFF" \
+		$(BIN)/pip install -q --no-deps --upgrade --target $(SANITIZED) .
+	PYTHONPATH=$(SANITIZED) ASAN_OPTIONS=detect_leaks=0 \
+		LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+		$(PYTEST) --capture=sys tests/ops \
+		--ignore tests/ops/promises/test_compile.py --ignore tests/ops/promises/test_memory.py
+
+# Installs nothing, so that it works with no network.
+gpu-proof:
+	$(PYTHON) scripts/gpu_proof.py
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+# --no-compile: byte-compiling all of PyTorch takes longer than the rest of its installation.
+$(VENV)/installed-train: $(BUILD_INPUTS) | $(BIN)/python
+	$(BIN)/pip install --no-compile --editable ".[train]"
+	touch $@
+
+$(VENV)/installed-dev: $(BUILD_INPUTS) | $(BIN)/python
+	$(BIN)/pip install --no-compile --editable ".[test,lint]"
+	touch $@ $(VENV)/installed-train
