@@ -69,7 +69,7 @@ def _sums(
 def _logs(
     logits: Matrix,
     temperature: tl.tensor,
-    offsets: tl.tensor,  # or None
+    offsets: tl.tensor,  # (2, K), taken off in turn; or None
     row_sums: tl.tensor,  # or None
     rows: tl.tensor,
     columns: tl.tensor,
@@ -79,6 +79,7 @@ def _logs(
     logs = tl.div_rn(load(logits, rows, columns).to(tl.float32), tl.load(temperature))
     if offsets is not None:
         logs -= tl.load(offsets + columns[None, :], mask=across[None, :], other=0.0)
+        logs -= tl.load(offsets + logits.columns + columns[None, :], mask=across[None, :], other=0.0)
     masses = tl.full((rows.shape[0], 1), 1.0, tl.float32)
     if row_sums is not None:
         logs -= tl.load(row_sums + rows, mask=down, other=0.0)[:, None]

@@ -67,7 +67,7 @@ void dino_head_loss_backward(Array grad, Array student, Array student_weight, Ar
                              float teacher_temperature, Array statistics, bool skip_same, Array grad_student,
                              Array grad_weight);
 
-// logits (B, K). offsets (K), absent in the first round; logs (K); assignments (B, K); all float32.
+// logits (B, K). offsets (2, K), absent in the first round; logs (K); assignments (B, K); all float32.
 void sinkhorn_column_logs(Array logits, Array offsets, float temperature, Array logs);
 void sinkhorn_assign(Array logits, Array offsets, float temperature, Array assignments);
 

@@ -42,11 +42,11 @@ void add_exponentials(const Array& logits, float temperature, Columns columns) {
   }
 }
 
-// A row's softmax(logits / temperature - offsets).
+// A row's softmax(logits / temperature - offsets[0] - offsets[1]).
 class RowSoftmax {
  public:
   RowSoftmax(Scratch& scratch, const Array& offsets, float temperature)
-      : weights(scratch.take(padded(offsets.size[0]))),
+      : weights(scratch.take(padded(offsets.size[1]))),
         offsets_(offsets.as<float>()),
         temperature_(temperature) {}
 
@@ -61,11 +61,11 @@ class RowSoftmax {
     Vec greatest = splat(kLowest);
     Index j = 0;
     for (; j + kLanes <= n; j += kLanes) {
-      const Vec value = load(logits + j) / temperature - load(offsets + j);
+      const Vec value = load(logits + j) / temperature - load(offsets + j) - load(offsets + n + j);
       store(z + j, value);
       greatest = max(value, greatest);
     }
-    for (; j < padded(n); ++j) z[j] = j < n ? logits[j] / temperature - offsets[j] : -kInfinity;
+    for (; j < padded(n); ++j) z[j] = j < n ? logits[j] / temperature - offsets[j] - offsets[n + j] : -kInfinity;
     const Vec shift = splat(max_lanes(max(load(z + j - kLanes), greatest)));
 
     double sum = 0;

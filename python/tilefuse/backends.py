@@ -18,6 +18,7 @@ KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 _PACKAGES = {"native": "tilefuse.native", "triton": "tilefuse.kernels", "cuda": "tilefuse.cuda"}
 _HAS_TRITON = importlib.util.find_spec("triton") is not None
+_HAS_NATIVE_KERNELS = importlib.util.find_spec("tilefuse._C") is not None
 _HAS_CUDA_KERNELS = importlib.util.find_spec("tilefuse._cuda") is not None
 _TRITON_DEVICES = ("cuda", "cpu") if os.environ.get("TRITON_INTERPRET") == "1" else ("cuda",)
 
@@ -60,6 +61,8 @@ def unavailable(name: str, device_type: str) -> str | None:
     """Why back end `name` cannot run on this type of device, or None if it can."""
     if name == "native" and device_type != "cpu":
         return f"it runs on the CPU, and the tensors are on {device_type}"
+    if name == "native" and not _HAS_NATIVE_KERNELS:
+        return "its C++ part is not built: install tilefuse with pip, or run `make test` in its checkout"
     if name == "triton" and not _HAS_TRITON:
         return "Triton is not installed"
     if name == "triton" and device_type not in _TRITON_DEVICES:
@@ -105,6 +108,8 @@ def choose(
     elif obstacle:
         return "reference"
     elif device_type == "cpu":
+        if not _HAS_NATIVE_KERNELS:  # a broken installation: falling back would hide it
+            raise RuntimeError(f"tilefuse cannot run {op} on the CPU: {unavailable('native', 'cpu')}")
         name = "native"
     elif no_cuda is None and not unavailable("cuda", device_type):
         name = "cuda"

@@ -49,7 +49,7 @@ def sinkhorn_center(
     temperature, backend = _checked("sinkhorn_center", logits, temperature, iterations)
     if backend == "reference":
         return reference.sinkhorn_center(logits, temperature=temperature, iterations=iterations, group=group)
-    return _offsets(logits.detach(), temperature, iterations, group, backend) * temperature
+    return _offsets(logits.detach(), temperature, iterations, group, backend).sum(0) * temperature
 
 
 def _checked(op: str, logits: Tensor, temperature: float | Tensor, iterations: int) -> tuple[Tensor, str]:
@@ -65,20 +65,25 @@ def _offsets(
     group: "torch.distributed.ProcessGroup | None",
     backend: str,
 ) -> Tensor:
-    offsets = log_total(_column_logs(logits, None, temperature, backend), group)
+    """(2, K): what the first round takes off each column, and what the others do.
+
+    The first is as large as the logits, and would round the rest away if they were added.
+    """
+    first = log_total(_column_logs(logits, None, temperature, backend), group)
+    rest = torch.zeros_like(first)
     for _ in range(iterations - 1):
-        offsets = offsets + log_total(_column_logs(logits, offsets, temperature, backend), group)
-    return offsets
+        rest = rest + log_total(_column_logs(logits, torch.stack([first, rest]), temperature, backend), group)
+    return torch.stack([first, rest])
 
 
-# The logarithms (K,) of the column sums: of exp(logits / temperature) if there are no offsets (K,) yet, else
-# of softmax(logits / temperature - offsets).
+# The logarithms (K,) of the column sums: of exp(logits / temperature) if there are no offsets yet, else of
+# softmax(logits / temperature - offsets[0] - offsets[1]).
 _column_logs = Kernel(
     "sinkhorn_columns(Tensor logits, Tensor? offsets, Tensor temperature, str backend) -> Tensor",
     "sinkhorn.column_logs",
     lambda logits, offsets, temperature, backend: temperature.new_empty(logits.shape[1]),
 )
-# softmax(logits / temperature - offsets)
+# That softmax.
 _assign = Kernel(
     "sinkhorn_assign(Tensor logits, Tensor offsets, Tensor temperature, str backend) -> Tensor",
     "sinkhorn.assign",

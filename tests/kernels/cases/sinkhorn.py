@@ -7,8 +7,10 @@ def step(dtype, batch=256, prototypes=65536):
     from tilefuse.kernels import sinkhorn
 
     logits, temperature = empty(batch, prototypes, dtype=dtype), empty()
-    offsets = sinkhorn.column_logs(logits, None, temperature)
-    sinkhorn.assign(logits, sinkhorn.column_logs(logits, offsets, temperature), temperature)
+    offsets = empty(2, prototypes)
+    sinkhorn.column_logs(logits, None, temperature)
+    sinkhorn.column_logs(logits, offsets, temperature)
+    sinkhorn.assign(logits, offsets, temperature)
 
 
 CASES = [
