@@ -29,6 +29,7 @@ from .softmax_tiles import (
 from .softmax_transposed import pull
 from .tiles import Matrix, dot, load, matrix, narrow, span, store, wide
 
+_FEW = tl.constexpr(64)  # references: see _excess
 _BASELINE_TILES = Table(Settings(4, 2, ROWS=16))
 _GRADIENT_TILES = Tables(
     # With 168 registers, three programs fit on a multiprocessor.
@@ -54,6 +55,15 @@ class _Rows(NamedTuple):
     baselines: Any  # grad . readout
 
 
+class _Affinity(NamedTuple):
+    """All that a target's weights and their gradients come from."""
+
+    targets: Matrix
+    references: Matrix
+    values: Matrix
+    temperature: Any
+
+
 def forward(reference: Tensor, target: Tensor, values: Tensor, temperature: Tensor) -> tuple[Tensor, Tensor]:
     return softmax.readout(target, reference, values, temperature)
 
@@ -69,7 +79,9 @@ def backward(
     needs: Sequence[bool],
 ) -> tuple[Tensor | None, ...]:
     batches, _, width = target.shape
-    gradients, rows = _baselines(grad, readout, statistics.contiguous(), values.dtype)
+    few = values.dtype == torch.float32 and values.shape[1] <= _FEW.value
+    affinity = _Affinity(matrix(target), matrix(reference), matrix(values), temperature) if few else None
+    gradients, rows = _baselines(grad, readout, statistics.contiguous(), values.dtype, affinity)
     targets, references = _Side(matrix(target), gradients), _Side(matrix(reference), matrix(values))
 
     grad_values = None
@@ -112,7 +124,9 @@ def backward(
     )
 
 
-def _baselines(grad: Tensor, readout: Tensor, statistics: Tensor, dtype: torch.dtype) -> tuple[Matrix, _Rows]:
+def _baselines(
+    grad: Tensor, readout: Tensor, statistics: Tensor, dtype: torch.dtype, few: _Affinity | None
+) -> tuple[Matrix, _Rows]:
     """`grad` in the values' dtype, whence it came, and the targets' numbers."""
     batches, count, channels = grad.shape
     narrowed = matrix(grad.new_empty(grad.shape, dtype=dtype))
@@ -126,9 +140,34 @@ def _baselines(grad: Tensor, readout: Tensor, statistics: Tensor, dtype: torch.d
         statistics[1],
         narrowed,
         rows,
+        few,
+        WIDTH=product_step(dtype, few.targets.columns) if few else 0,
         CHANNELS=product_step(dtype, channels),
     )
     return narrowed, rows
+
+
+@triton.jit
+def _excess(
+    few: _Affinity,
+    grad: Matrix,
+    rows: tl.tensor,
+    batch: tl.tensor,
+    peak: tl.tensor,
+    baseline: tl.tensor,
+    WIDTH: tl.constexpr,
+    CHANNELS: tl.constexpr,
+    PRECISION: tl.constexpr,
+) -> tl.tensor:
+    """The weighted sum of `grad . value - baseline`, which only rounding keeps from 0.
+
+    With few references in float32, that rounding would be the gradients' greatest error.
+    """
+    others = tl.arange(0, _FEW)
+    scores = products(few.targets, rows, few.references, others, batch, WIDTH, PRECISION)
+    gains = products(grad, rows, few.values, others, batch, CHANNELS, PRECISION)
+    terms = tl.exp2((scores - peak[:, None]) * exponent_scale(few.temperature)) * (gains - baseline[:, None])
+    return tl.sum(tl.where(others[None, :] < few.values.rows, terms, 0.0), 1)
 
 
 @triton.jit
@@ -138,7 +177,9 @@ def _baseline_kernel(
     masses: tl.tensor,
     narrowed: Matrix,
     result: _Rows,
+    few: _Affinity,  # or None
     ROWS: tl.constexpr,
+    WIDTH: tl.constexpr,
     CHANNELS: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
@@ -156,8 +197,12 @@ def _baseline_kernel(
         square = dot(gradient, tl.trans(leading), square, PRECISION)
         rest += tl.sum(gradient.to(tl.float32) * (exact - leading.to(tl.float32)), 1)
     offsets, inside = wide(batch) * grad.rows + rows, rows < grad.rows
-    tl.store(result.baselines + offsets, diagonal(square) + rest, mask=inside)
-    tl.store(result.inverse_masses + offsets, 1.0 / tl.load(masses + offsets, inside, other=1.0), mask=inside)
+    baseline, inverse_mass = diagonal(square) + rest, 1.0 / tl.load(masses + offsets, inside, other=1.0)
+    if few is not None:
+        peak = tl.load(result.peaks + offsets, inside, other=0.0)
+        baseline += _excess(few, grad, rows, batch, peak, baseline, WIDTH, CHANNELS, PRECISION) * inverse_mass
+    tl.store(result.baselines + offsets, baseline, mask=inside)
+    tl.store(result.inverse_masses + offsets, inverse_mass, mask=inside)
 
 
 @triton.jit

@@ -46,6 +46,7 @@ def forward(
         center,
         skip_same,
         _table(student, teacher, len(student) * len(teacher) * student.shape[1], _SQUARE),
+        tile={},
     )
     return sums, _mean_logits(teacher, teacher_weight), statistics
 
@@ -84,7 +85,7 @@ def backward(
             network(teacher, teacher_weight[slab], teacher_temperature),
         )
         slopes = buffer[:, :, : len(weight)]
-        write_gradient(slopes, grad, *networks, center[slab], statistics, skip_same, table)
+        write_gradient(slopes, grad, *networks, center[slab], statistics, skip_same, table, tile={})
         slopes = slopes.flatten(0, 1)
         if needs[0]:
             part = matmul_float32(slopes, weight)

@@ -18,7 +18,7 @@ def forward(
     skip_same: bool,
 ) -> tuple[Tensor, Tensor]:
     networks = network(student, None, student_temperature), network(teacher, None, teacher_temperature)
-    return cross_entropies(*networks, center, skip_same, _LONG_TILES, **_tile(len(center), 4096))
+    return cross_entropies(*networks, center, skip_same, _LONG_TILES, _tile(len(center), 4096))
 
 
 def backward(
@@ -33,9 +33,7 @@ def backward(
 ) -> Tensor:
     networks = network(student, None, student_temperature), network(teacher, None, teacher_temperature)
     gradient = student.new_empty(student.shape)
-    write_gradient(
-        gradient, grad, *networks, center, statistics, skip_same, _TILES, **_tile(len(center), 2048)
-    )
+    write_gradient(gradient, grad, *networks, center, statistics, skip_same, _TILES, _tile(len(center), 2048))
     return gradient
 
 

@@ -26,7 +26,7 @@ class Network(NamedTuple):
     views: Any  # a Matrix (views, B, K) of logits, or (views, B, D) of features
     weight: Any  # None, or the Matrix (K, D) that turns the features into logits
     temperature: Any
-    count: int  # of views
+    view_count: int
 
 
 def network(views: Tensor, weight: Tensor | None, temperature: Tensor) -> Network:
@@ -34,7 +34,7 @@ def network(views: Tensor, weight: Tensor | None, temperature: Tensor) -> Networ
 
 
 def cross_entropies(
-    student: Network, teacher: Network, center: Tensor, skip_same: bool, table: Table, **tile: int
+    student: Network, teacher: Network, center: Tensor, skip_same: bool, table: Table, tile: dict[str, int]
 ) -> tuple[Tensor, Tensor]:
     """Each sample's sum over its pairs (B,), and the statistics (2, V + G, B).
 
@@ -42,7 +42,7 @@ def cross_entropies(
     what they share comes from the cache.
     """
     batch, same = student.views.rows, _same_views(student, teacher, skip_same)
-    pairs = student.count * teacher.count - same
+    pairs = student.view_count * teacher.view_count - same
     count, new = batch * pairs, student.temperature
     check_counts(pairs_of_rows=count, prototypes=len(center))
     usual = table.on(center.device) | tile
@@ -54,8 +54,8 @@ def cross_entropies(
 
     losses = new.new_empty(batch, pairs)
     allocate = new.new_zeros if same == 1 else new.new_empty  # only then has a view no pair
-    statistics = allocate(2, student.count + teacher.count, batch)
-    temperatures, views = (student.temperature, teacher.temperature), (student.count, teacher.count)
+    statistics = allocate(2, student.view_count + teacher.view_count, batch)
+    temperatures, views = (student.temperature, teacher.temperature), (student.view_count, teacher.view_count)
     launch_on_rows(_loss_kernel, count, splits, parts, *temperatures, *views, same, losses, statistics)
     return losses[:, 0] if pairs == 1 else losses.sum(1), statistics
 
@@ -69,7 +69,7 @@ def write_gradient(
     statistics: Tensor,
     skip_same: bool,
     table: Table,
-    **tile: int,
+    tile: dict[str, int],
 ) -> None:
     """Fills the gradient (V, B, K) of the student's logits. These K may be any run of the prototypes."""
     _, batch, prototypes = gradient.shape
@@ -90,7 +90,7 @@ def write_gradient(
 
 def _same_views(student: Network, teacher: Network, skip_same: bool) -> int:
     """How many pairs (i, i) are left out."""
-    return min(student.count, teacher.count) if skip_same else 0
+    return min(student.view_count, teacher.view_count) if skip_same else 0
 
 
 @triton.jit
@@ -137,7 +137,7 @@ def _pairs_kernel(
     PRECISION: tl.constexpr,
 ) -> None:
     rows, split = span(tl.program_id(0), ROWS), tl.program_id(1)
-    samples, view, teacher_view = _pair_at(rows, student.count, teacher.count, same)
+    samples, view, teacher_view = _pair_at(rows, student.view_count, teacher.view_count, same)
     scale, teacher_scale = exponent_scale(student.temperature), exponent_scale(teacher.temperature)
     peak, mass = tl.full((ROWS,), LOWEST, tl.float32), tl.zeros((ROWS,), tl.float32)
     teacher_peak, teacher_mass, shortfall = peak, mass, mass
@@ -232,21 +232,21 @@ def _gradient_kernel(
 ) -> None:
     blocks, batch = tl.cdiv(gradient.rows, ROWS), wide(gradient.rows)
     samples, prototypes = span(tl.program_id(0) % blocks, ROWS), span(tl.program_id(0) // blocks, STREAM)
-    inside, to_masses = samples < gradient.rows, batch * (student.count + teacher.count)
+    inside, to_masses = samples < gradient.rows, batch * (student.view_count + teacher.view_count)
     scale, teacher_scale = exponent_scale(student.temperature), exponent_scale(teacher.temperature)
     factor = tl.div_rn(tl.load(grad + samples, mask=inside, other=0.0), tl.load(student.temperature))
 
     targets = tl.zeros((ROWS, STREAM), tl.float32)
-    for view in range(student.count):
+    for view in range(student.view_count):
         skips = tl.cast(view < same, tl.int32)
-        pairs = teacher.count - skips
+        pairs = teacher.view_count - skips
         if view <= same:  # each later view has the targets of the one before: those of all the teacher's
             targets = tl.zeros((ROWS, STREAM), tl.float32)
             for pair in range(pairs):
                 other = pair + skips * tl.cast(pair >= view, tl.int32)
                 centred = _logits(teacher, other, samples, prototypes, PRECISION)
                 centred -= _center_at(center, prototypes)
-                peaks = statistics + (student.count + other) * batch + samples
+                peaks = statistics + (student.view_count + other) * batch + samples
                 targets += _softmax(centred, peaks, to_masses, inside, teacher_scale)
         logits = _logits(student, view, samples, prototypes, PRECISION)
         own = _softmax(logits, statistics + view * batch + samples, to_masses, inside, scale)

@@ -43,8 +43,8 @@ class _Stream(NamedTuple):
 
     rows: Matrix  # (samples, H, columns)
     slopes: Matrix
-    first_slopes: Matrix | None  # these two in a factored network
-    gram: Matrix | None
+    first_slopes: Any  # these two are matrices in a factored network, else None
+    gram: Any
 
 
 def new_norm_parts(batch: int, weights: list[Tensor]) -> Tensor:

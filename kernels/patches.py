@@ -29,8 +29,9 @@ def of_images(images: Tensor, side: int) -> Patches:
 
 
 def of_tokens(tokens: Tensor) -> Patches:
+    _, length, width = tokens.shape
     batch_stride, row_stride, channel_stride = tokens.stride()
-    return Patches(tokens, *tokens.shape[1:], 1, batch_stride, channel_stride, row_stride, 0)
+    return Patches(tokens, length, width, 1, batch_stride, channel_stride, row_stride, 0)
 
 
 @triton.jit

@@ -53,9 +53,11 @@ def backward(
         # Three or four programs fit a multiprocessor, so 12 make whole waves. The position's parts are large.
         groups = group_count(batch, tiles, grad.device, resident=3 if position_dtype else 12)
     strips = ceil_div(length, shape["ROWS"])
-    grad_visible = visible_dtype and grad.new_empty(*keep.shape, width, dtype=visible_dtype)
-    mask_token_parts = mask_token_dtype and grad.new_empty(groups * strips, width, dtype=torch.float32)
-    position_parts = position_dtype and grad.new_empty(groups, length, width, dtype=torch.float32)
+    grad_visible = grad.new_empty(*keep.shape, width, dtype=visible_dtype) if visible_dtype else None
+    mask_token_parts = (
+        grad.new_empty(groups * strips, width, dtype=torch.float32) if mask_token_dtype else None
+    )
+    position_parts = grad.new_empty(groups, length, width, dtype=torch.float32) if position_dtype else None
     outputs = map(optional_matrix, (grad_visible, mask_token_parts, position_parts))
     launch(_collect_kernel, (groups * tiles,), _TILES, matrix(grad), matrix(keep), *outputs, groups, **shape)
     return grad_visible, added(mask_token_parts, mask_token_dtype), added(position_parts, position_dtype)

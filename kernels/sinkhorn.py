@@ -17,7 +17,7 @@ from .sums import group_count
 from .tiles import Matrix, load, matrix, span, store, wide
 from .unit_rows import launch_on_rows
 
-_TILES = Table(Settings(4, 1))
+_TILES = Table(Settings(4, 1, maxnreg=128))  # left alone, ptxas spills to stay within 80
 _ELEMENTS = 2048  # of a tile
 
 
@@ -74,17 +74,21 @@ def _logs(
     rows: tl.tensor,
     columns: tl.tensor,
 ) -> Any:
-    """A tile of `logits / temperature - offsets` less its rows' peaks, -inf past its ends; and their masses."""
+    """A tile of `logits / temperature - offsets[0]` less its rows' peaks, and -inf past its ends.
+
+    With it `offsets[1]`, which is small and so is taken off last, and the rows' masses.
+    """
     down, across = rows < logits.rows, columns < logits.columns
     logs = tl.div_rn(load(logits, rows, columns).to(tl.float32), tl.load(temperature))
+    rest = tl.zeros((1, columns.shape[0]), tl.float32)
     if offsets is not None:
         logs -= tl.load(offsets + columns[None, :], mask=across[None, :], other=0.0)
-        logs -= tl.load(offsets + logits.columns + columns[None, :], mask=across[None, :], other=0.0)
+        rest = tl.load(offsets + logits.columns + columns[None, :], mask=across[None, :], other=0.0)
     masses = tl.full((rows.shape[0], 1), 1.0, tl.float32)
     if row_sums is not None:
         logs -= tl.load(row_sums + rows, mask=down, other=0.0)[:, None]
         masses = tl.load(row_sums + logits.rows + rows, mask=down, other=1.0)[:, None]
-    return tl.where(down[:, None] & across[None, :], logs, float("-inf")), masses
+    return tl.where(down[:, None] & across[None, :], logs, float("-inf")), rest, masses
 
 
 @triton.jit
@@ -105,10 +109,10 @@ def _sums_kernel(
     begin, end = steps_of(split, parts.rows, steps)
     for step in range(begin, end):
         rows, columns = span(block if AXIS else step, ROWS), span(step if AXIS else block, COLUMNS)
-        logs, masses = _logs(logits, temperature, offsets, row_sums, rows, columns)
+        logs, rest, masses = _logs(logits, temperature, offsets, row_sums, rows, columns)
         # Under a finite peak an infinite term makes the sum infinite, as in logsumexp, and not NaN.
-        raised = tl.minimum(tl.maximum(peak, tl.max(logs, AXIS)), -LOWEST)
-        terms = tl.exp2((logs - tl.expand_dims(raised, AXIS)) * LOG2_E) * tl.div_rn(1.0, masses)
+        raised = tl.minimum(tl.maximum(peak, tl.max(logs - rest, AXIS)), -LOWEST)
+        terms = tl.exp2((logs - tl.expand_dims(raised, AXIS) - rest) * LOG2_E) * tl.div_rn(1.0, masses)
         peak, mass = raised, mass * tl.exp2((peak - raised) * LOG2_E) + tl.sum(terms, AXIS)
 
     own = span(block, OWN)
@@ -139,5 +143,5 @@ def _assign_kernel(
 ) -> None:
     across = tl.cdiv(logits.columns, COLUMNS)
     rows, columns = span(tl.program_id(0) // across, ROWS), span(tl.program_id(0) % across, COLUMNS)
-    logs, masses = _logs(logits, temperature, offsets, row_sums, rows, columns)
-    store(assignment, rows, columns, tl.exp2(logs * LOG2_E) * tl.div_rn(1.0, masses))
+    logs, rest, masses = _logs(logits, temperature, offsets, row_sums, rows, columns)
+    store(assignment, rows, columns, tl.exp2((logs - rest) * LOG2_E) * tl.div_rn(1.0, masses))

@@ -24,8 +24,11 @@ _LAST = tl.constexpr(2**31 - 1)  # the rank of a NaN, and more than any index
 _NO_MATCH = tl.constexpr(-(2**31) + 1)  # a rank below that of -inf
 _PATCH_HEIGHT = tl.constexpr(8)
 
-_FLOAT32 = Table(Settings(8, 2, ROWS=64, STREAM=32))
-_EVERYWHERE = Table(Settings(4, 3, ROWS=64, STREAM=64), sm_90=Settings(8, 3, ROWS=128, STREAM=128))
+# Without maxnreg, ptxas spills a register to fit one more program on a multiprocessor.
+_FLOAT32 = Table(Settings(8, 2, ROWS=64, STREAM=32, maxnreg=128))
+_EVERYWHERE = Table(
+    Settings(4, 3, ROWS=64, STREAM=64, maxnreg=255), sm_90=Settings(8, 3, ROWS=128, STREAM=128)
+)
 _NEARBY = Table(Settings(4, 3, ROWS=64, STREAM=64))  # a larger patch has more scores outside each window
 _UNPACK = Table(Settings(4, 1, BLOCK=512))
 

@@ -63,7 +63,9 @@ def plan(work: Path, workers: int) -> list[Stage]:
         sanitizer += ["--report-api-errors", "no", "--target-processes", "application-only"]
         # In the caching allocator's large blocks, a step out of bounds would go unseen.
         variables = {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"} if tool == "memcheck" else {}
-        return Stage(name, share, [sanitizer + command], packages, ["compute-sanitizer"], variables, concurrent)
+        return Stage(
+            name, share, [sanitizer + command], packages, ["compute-sanitizer"], variables, concurrent
+        )
 
     configure: list[str | Path] = ["cmake", "-GNinja", "-S", ROOT, "-B", work / "cmake"]
     configure += [f"-DCMAKE_LIBRARY_OUTPUT_DIRECTORY={package}", f"-DPython_EXECUTABLE={python}"]
@@ -109,7 +111,11 @@ def environment(work: Path) -> dict[str, str]:
 
 
 def execute(
-    command: Sequence[str | Path], variables: dict[str, str], log: Path, deadline: float, stop: threading.Event
+    command: Sequence[str | Path],
+    variables: dict[str, str],
+    log: Path,
+    deadline: float,
+    stop: threading.Event,
 ) -> int | None:
     """The exit status, or None at the deadline or `stop`. No process that the command started outlives it."""
     with log.open("ab") as output:

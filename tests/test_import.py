@@ -32,4 +32,7 @@ def test_an_op_and_its_reference_take_the_same_arguments(op):
 
 
 def test_every_op_with_kernels_has_a_sample():
-    assert {check.sample(name).op for name in check.SAMPLES} == set(OPS) - {"random_masking", "info_nce_bound"}
+    assert {check.sample(name).op for name in check.SAMPLES} == set(OPS) - {
+        "random_masking",
+        "info_nce_bound",
+    }

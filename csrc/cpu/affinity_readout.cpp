@@ -16,6 +16,7 @@ class TargetBlock {
   TargetBlock(Scratch& scratch, Index width, Index channels)
       : shifts(scratch.take(kStride)),
         baselines(scratch.take(kStride)),
+        sums_(scratch.take(kStride)),
         columns_(scratch.take(packed_size(width, ScoreTile::kTargets))),
         rows_(scratch.take(packed_size(ScoreTile::kTargets, width))),
         grad_columns_(scratch.take(channels * kStride)),
@@ -31,20 +32,38 @@ class TargetBlock {
     load_matrix(greatest.batch_of_one(), shifts, kStride);
     load_matrix(grad.transposed(), grad_columns_, kStride);
     load_matrix(readout.transposed(), readout_, kStride);
-    fill(baselines, kStride, 1.0f);
-    load_row(sums, baselines);
+    fill(sums_, kStride, 1.0f);
+    load_row(sums, sums_);
+    const Index end = channels * kStride, run = depth_block_for(channels) * kStride;
     for (Index j = 0; j < n; j += kLanes) {
       // Summed in gemm's order, so that it cancels exactly where one reference has all the weight.
-      const Vec sum = load(baselines + j);
+      const Vec sum = load(sums_ + j);
       Vec baseline = {};
-      for (Index at = j; at < channels * kStride; at += kStride) {
-        store(grad_columns_ + at, load(grad_columns_ + at) / sum);
-        baseline = fma(load(readout_ + at), load(grad_columns_ + at), baseline);
+      for (Index first = j; first < end; first += run) {
+        Vec part = {};
+        for (Index at = first; at < min(first + run, end); at += kStride) {
+          store(grad_columns_ + at, load(grad_columns_ + at) / sum);
+          part = fma(load(readout_ + at), load(grad_columns_ + at), part);
+        }
+        baseline += part;
       }
       store(baselines + j, baseline);
     }
     grad_columns = Right::rows(grad_columns_, kStride);
     grad_rows = pack(Array::matrix(grad_columns_, channels, n, kStride).transposed(), grad_rows_);
+  }
+
+  // For a tile that holds all references. With so few, the readout's rounding would be the gradients'
+  // greatest error, so each baseline becomes the weighted mean of the very `gains` (values · gradient) that
+  // it meets.
+  void recentre(const ScoreTile& tile, const float* gains, Index n, TemperedExp exp) {
+    for (Index j = 0; j < n; j += kLanes) {
+      const Vec shift = load(shifts + j), baseline = load(baselines + j);
+      Vec excess = {};
+      for (Index at = j; at < tile.rows * kStride; at += kStride)
+        excess = fma(exp(load(tile.scores + at) - shift), load(gains + at) - baseline, excess);
+      store(baselines + j, baseline + excess / load(sums_ + j));
+    }
   }
 
   Right columns, rows;            // (D, n), (n, D)
@@ -53,7 +72,7 @@ class TargetBlock {
   float* const baselines;  // readout · gradient
 
  private:
-  float *const columns_, *const rows_, *const grad_columns_, *const grad_rows_, *const readout_;
+  float *const sums_, *const columns_, *const rows_, *const grad_columns_, *const grad_rows_, *const readout_;
 };
 
 // From values · gradient in `derivatives` and the tile's scores: the weights in the tile, and the derivatives
@@ -128,6 +147,7 @@ void affinity_readout_backward(Array grad, Array reference, Array target, Array 
         if (grad_reference || grad_target) {
           gemm(tile.rows, padded(n), channels, as_left(values[sample].slice(0, row, tile.rows), value_buffer),
                block.grad_columns, Mode::kSet, derivatives, kStride);
+          if (tiles == 1) block.recentre(tile, derivatives, n, TemperedExp(temperature));
           differentiate(tile, block, n, temperature, derivatives);
         } else {
           tile.exponentiate(block.shifts, n, TemperedExp(temperature));

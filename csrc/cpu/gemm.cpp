@@ -6,9 +6,7 @@
 namespace tilefuse::TILEFUSE_ISA {
 namespace {
 
-// A strip of `a` stays in L1 while a block of `b` streams past it from L2. Sums of 128 terms are as fast as
-// longer ones, and round less.
-constexpr Index kDepthBlock = 128;
+// A strip of `a` stays in L1 while a block of `b` streams past it from L2.
 constexpr Index kRightBlockFloats = 48 << 10;
 
 template <int kRows, int kVectors>
@@ -77,7 +75,7 @@ constexpr Index strip_height(Index rows_left) {
 }  // namespace
 
 void gemm(Index m, Index n, Index k, Left a, Right b, Mode mode, float* c, Index c_stride) {
-  const Index depth_block = ceil_div(k, ceil_div(k, kDepthBlock));
+  const Index depth_block = depth_block_for(k);
   const Index column_block = round_up(ceil_div(n, ceil_div(n * depth_block, kRightBlockFloats)), kPanel);
   for (Index column = 0; column < n; column += column_block) {
     for (Index depth = 0; depth < k; depth += depth_block) {

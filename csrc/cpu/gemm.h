@@ -55,6 +55,10 @@ Left as_left(const Array& matrix, float* buffer);
 
 enum class Mode { kSet, kAdd };
 
+// gemm sums k products in runs of this many, and adds the runs in order. Runs of 128 are as fast as longer
+// ones, and round less.
+constexpr Index depth_block_for(Index k) { return ceil_div(k, ceil_div(k, 128)); }
+
 // c (m, n) = or += a (m, k) · b (k, n), for k > 0. An entry's bits depend on its row of a and its column of b
 // alone, wherever they lie in a tile.
 void gemm(Index m, Index n, Index k, Left a, Right b, Mode mode, float* c, Index c_stride);

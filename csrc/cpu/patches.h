@@ -20,8 +20,8 @@ class Patches {
     return images_[sample].slice(1, patch / across_ * side, side).slice(2, patch % across_ * side, side);
   }
 
-  // Copies a patch in (channel, row, column) order. Its rows are too many streams for the processor to follow, so
-  // with each it asks for the same row of the `next` patch.
+  // Copies a patch in (channel, row, column) order. Its rows are too many streams for the processor to
+  // follow, so with each it asks for the same row of the `next` patch.
   void load_planes(const Array& patch, const Array& next, float* out) const {
     const Index n = side, bytes = size_of(patch.dtype), step = patch.stride[1] * bytes;
     const Index ahead = next.as<char>() - patch.as<char>() + (n - 1) * patch.stride[2] * bytes;

@@ -47,8 +47,11 @@ class RowSoftmax {
  public:
   RowSoftmax(Scratch& scratch, const Array& offsets, float temperature)
       : weights(scratch.take(padded(offsets.size[1]))),
-        offsets_(offsets.as<float>()),
-        temperature_(temperature) {}
+        large_(offsets.as<float>()),
+        small_(scratch.filled(padded(offsets.size[1]), 0.0f)),
+        temperature_(temperature) {
+    load_row(offsets[1], small_);
+  }
 
   // Fills `weights`, which end in zeros, and returns what makes their sum 1.
   float operator()(const Array& all, Index i) const {
@@ -56,24 +59,26 @@ class RowSoftmax {
     const Index next = is_float_row(row) ? all.stride[0] : 0;
     const TemperedExp exp(1);
     const Index n = row.size[0];
-    const float *const logits = read_row(row, weights), *const offsets = offsets_, temperature = temperature_;
+    const float *const logits = read_row(row, weights), *const large = large_, *const small = small_;
+    const float temperature = temperature_;
     float* const z = weights;
     Vec greatest = splat(kLowest);
     Index j = 0;
     for (; j + kLanes <= n; j += kLanes) {
-      const Vec value = load(logits + j) / temperature - load(offsets + j) - load(offsets + n + j);
+      const Vec value = load(logits + j) / temperature - load(large + j);
       store(z + j, value);
-      greatest = max(value, greatest);
+      greatest = max(value - load(small + j), greatest);
     }
-    for (; j < padded(n); ++j) z[j] = j < n ? logits[j] / temperature - offsets[j] - offsets[n + j] : -kInfinity;
-    const Vec shift = splat(max_lanes(max(load(z + j - kLanes), greatest)));
+    for (; j < padded(n); ++j) z[j] = j < n ? logits[j] / temperature - large[j] : -kInfinity;
+    const Vec shift = splat(max_lanes(max(load(z + j - kLanes) - load(small + j - kLanes), greatest)));
 
     double sum = 0;
     for (Index first = 0; first < n; first += kTileColumns) {
       Vec part = {};
       for (j = first; j < min(first + kTileColumns, n); j += kLanes) {
         prefetch(logits + j, next);
-        const Vec weight = exp(load(z + j) - shift);
+        const Vec weight =
+            exp(load(z + j) - shift - load(small + j));  // last, so that it is not rounded away
         store(z + j, weight);
         part += weight;
       }
@@ -85,7 +90,8 @@ class RowSoftmax {
   float* const weights;
 
  private:
-  const float* const offsets_;
+  const float* const large_;
+  float* const small_;
   const float temperature_;
 };
 

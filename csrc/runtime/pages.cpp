@@ -84,7 +84,8 @@ std::size_t keep_pages(std::size_t most_bytes) {
 
 void advise_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] std::size_t bytes) {
 #ifdef MADV_HUGEPAGE
-  const auto begin = round_up(std::uintptr_t(data)), end = (std::uintptr_t(data) + bytes) / kHugePage * kHugePage;
+  const auto begin = round_up(std::uintptr_t(data)),
+             end = (std::uintptr_t(data) + bytes) / kHugePage * kHugePage;
   if (begin < end) madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
 #endif
 }

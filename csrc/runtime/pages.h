@@ -1,5 +1,5 @@
-// Large blocks of memory. The allocator maps each afresh, and the system's clearing of its pages then costs as
-// much as a memory-bound kernel. So they ask for huge pages, and a few are kept for the next step.
+// Large blocks of memory. The allocator maps each afresh, and the system's clearing of its pages then costs
+// as much as a memory-bound kernel. So they ask for huge pages, and a few are kept for the next step.
 #pragma once
 
 #include <cstddef>

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import TypeAlias
 
-_Array: TypeAlias = tuple[int, int, tuple[int, ...], tuple[int, ...]] | None  # address, dtype, sizes, strides
+_Array: TypeAlias = tuple[int, int, Sequence[int], Sequence[int]] | None  # address, dtype, sizes, strides
 
 def dual_stream_forward(
     x: _Array,

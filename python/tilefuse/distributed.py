@@ -9,6 +9,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from tilefuse.sizes import larger
+
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 _UNLIKE_ROWS = "the ranks of group must agree on the width, the dtype and requires_grad, even with no rows"
 
@@ -109,7 +111,7 @@ def mean_share(own_sum: Tensor, own_count: int, group: "dist.ProcessGroup | None
     With no samples at all it is 0.
     """
     if group is None:
-        return own_sum / torch.sym_max(own_count, 1)
+        return own_sum / larger(own_count, 1)
     return own_sum * group.size() / total(own_sum.new_full((), own_count), group).clamp(min=1)
 
 

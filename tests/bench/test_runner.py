@@ -143,5 +143,4 @@ def test_peak_memory_sees_a_temporary_from_malloc():
 
 def test_peak_memory_is_not_measured_where_it_would_be_wrong(monkeypatch):
     monkeypatch.setattr(memory, "_resident_peak", lambda step: 0)  # an allocator that keeps its pages
-    monkeypatch.setattr(memory, "resident_peak_works", memory.resident_peak_works.__wrapped__)
     assert memory.peak_bytes(lambda: None, CPU) is None

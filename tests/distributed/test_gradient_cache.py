@@ -43,7 +43,9 @@ def cached_steps(splits, apart, options):
         x = samples(sum(batches))[own_rows(batches)]
         inputs = [x[:, view] + model.shift if apart else (x[:, view], view) for view in (0, 1)]
         tilefuse.cached_backward(replicas if apart else replicas[0], inputs, loss, chunk_size=2)
-        steps.append(([x.grad for x in (model.towers if apart else model).parameters()], len(reductions)))
+        # Copies, since the next step overwrites a bucket's views.
+        grads = [x.grad.clone() for x in (model.towers if apart else model).parameters()]
+        steps.append((grads, len(reductions)))
     return steps
 
 

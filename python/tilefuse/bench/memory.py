@@ -1,7 +1,6 @@
 """The most memory that a step holds at once, beyond what was held before it."""
 
 import ctypes
-import functools
 from collections.abc import Callable
 from pathlib import Path
 
@@ -36,9 +35,11 @@ def _high_water_mark() -> int:
     return 1024 * int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0])
 
 
-@functools.cache
 def resident_peak_works() -> bool:
-    """It needs Linux and glibc, and an allocator that does not hide a temporary by keeping its pages."""
+    """It needs Linux and glibc, and an allocator that does not hide a temporary by keeping its pages.
+
+    glibc starts to do so once an allocation has failed, so the answer cannot be kept.
+    """
     size = 16 * 2**20
 
     def fill_temporary() -> None:

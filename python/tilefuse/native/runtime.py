@@ -43,7 +43,10 @@ def empty(shape: Sequence[int], dtype: torch.dtype = torch.float32) -> Tensor:
     # In deterministic mode torch.empty fills its result, which shows any element that a kernel leaves out.
     if size >= _KEPT_PAGES_FROM and not torch.are_deterministic_algorithms_enabled():
         storage = torch.frombuffer(_C.Buffer(size), dtype=dtype).untyped_storage()
-        return torch.empty(0, dtype=dtype, device=_CPU).set_(storage, 0, shape)  # so that it is no view
+        strides = torch.empty(shape, device="meta").stride()
+        return torch.empty(0, dtype=dtype, device=_CPU).set_(
+            storage, 0, shape, strides
+        )  # so that it is no view
     tensor = torch.empty(size=shape, dtype=dtype, device=_CPU)
     if size >= _HUGE_PAGES_FROM:
         _C.advise_huge_pages(tensor.data_ptr(), size)

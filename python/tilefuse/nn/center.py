@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from tilefuse.distributed import or_world, total
 from tilefuse.nn.buffers import lasting
 from tilefuse.ops import checks
+from tilefuse.sizes import larger
 
 MODES = ("mean",)
 
@@ -28,8 +29,8 @@ def toward_batch(
     """`center` moved towards the mean of all ranks' `x` over `dimensions`, along which it has size 1."""
     count = math.prod([x.shape[dimension] for dimension in dimensions])
     wide = torch.promote_types(x.dtype, torch.float32)
-    sums = x.detach().sum(dimensions, dtype=wide) if dimensions else x.detach().to(wide)
-    return toward_mean(center, sums / torch.sym_max(count, 1), count, momentum, group)
+    sums = x.detach().sum(tuple(dimensions), dtype=wide) if dimensions else x.detach().to(wide)
+    return toward_mean(center, sums / larger(count, 1), count, momentum, group)
 
 
 def toward_mean(

@@ -1,5 +1,7 @@
 """CLIP's symmetric loss."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -92,13 +94,11 @@ class ClipLoss(nn.Module):
         temperature = checks.temperature(scale, images, "logit_scale").reciprocal()
         loss = info_nce(images, texts, temperature=temperature, symmetric=True, normalize=False, group=group)
         if group is not None and not self.local_loss:
-            loss = total(loss, group) / group.size() + (
-                loss - loss.detach()
-            )  # the gradient stays the share's
+            # The whole batch's value, with the share's gradient.
+            loss = total(loss, group) / group.size() + (loss - loss.detach())
         if isinstance(bias, Tensor):
-            loss = loss + 0 * bias.reshape(()).to(
-                loss.dtype
-            )  # a softmax ignores it, but DDP awaits its gradient
+            # A softmax ignores it, but DDP awaits its gradient.
+            loss = loss + 0 * bias.reshape(()).to(loss.dtype)
         return loss
 
     def _logits(
@@ -106,10 +106,13 @@ class ClipLoss(nn.Module):
     ) -> tuple[Tensor, Tensor, int]:
         """Both matrices, and the column of the first row's answer."""
         group = self._ranks()
-        scale, shift = (x.squeeze() if isinstance(x, Tensor) and x.numel() == 1 else x for x in (scale, bias))
+        factor: Any
+        factor, shift = (
+            x.squeeze() if isinstance(x, Tensor) and x.numel() == 1 else x for x in (scale, bias)
+        )
 
         def logits(rows: Tensor, columns: Tensor) -> Tensor:
-            scaled = scale * (rows @ columns.T)
+            scaled = factor * (rows @ columns.T)
             return scaled if shift is None else scaled + shift
 
         if group is None:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from tilefuse.distributed import gather_rows, or_world, total
 from tilefuse.nn.buffers import lasting
 from tilefuse.ops import checks
+from tilefuse.sizes import smaller
 
 
 class Queue(nn.Module):
@@ -67,7 +68,7 @@ class Queue(nn.Module):
         if group is not None:
             keys, _ = gather_rows(keys, group)
         count = keys.shape[0]
-        kept = torch.sym_min(count, size)
+        kept = smaller(count, size)
         newest = torch.arange(kept, device=keys.device) + (count - kept)
         self.bank.index_copy_(0, (self.bank_ptr + newest) % size, keys.index_select(0, newest))
         self.bank_ptr.add_(count).remainder_(size)

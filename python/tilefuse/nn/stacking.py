@@ -33,7 +33,7 @@ def _spacing(views: Sequence[Tensor]) -> int | None:
     first = views[0]
     if first.device.type not in ("cpu", "cuda"):
         return None
-    step = views[1].storage_offset() - first.storage_offset() if len(views) > 1 else 0
+    step = int(views[1].storage_offset() - first.storage_offset()) if len(views) > 1 else 0
     even = all(
         view.untyped_storage() is first.untyped_storage()
         and view.stride() == first.stride()

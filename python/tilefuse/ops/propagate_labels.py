@@ -1,6 +1,5 @@
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from tilefuse import backends
@@ -8,6 +7,7 @@ from tilefuse import reference as references
 from tilefuse.dtypes import matmul_operands
 from tilefuse.ops import checks
 from tilefuse.ops.library import Kernel
+from tilefuse.sizes import larger, smaller
 
 
 def propagate_labels(
@@ -53,10 +53,10 @@ def propagate_labels(
         return references.propagate_labels(
             reference, target, labels, temperature=temperature, top_k=top_k, radius=radius
         )
-    widest = torch.sym_max(height, width)
-    radius = widest if radius is None else torch.sym_min(radius, widest)
-    window = torch.sym_min(2 * radius + 1, height) * torch.sym_min(2 * radius + 1, width)
-    top_k = torch.sym_min(top_k, frames * window)
+    widest = larger(height, width)
+    radius = widest if radius is None else smaller(radius, widest)
+    window = smaller(2 * radius + 1, height) * smaller(2 * radius + 1, width)
+    top_k = smaller(top_k, frames * window)
     return _forward(reference, target, labels.detach(), temperature, top_k, radius, backend)
 
 

@@ -3,6 +3,7 @@ from torch import Tensor
 
 from tilefuse.distributed import mean_share
 from tilefuse.reference.distillation import cross_entropies
+from tilefuse.sizes import smaller
 
 
 def dino_loss(
@@ -23,5 +24,5 @@ def mean_over_pairs(
     sums: Tensor, student_views: int, teacher_views: int, group: "torch.distributed.ProcessGroup | None"
 ) -> Tensor:
     """The loss, from each sample's sum over its pairs of different views."""
-    pairs = student_views * teacher_views - torch.sym_min(student_views, teacher_views)
+    pairs = student_views * teacher_views - smaller(student_views, teacher_views)
     return mean_share(sums.sum(), sums.shape[0] * pairs, group)

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from tilefuse.reference.precision import widen
+from tilefuse.sizes import larger
 
 
 def cross_entropies(
@@ -26,4 +27,4 @@ def cross_entropies(
 def mean_logits(logits: Tensor) -> Tensor:
     """(..., K) -> (K,), with no gradient. With no rows it is 0."""
     rows = widen(logits.detach()).flatten(0, -2)
-    return rows.sum(0) / torch.sym_max(rows.shape[0], 1)
+    return rows.sum(0) / larger(rows.shape[0], 1)

@@ -32,6 +32,7 @@ def largest(name, **sizes):
 CASES = [
     Case("benchmark", step),
     Case("split", partial(step, batch=1), kernels=("_merge_kernel",)),
+    Case("few", partial(step, references=50), (torch.float32,), kernels=("_baseline_kernel",)),
     largest("held", width=128, channels=128),
     largest("wide", width=128, channels=256),
     ones(partial(step, batch=1, references=1, targets=1, width=1, channels=1, needs=[True] * 4)),

@@ -66,7 +66,13 @@ def test_inductor(device):
     leaves = [x for call in calls for x in call.differentiable().values()]
 
     def everything():
-        return [call() for call in calls]
+        return [updated(**call.arguments) if call.op == "ema_update_" else call() for call in calls]
+
+    def updated(averages, parameters, momentum):
+        # A Call would undo the update from a clone, and Inductor drops that for any operator that mutates.
+        averages = [x.clone() for x in averages]
+        tilefuse.ema_update_(averages, parameters, momentum)
+        return averages
 
     def results(function):
         outputs = torch.utils._pytree.tree_leaves(function())

@@ -30,7 +30,7 @@ def faiss_flat(queries: Tensor, bank: Tensor) -> Function:
 
     def search(queries: Tensor, bank: Tensor) -> Tensor:
         # IndexFlatIP's search, without its copy of the bank.
-        rows = (F.normalize(x).numpy() for x in (queries, bank))
+        rows = F.normalize(queries).numpy(), F.normalize(bank).numpy()
         return torch.from_numpy(faiss.knn(*rows, NEIGHBOURS, faiss.METRIC_INNER_PRODUCT)[0])
 
     return search
