@@ -2,8 +2,7 @@
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
+from torch import Tensor
 
 
 def accuracy(predicted: Tensor, labels: Tensor) -> float:
@@ -37,20 +36,3 @@ def few_label_accuracy(
         labelled = members.multinomial(per_class, generator=generator).flatten()
         total += accuracy(bank_labels[labelled][cosines[:, labelled].argmax(1)], query_labels)
     return total / draws
-
-
-@torch.no_grad()
-def calibrate(model: nn.Module, arguments: tuple[Tensor, ...]) -> None:
-    """Gives the BatchNorms the statistics of the call `model(*arguments)`, and sets evaluation mode.
-
-    It makes an untrained encoder a fair baseline: under the initial statistics its features barely differ.
-    """
-    momenta = {norm: norm.momentum for norm in model.modules() if isinstance(norm, _BatchNorm)}
-    for norm in momenta:
-        norm.momentum = 1.0
-    try:
-        model.train()(*arguments)
-    finally:
-        for norm, momentum in momenta.items():
-            norm.momentum = momentum
-    model.eval()
