@@ -1,30 +1,18 @@
-"""Random views of a whole batch at once, each sample with its own settings."""
+"""Augmentations for images of any number of channels, such as digits. They keep the size."""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-Augmentation = Callable[[Tensor, torch.Generator], Tensor]  # images (B, C, H, W) -> their views
+from tilefuse.views.augmentation import float_copies
 
 
 def uniform(shape: tuple[int, ...], bound: float, generator: torch.Generator) -> Tensor:
     """Numbers between -bound and bound, on the generator's device."""
     return bound * (2 * torch.rand(shape, generator=generator, device=generator.device) - 1)
-
-
-def compose(*augmentations: Augmentation) -> Augmentation:
-    """The augmentations, one after another."""
-
-    def augment(images: Tensor, generator: torch.Generator) -> Tensor:
-        for augmentation in augmentations:
-            images = augmentation(images, generator)
-        return images
-
-    return augment
 
 
 @dataclass(frozen=True)
@@ -50,7 +38,10 @@ class Warp:
         rows = (zoom_y[:, None] * down)[:, None, None] * y[:, None, None]  # (count, H, 1, 2)
         return columns + (rows + shift)
 
-    def __call__(self, images: Tensor, generator: torch.Generator) -> Tensor:
+    def __call__(
+        self, pixels: Tensor, generator: torch.Generator, sizes: Tensor | None = None, copies: int = 1
+    ) -> Tensor:
+        images = float_copies(pixels, copies)
         count, _, height, width = images.shape
         return read_at(images, self.points(count, (height, width), generator))
 
@@ -69,7 +60,10 @@ class Tone:
     brightness: float = 0.0
     noise: float = 0.0
 
-    def __call__(self, images: Tensor, generator: torch.Generator) -> Tensor:
+    def __call__(
+        self, pixels: Tensor, generator: torch.Generator, sizes: Tensor | None = None, copies: int = 1
+    ) -> Tensor:
+        images = float_copies(pixels, copies)
         each = (len(images), 1, 1, 1)
         gain = uniform(each, math.log(self.contrast), generator).exp().to(images)
         offset = uniform(each, self.brightness, generator) + uniform(images.shape, self.noise, generator)

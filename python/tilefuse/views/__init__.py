@@ -1,0 +1,18 @@
+"""Random views of a whole batch at once, each sample with its own settings."""
+
+from tilefuse.views.augmentation import Augmentation, compose
+from tilefuse.views.simple import Tone, Warp, read_at, uniform
+from tilefuse.views.view import MEAN, STD, View, center_view
+
+__all__ = [
+    "MEAN",
+    "STD",
+    "Augmentation",
+    "Tone",
+    "View",
+    "Warp",
+    "center_view",
+    "compose",
+    "read_at",
+    "uniform",
+]

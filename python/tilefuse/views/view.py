@@ -1,0 +1,131 @@
+"""The views of colour photographs that self-supervised methods train on, and the one they are judged on."""
+
+import math
+from dataclasses import KW_ONLY, dataclass
+
+import torch
+from torch import Tensor
+
+from tilefuse.ops import checks
+from tilefuse.ops.render_views import check_pixels, render_views
+from tilefuse.reference.render_views import FILTER_RADII, Draws
+from tilefuse.views.boxes import CHANCES, between, center_boxes, random_boxes, squeezed
+
+Color = tuple[float, float, float]
+
+MEAN = (0.485, 0.456, 0.406)  # ImageNet's
+STD = (0.229, 0.224, 0.225)
+
+
+@dataclass(frozen=True)
+class View:
+    """A random resized crop, flip, colour jitter, grey, blur and solarisation, in that order, normalised.
+
+    Each step is torchvision's. `flip`, `jitter`, `grey`, `blur` and `solarize` are probabilities.
+    """
+
+    size: int
+    _: KW_ONLY
+    scale: tuple[float, float] = (0.08, 1.0)  # the crop's share of the area
+    ratio: tuple[float, float] = (3 / 4, 4 / 3)  # its width over its height
+    interpolation: str = "bilinear"  # or "bicubic"
+    flip: float = 0.5
+    jitter: float = 0.0
+    brightness: float = 0.4  # a factor within 1 ± this
+    contrast: float = 0.4
+    saturation: float = 0.4
+    hue: float = 0.1  # turns of the colour wheel, either way
+    grey: float = 0.0
+    blur: float = 0.0
+    sigma: tuple[float, float] = (0.1, 2.0)  # pixels of the view
+    solarize: float = 0.0
+    mean: Color = MEAN
+    std: Color = STD
+
+    def __post_init__(self) -> None:
+        _check_output(self.size, self.interpolation, self.mean, self.std)
+        limits = dict.fromkeys(("flip", "jitter", "grey", "blur", "solarize"), 1.0)
+        limits |= dict.fromkeys(("brightness", "contrast", "saturation"), 100.0) | {"hue": 0.5}
+        for name, most in limits.items():
+            if not 0 <= getattr(self, name) <= most:
+                raise ValueError(f"{name} must be from 0 to {most:g}; got {getattr(self, name)}")
+        for name in ("scale", "ratio", "sigma"):
+            pair = getattr(self, name)
+            if not (isinstance(pair, tuple | list) and len(pair) == 2 and 0 < pair[0] <= pair[1] < math.inf):
+                raise ValueError(f"{name} must be two positive numbers, the smaller first; got {pair}")
+
+    def __call__(
+        self, pixels: Tensor, generator: torch.Generator, sizes: Tensor | None = None, copies: int = 1
+    ) -> Tensor:
+        """(copies·B, 3, size, size), channels last, from RGB pixels. The arguments are an Augmentation's."""
+        draws = self._draw(pixels, generator, sizes, copies)
+        return render_views(pixels, draws, self.size, self.interpolation, self.mean, self.std)
+
+    def _draw(self, pixels: Tensor, generator: torch.Generator, sizes: Tensor | None, copies: int) -> Draws:
+        checks.whole_number("copies", copies, least=1)
+        sizes = _original_sizes(pixels, sizes).repeat(copies, 1)
+        parts = [CHANCES, 4, 4, 6]
+        chances = torch.rand(
+            len(sizes), sum(parts), generator=generator, device=generator.device, dtype=torch.float32
+        )
+        box, strengths, ranks, others = _moved(chances, pixels).split(parts, dim=1)
+        flip, jitter, grey, blur, sigma, solarize = others.unbind(1)
+
+        spreads = self.brightness, self.contrast, self.saturation
+        ranges = [*((max(1 - spread, 0), 1 + spread) for spread in spreads), (-self.hue, self.hue)]
+        jittered = jitter < self.jitter
+        factors = [
+            between(*bounds, strength).where(jittered, neutral)
+            for bounds, strength, neutral in zip(ranges, strengths.unbind(1), (1, 1, 1, 0), strict=True)
+        ]
+        return Draws(
+            boxes=squeezed(random_boxes(sizes, self.scale, self.ratio, box), sizes, *pixels.shape[2:]),
+            flip=flip < self.flip,
+            factors=torch.stack(factors, dim=1),
+            order=ranks.argsort(dim=1),
+            grey=grey < self.grey,
+            sigma=between(*self.sigma, sigma).where(blur < self.blur, 0),
+            solarize=solarize < self.solarize,
+        )
+
+
+def center_view(
+    pixels: Tensor,
+    sizes: Tensor | None,
+    size: int,
+    *,
+    crop: float = 1.0,
+    interpolation: str = "bicubic",
+    mean: Color = MEAN,
+    std: Color = STD,
+) -> Tensor:
+    """The central square that spans `crop` of each image's shorter side: (B, 3, size, size), normalised."""
+    _check_output(size, interpolation, mean, std)
+    if not 0 < crop <= 1:
+        raise ValueError(f"crop must be above 0 and at most 1; got {crop}")
+    sizes = _original_sizes(pixels, sizes)
+    boxes = squeezed(center_boxes(sizes, size, crop), sizes, *pixels.shape[2:])
+    return render_views(pixels, Draws.only_crop(boxes), size, interpolation, mean, std)
+
+
+def _check_output(size: int, interpolation: str, mean: Color, std: Color) -> None:
+    checks.whole_number("size", size, least=1)
+    checks.choice("interpolation", interpolation, FILTER_RADII)
+    if not (isinstance(mean, tuple | list) and len(mean) == 3 and all(map(math.isfinite, mean))):
+        raise ValueError(f"mean must be three finite numbers; got {mean}")
+    if not (isinstance(std, tuple | list) and len(std) == 3 and all(0 < x < math.inf for x in std)):
+        raise ValueError(f"std must be three positive numbers; got {std}")
+
+
+def _original_sizes(pixels: Tensor, sizes: Tensor | None) -> Tensor:
+    """(B, 2) in float32, on the pixels' device."""
+    check_pixels(pixels)
+    if sizes is None:
+        sizes = torch.tensor(pixels.shape[2:], device="cpu").expand(len(pixels), 2)
+    checks.Arguments(B=len(pixels)).tensor("sizes", sizes, "B", 2)
+    checks.require(sizes >= 1, ValueError, "sizes must hold heights and widths of at least 1")
+    return _moved(sizes.float(), pixels)
+
+
+def _moved(tensor: Tensor, pixels: Tensor) -> Tensor:
+    return tensor.to(pixels.device, non_blocking=pixels.is_cuda)
