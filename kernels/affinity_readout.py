@@ -60,7 +60,7 @@ class _Affinity(NamedTuple):
 
     targets: Matrix
     references: Matrix
-    values: Matrix
+    channels: Matrix  # the values, a name that Triton keeps for itself
     temperature: Any
 
 
@@ -165,9 +165,9 @@ def _excess(
     """
     others = tl.arange(0, _FEW)
     scores = products(few.targets, rows, few.references, others, batch, WIDTH, PRECISION)
-    gains = products(grad, rows, few.values, others, batch, CHANNELS, PRECISION)
+    gains = products(grad, rows, few.channels, others, batch, CHANNELS, PRECISION)
     terms = tl.exp2((scores - peak[:, None]) * exponent_scale(few.temperature)) * (gains - baseline[:, None])
-    return tl.sum(tl.where(others[None, :] < few.values.rows, terms, 0.0), 1)
+    return tl.sum(tl.where(others[None, :] < few.channels.rows, terms, 0.0), 1)
 
 
 @triton.jit

@@ -1,6 +1,5 @@
-"""The most that a device can compute and move in a second, measured once for each thread count."""
+"""The most that a device can compute and move in a second."""
 
-import functools
 from collections.abc import Callable
 
 import torch
@@ -11,16 +10,6 @@ from tilefuse.bench.timing import clock
 
 def flops_per_second(device: torch.device) -> float | None:
     """The CPU's FMA peak (None without the native back end), or a GPU's rate on a large matrix product."""
-    return _flops_per_second(device, torch.get_num_threads())
-
-
-def bytes_per_second(device: torch.device) -> float:
-    """Bytes read plus bytes written by a copy between mapped buffers that are too large for the caches."""
-    return _bytes_per_second(device, torch.get_num_threads())
-
-
-@functools.cache
-def _flops_per_second(device: torch.device, threads: int) -> float | None:
     if device.type == "cuda":
         side = 8192
         matrix = torch.randn(side, side, dtype=DTYPES["cuda"], device=device)
@@ -32,8 +21,8 @@ def _flops_per_second(device: torch.device, threads: int) -> float | None:
     return runtime.fma_peak()
 
 
-@functools.cache
-def _bytes_per_second(device: torch.device, threads: int) -> float:
+def bytes_per_second(device: torch.device) -> float:
+    """Bytes read plus bytes written by a copy between mapped buffers that are too large for the caches."""
     size = (1024 if device.type == "cuda" else 256) * MIB
     source, destination = torch.ones(2, size // 4, dtype=torch.float32, device=device)
     return 2 * size / _best_seconds(lambda: destination.copy_(source), device)

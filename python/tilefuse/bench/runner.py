@@ -41,7 +41,15 @@ def run_cases(
     for case in select_cases(device.type, only=only, quick=quick):
         on_start(case)
         results.append(run_case(case, device, seconds=seconds, compiled=compiled))
-    return results
+    return _under_highest_ceilings(results)
+
+
+def _under_highest_ceilings(results: list[Result]) -> list[Result]:
+    """A shared machine's speed wanders, so a ceiling is the highest of those measured beside the cases."""
+    highest: dict[str, float] = {}
+    for result in results:
+        highest[result.work_unit] = max(highest.get(result.work_unit, 0), result.ceiling or 0)
+    return [replace(x, ceiling=highest[x.work_unit]) if x.ceiling else x for x in results]
 
 
 def quick_results() -> list[Result]:
