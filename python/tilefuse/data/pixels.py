@@ -1,0 +1,132 @@
+"""Pictures and arrays of every kind, as 8-bit grey or RGB."""
+
+import warnings
+from collections.abc import Callable
+
+import numpy as np
+from PIL import ExifTags, Image, UnidentifiedImageError
+
+from tilefuse.data.images import UnreadableError
+
+_CHANNELS = (1, 3, 4)
+_ROUNDING = 1e-3  # how far outside [0, 1] a float may stray
+_UPRIGHT = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+
+
+def decode(path: str, side: int) -> tuple[np.ndarray, tuple[int, int]]:
+    """`squeeze` of a file, with a JPEG decoded at the least scale that is large enough."""
+    try:
+        # Pillow warns of large photographs and of odd metadata, which are both ordinary.
+        with warnings.catch_warnings(action="ignore"), open(path, "rb") as file:
+            if not file.peek(1):
+                raise UnreadableError("the file is empty")
+            with Image.open(file) as image:
+                return squeeze(image, side, draft=True)
+    except MemoryError:
+        raise
+    except UnidentifiedImageError as error:
+        raise UnreadableError("not an image in a format that Pillow reads") from error
+    except Exception as error:  # on a damaged file, Pillow's decoders raise errors of many types
+        raise UnreadableError(reason_of(error)) from error
+
+
+def reason_of(error: Exception) -> str:
+    return getattr(error, "strerror", None) or str(error) or type(error).__name__
+
+
+def squeeze(image: Image.Image, side: int, *, draft: bool = False) -> tuple[np.ndarray, tuple[int, int]]:
+    """The whole upright picture as uint8 (side, side, 3), and its own height and width."""
+    full = image.size
+    drafted = image.draft(None, (side, side)) if draft else None
+    image.load()  # turns a TIFF upright, so its size and orientation are read afterwards
+    width, height = full if drafted else image.size
+    orientation = _orientation(image)
+    image = _opaque(image).resize((side, side), Image.Resampling.BILINEAR, drafted[1] if drafted else None)
+    if orientation in _UPRIGHT:
+        image = image.transpose(_UPRIGHT[orientation])
+    size = (width, height) if orientation in (5, 6, 7, 8) else (height, width)
+    return np.asarray(image if image.mode == "RGB" else image.convert("RGB")), size
+
+
+def _orientation(image: Image.Image) -> int:
+    try:
+        return int(image.getexif().get(ExifTags.Base.Orientation, 1))
+    except Exception:  # damaged metadata does not spoil the picture
+        return 1
+
+
+def _opaque(image: Image.Image) -> Image.Image:
+    if image.mode.startswith(("I", "F")):
+        values = np.asarray(image)
+        if image.mode == "I" and 0 <= values.min() <= values.max() < 2**16:  # how Pillow holds a 16-bit PGM
+            values = values.astype(np.uint16)
+        return Image.fromarray(_byte_converter(values)(values))
+    if image.has_transparency_data:
+        white = Image.new("RGBA", image.size, "white")
+        return Image.alpha_composite(white, image.convert("RGBA")).convert("RGB")
+    return image if image.mode in ("L", "RGB") else image.convert("RGB")
+
+
+def planes(array: np.ndarray) -> np.ndarray:
+    """(N, H, W), (N, H, W, C) or (N, C, H, W), of any real type -> contiguous uint8 (N, 1 or 3, H, W)."""
+    array = _channels_first(array)
+    if array.dtype == np.uint8 and array.shape[1] != 4:
+        return np.require(array, requirements=["C", "W"])
+    to_bytes = _byte_converter(array)
+    result = np.empty((len(array), min(array.shape[1], 3), *array.shape[2:]), np.uint8)
+    step = 1 + 2**22 // array[0].size  # keeps the temporaries small
+    for start in range(0, len(array), step):
+        part = to_bytes(array[start : start + step])
+        if part.shape[1] == 4:
+            part = np.rint(255 - (255 - part[:, :3]) * (part[:, 3:] / np.float32(255)))
+        result[start : start + step] = part
+    return result
+
+
+def _channels_first(array: np.ndarray) -> np.ndarray:
+    shape = array.shape
+    if array.size == 0:
+        raise ValueError(f"the shape {shape} holds no pixels")
+    if array.ndim == 3:
+        if shape[2] in _CHANNELS and shape[1] > 4:
+            raise ValueError(f"the shape {shape} is one image or flattened ones; reshape it to (N, H, W, C)")
+        return array[:, None]
+    if array.ndim == 4:
+        first, last = shape[1] in _CHANNELS, shape[3] in _CHANNELS
+        if first and last:
+            raise ValueError(f"in the shape {shape}, the channels could come first or last")
+        if first or last:
+            return array if first else array.transpose(0, 3, 1, 2)
+    raise ValueError(
+        f"the shape {shape} is not (N, H, W), (N, H, W, C) or (N, C, H, W) with 1, 3 or 4 channels"
+    )
+
+
+def _byte_converter(values: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
+    """Chooses one scale for all of `values`, so that a dark image among them stays dark."""
+    kind = values.dtype.kind
+    if kind not in "buif":
+        raise ValueError(f"pixels must be numbers; got {values.dtype}")
+    low, high = float(values.min()), float(values.max())
+    if not np.isfinite([low, high]).all():
+        raise ValueError("the pixels hold NaN or infinity")
+    if kind == "u" and values.itemsize == 2:
+        scale = 255 / 65535
+    elif kind in "bf" and low >= -_ROUNDING and high <= 1 + _ROUNDING:
+        scale = 255
+    elif low >= 0 and high <= 255 and (kind != "f" or all((row == np.rint(row)).all() for row in values)):
+        scale = 1
+    else:
+        raise ValueError(
+            f"the pixels run from {low:g} to {high:g}, so their scale is unknown; "
+            "give uint8, or floats from 0 to 1 that are not normalised"
+        )
+    return lambda part: np.rint(part.astype(np.float32) * scale).astype(np.uint8)
