@@ -8,7 +8,10 @@ import tilefuse
 from tilefuse.cli.bench import bench
 from tilefuse.cli.check import check
 from tilefuse.cli.demo import demo
+from tilefuse.cli.eval import evaluate
+from tilefuse.cli.eval import evaluate
 from tilefuse.cli.info import info
+from tilefuse.cli.train import train
 
 app = typer.Typer(
     help=tilefuse.__doc__,
@@ -17,8 +20,9 @@ app = typer.Typer(
     rich_markup_mode="markdown",
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (demo, info, check, bench):
-    app.command()(command)
+COMMANDS = {"demo": demo, "train": train, "eval": evaluate, "info": info, "check": check, "bench": bench}
+for name, command in COMMANDS.items():
+    app.command(name)(command)
 
 
 def _print_version(asked: bool) -> None:

@@ -2,14 +2,17 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from tilefuse.data import Images, ordered_batches
+from tilefuse.evaluation.splits import random_rows
 from tilefuse.views import MEAN, STD, center_view
+
+_CALIBRATION_IMAGES = 256
 
 
 @dataclass(frozen=True)
@@ -17,9 +20,10 @@ class Input:
     """What an encoder expects: the middle `crop` of each image, `size` pixels wide, normalised."""
 
     size: int
-    crop: float = 1.0
-    mean: tuple[float, ...] = MEAN
-    std: tuple[float, ...] = STD
+    crop: float
+    interpolation: str
+    mean: tuple[float, float, float]
+    std: tuple[float, float, float]
 
     @classmethod
     def of(cls, encoder: nn.Module, size: int | None = None) -> "Input":
@@ -29,9 +33,10 @@ class Input:
             raise ValueError("the encoder has no pretrained_cfg to give its input's size; pass image_size")
         return cls(
             config["input_size"][-1] if size is None else size,
-            config.get("crop_pct") or 1.0,
-            tuple(config.get("mean", MEAN)),
-            tuple(config.get("std", STD)),
+            min(config.get("crop_pct") or 1.0, 1.0),
+            "bilinear" if config.get("interpolation") == "bilinear" else "bicubic",
+            config.get("mean", MEAN),
+            config.get("std", STD),
         )
 
     @property
@@ -39,12 +44,18 @@ class Input:
         """Files are squeezed whole onto a square, so the crop of a 3:2 photograph needs this many pixels."""
         return math.ceil(1.5 * self.size / self.crop)
 
-    def batches(self, images: Images, batch_size: int, device: torch.device) -> Iterator[tuple[Tensor, Tensor]]:
+    def batches(
+        self, images: Images, batch_size: int, device: torch.device
+    ) -> Iterator[tuple[Tensor, Tensor]]:
         """One pass over the readable images: the encoder's inputs, and their indices."""
         for pixels, sizes, indices in ordered_batches(images, batch_size, side=self.side):
             if len(indices):
-                pixels, sizes = pixels.to(device), sizes.to(device)
-                yield center_view(pixels, sizes, self.size, crop=self.crop, mean=self.mean, std=self.std), indices
+                yield center_view(pixels.to(device), sizes, **asdict(self)), indices
+
+    def sample(self, images: Images, seed: int, device: torch.device) -> Tensor:
+        """The encoder's inputs for enough random images to calibrate it, as one batch."""
+        chosen = images.subset(random_rows(len(images), _CALIBRATION_IMAGES, seed))
+        return torch.cat([inputs for inputs, _ in self.batches(chosen, 128, device)])
 
 
 @torch.no_grad()
@@ -65,7 +76,9 @@ def features(
             output = encoder(inputs.to(weight.dtype))
             _check(output, len(inputs))
             if not kept:
-                rows = torch.empty(len(images), output.shape[1])  # joining batches would take twice the memory
+                rows = torch.empty(
+                    len(images), output.shape[1]
+                )  # joining batches would take twice the memory
             rows[count : count + len(output)] = output
             count += len(output)
             kept.append(indices)
@@ -75,6 +88,19 @@ def features(
     if not kept:
         raise ValueError(f"none of the {len(images)} images can be read")
     return rows[:count], torch.cat(kept)
+
+
+@torch.no_grad()
+def feature_width(encoder: nn.Module, size: int, device: torch.device) -> int:
+    """D, from a trial on noise, which also shows a broken encoder before any image is read."""
+    noise = torch.randn(2, 3, size, size, generator=torch.Generator().manual_seed(0))
+    try:
+        output = encoder.eval()(noise.to(device))
+    except (AssertionError, RuntimeError) as error:
+        cause = " ".join(str(error).split())
+        raise ValueError(f"the encoder cannot take RGB images of {size} pixels: {cause}") from error
+    _check(output, len(noise))
+    return output.shape[1]
 
 
 def _check(output: object, batch: int) -> None:

@@ -1,0 +1,50 @@
+"""The encoder to score, and its untrained twin."""
+
+import copy
+import json
+import os
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from tilefuse.encoders import load_encoder, untrained_twin
+
+
+def open_encoder(source: nn.Module | str | os.PathLike[str]) -> tuple[nn.Module, int | None]:
+    """An encoder that is ours to change, and its run's seed if `source` is a run folder."""
+    if isinstance(source, nn.Module):
+        return copy.deepcopy(source), None
+    description = Path(source, "run.json")
+    if not description.is_file():
+        return load_encoder(source), None
+    if not Path(source, "encoder").is_dir():
+        raise ValueError(f"the run {source} has no encoder yet; it saves one with each checkpoint")
+    try:
+        seed = int(json.loads(description.read_bytes())["seed"])
+    except (ValueError, KeyError, TypeError) as error:
+        raise ValueError(f"{description} is damaged: it gives no seed") from error
+    return load_encoder(Path(source, "encoder")), seed
+
+
+@torch.no_grad()
+def fresh_copy(encoder: nn.Module, seed: int) -> nn.Module:
+    """`untrained_twin` for a timm model as timm builds it. In any other module, each layer resets itself."""
+    if "architecture" in getattr(encoder, "pretrained_cfg", {}):
+        twin = untrained_twin(encoder, seed)
+        if repr(twin) == repr(encoder):
+            return twin
+    twin = copy.deepcopy(encoder).cpu()
+    for parameter in twin.parameters():
+        parameter.fill_(torch.nan)  # shows what no layer resets
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        for layer in twin.modules():
+            if reset := getattr(layer, "reset_parameters", getattr(layer, "_reset_parameters", None)):
+                reset()
+    for name, parameter in twin.named_parameters():
+        if parameter.isnan().any():
+            raise ValueError(
+                f"no reset_parameters draws the encoder's {name}; pass untrained=MODULE or False"
+            )
+    return twin
