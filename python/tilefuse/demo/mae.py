@@ -4,26 +4,27 @@ from functools import partial
 
 import torch
 from sklearn.impute import KNNImputer
-from torch import Tensor
 
 from tilefuse.demo import data
 from tilefuse.demo.experiment import Comparison, Outcome, Setting
 from tilefuse.demo.picture import draw_sheet
-from tilefuse.encoders import VisionTransformer
+from tilefuse.encoders import create_encoder
 from tilefuse.methods import MAE
+from tilefuse.pictures.reconstruction import unpatchify
 from tilefuse.training import Recipe, shuffled_batches
 
 RECIPE = Recipe(steps=3500, learning_rate=1e-2)
 BATCH_SIZE = 32
-GRID, PATCH_SIZE = (4, 4), 2
+SIZE, PATCH_SIZE = 8, 2
+VIT = {"in_chans": 1, "patch_size": PATCH_SIZE, "embed_dim": 48, "depth": 1, "num_heads": 3}
 MASKS_PER_IMAGE = 4
 _HIDDEN_COLOR = torch.tensor([0.36, 0.55, 0.86])[:, None, None]
 
 
 def run(setting: Setting) -> Outcome:
     training, scored = data.digits("training").inputs, data.digits(setting.part).inputs
-    encoder = VisionTransformer(1, GRID, PATCH_SIZE, width=48, depth=1)
-    method = MAE(encoder, decoder_width=48, decoder_depth=1, ratio=0.5)
+    encoder = create_encoder("vit_32px", SIZE, weight_init="jax", **VIT)
+    method = MAE(encoder, decoder_width=48, decoder_depth=1, mask_ratio=0.5)
     deviation, mean = torch.std_mean(training)
     setting.fit(
         "MAE", method, partial(shuffled_batches, ((training - mean) / deviation,), BATCH_SIZE), RECIPE
@@ -31,10 +32,9 @@ def run(setting: Setting) -> Outcome:
 
     images, keep, mask = method.views((scored.repeat(MASKS_PER_IMAGE, 1, 1, 1),), setting.generator())
     with torch.no_grad():
-        rebuilt = _unpatchify(method.predict((images - mean) / deviation, keep) * deviation + mean).clamp(
-            0, 1
-        )
-    hidden = _unpatchify(mask[..., None].expand(-1, -1, PATCH_SIZE**2))
+        patches = method.predict((images - mean) / deviation, keep) * deviation + mean
+    rebuilt = unpatchify(patches, PATCH_SIZE, SIZE).clamp(0, 1)
+    hidden = unpatchify(mask[..., None].expand_as(patches), PATCH_SIZE, SIZE)
     holed = images.masked_fill(hidden, torch.nan).flatten(1)
     neighbours = KNNImputer(n_neighbors=5).fit(training.flatten(1)).transform(holed)
 
@@ -54,10 +54,3 @@ def run(setting: Setting) -> Outcome:
     return Outcome(
         "MAE", [comparison], "Digits with half of their patches hidden", partial(draw_sheet, sheet)
     )
-
-
-def _unpatchify(patches: Tensor) -> Tensor:
-    """(B, L, P*P) -> (B, 1, H, W)."""
-    rows, columns = GRID
-    tiles = patches.reshape(-1, rows, columns, PATCH_SIZE, PATCH_SIZE).transpose(2, 3)
-    return tiles.reshape(-1, 1, rows * PATCH_SIZE, columns * PATCH_SIZE)

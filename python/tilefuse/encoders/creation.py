@@ -1,0 +1,94 @@
+"""New encoders, by name."""
+
+import difflib
+from typing import Any
+
+import timm
+import torch
+
+from tilefuse.encoders.tokens import fix_positions, has_fixed_positions
+from tilefuse.views import MEAN, STD
+
+# For images of 32 pixels. Each is a timm architecture with other arguments, so plain timm can load it.
+SMALL: dict[str, tuple[str, dict[str, Any]]] = {
+    "resnet_32px": (
+        "resnet18",
+        {"layers": (0, 1, 1, 0), "channels": (64, 128, 256, 256), "stem_type": "deep", "stem_width": 32},
+    ),
+    "vit_32px": (
+        "vit_tiny_patch16_224",
+        {"patch_size": 4, "embed_dim": 128, "depth": 4, "num_heads": 4, "mlp_ratio": 2},
+    ),
+    "vit_conv_32px": (
+        "vit_tiny_r_s16_p8_224",
+        {"patch_size": 2, "embed_dim": 128, "depth": 2, "num_heads": 4, "mlp_ratio": 2},
+    ),
+}
+_RESIZABLE_VITS = ("vision_transformer", "vision_transformer_hybrid", "deit", "eva")  # timm's modules
+
+
+def create_encoder(name: str, image_size: int, **options: Any) -> Any:
+    """An untrained timm model, or one of `SMALL`, for square images. `options` go to `timm.create_model`."""
+    architecture, arguments = _resolve(name)
+    if is_vit(name):
+        arguments |= {"img_size": image_size, "dynamic_img_size": True}  # local crops are smaller
+    elif timm.get_pretrained_cfg_value(architecture, "fixed_input_size"):
+        arguments |= {"img_size": image_size}
+    try:
+        model = timm.create_model(architecture, num_classes=0, **arguments | options)
+    except (AssertionError, RuntimeError, TypeError) as error:
+        raise ValueError(f"timm cannot build {name!r} for images of {image_size} pixels: {error}") from error
+
+    # The rest of timm's record describes the published weights.
+    kept = ("architecture", "fixed_input_size", "first_conv", "classifier")
+    model.pretrained_cfg = model.default_cfg = {key: model.pretrained_cfg.get(key) for key in kept} | {
+        "input_size": (options.get("in_chans", 3), image_size, image_size),
+        "mean": MEAN,
+        "std": STD,
+        "crop_pct": 0.875 if image_size > 64 else 1.0,
+        "interpolation": "bicubic",
+    }
+    check_size(model, image_size, "image_size")
+    return model.to(memory_format=torch.channels_last)
+
+
+def untrained_twin(model: Any, seed: int) -> Any:
+    """The architecture of `model`, with the weights from which a run with this seed starts."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        twin = timm.create_model(model.pretrained_cfg["architecture"], **timm.models.get_model_args(model))
+    if has_fixed_positions(model):
+        fix_positions(twin)
+    twin.pretrained_cfg = twin.default_cfg = dict(model.pretrained_cfg)
+    return twin.to(memory_format=torch.channels_last).train(model.training)
+
+
+def is_vit(name: str) -> bool:
+    """Whether this encoder is a transformer over one grid of patches, of any size."""
+    return timm.models.is_model_in_modules(_resolve(name)[0], _RESIZABLE_VITS)
+
+
+@torch.no_grad()
+def check_size(model: Any, size: int, option: str) -> None:
+    """Raises ValueError, naming `option`, unless the model turns an image of this size into features."""
+    images = next(model.parameters()).new_zeros(1, model.pretrained_cfg["input_size"][0], size, size)
+    training = model.training
+    try:
+        shape = tuple(model.eval()(images).shape[1:])
+    except (AssertionError, RuntimeError) as error:
+        raise ValueError(f"{option} is {size}, which the encoder cannot take: {error}") from error
+    finally:
+        model.train(training)
+    if shape != (model.num_features,):
+        raise ValueError(
+            f"the encoder gives {shape}, not its {model.num_features} features: use a ResNet or ViT"
+        )
+
+
+def _resolve(name: str) -> tuple[str, dict[str, Any]]:
+    architecture, arguments = SMALL.get(name, (name, {}))
+    if "." in architecture or not timm.is_model(architecture):  # what follows a dot names published weights
+        close = difflib.get_close_matches(name, [*SMALL, *timm.list_models()])
+        hint = f"did you mean {', '.join(close)}?" if close else f"use a timm name, or {', '.join(SMALL)}"
+        raise ValueError(f"there is no encoder {name!r}; {hint}")
+    return architecture, dict(arguments)

@@ -1,0 +1,179 @@
+"""DINOv2 (Oquab et al., 2024): DINO on images, iBOT on masked patches, and KoLeo to spread the features."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from matplotlib.figure import Figure
+from torch import Tensor, nn
+
+from tilefuse import dino_head_loss, ema_update_, ibot_head_loss, koleo, random_masking, sinkhorn_center
+from tilefuse.distributed import or_world
+from tilefuse.encoders.creation import is_vit
+from tilefuse.encoders.folders import load_encoder
+from tilefuse.encoders.tokens import image_and_patch_features
+from tilefuse.methods.base import Batch
+from tilefuse.methods.frozen_teacher import FixedHead, FrozenTeacher
+from tilefuse.methods.parts import check_views, follower
+from tilefuse.methods.self_distillation import Head, SelfDistillation, SelfDistillationSettings
+from tilefuse.pictures.patches import principal_components
+from tilefuse.pictures.sheet import plain_views, shown
+
+
+class DINOv2(SelfDistillation):
+    """The encoder is a ViT of `create_encoder`'s. Its moving average is what a run exports.
+
+    That average is the teacher too, unless a trained `teacher` is given. Then nothing is masked, and the iBOT
+    loss covers every patch of the global crops.
+    """
+
+    settings: "DINOv2Settings"
+
+    def __init__(self, encoder: Any, settings: "DINOv2Settings", teacher: Any = None) -> None:
+        super().__init__(encoder, settings)
+        width, self.grid = encoder.num_features, encoder.patch_embed.grid_size
+        self.heads = nn.ModuleList(Head(width, settings) for _ in ("images", "patches"))
+        if teacher is None:
+            self.frozen_teacher, self.teacher_heads = None, follower(self.heads)
+            self.mask_token = nn.Parameter(torch.zeros(width))
+        else:
+            self.frozen_teacher = FrozenTeacher(teacher, self.grid)
+            self.teacher_heads = nn.ModuleList([FixedHead(teacher.num_features, settings.prototypes)] * 2)
+
+    def views(self, batch: Batch, generator: torch.Generator) -> Batch:
+        """Which patches of the global crops iBOT scores, (2B, h, w), and then the crops."""
+        crops = self.crops(batch, generator)
+        count, device = len(crops[0]), crops[0].device
+        if self.frozen_teacher is not None:
+            return torch.ones(count, *self.grid, dtype=torch.bool, device=device), *crops
+        # Half of the crops lose a block each, and the blocks' sizes span the range of ratios.
+        ratios = torch.linspace(*self.settings.mask_ratios, count // 2, device=device)
+        shuffle = torch.randperm(count, generator=generator, device=generator.device).to(device)
+        ratios = torch.cat([ratios, torch.zeros_like(ratios)])[shuffle]
+        order, _ = random_masking(count, self.grid, 0, pattern="block", generator=generator, device=device)
+        mask = order.flip(1).argsort(1) < ratios[:, None] * order.shape[1]
+        return mask.unflatten(1, self.grid), *crops
+
+    def forward(self, mask: Tensor, large: Tensor, *small: Tensor) -> Tensor:
+        with torch.no_grad():
+            images, patches = self._teacher_features(large)
+            image_targets = self._targets(self.teacher_heads[0], images)
+            patch_targets = self._targets(self.teacher_heads[1], patches.movedim(1, -1)[mask])
+        self.watch(*image_targets)
+
+        images, patches = self._student_features(large, mask)
+        crops = torch.cat([images, *map(self.encoder, small)])
+        by_view, world = (-1, len(large) // 2), or_world(None)
+        image_head, patch_head = (head for head in self.heads if isinstance(head, Head))
+        options: dict[str, Any] = {
+            "student_temperature": self.settings.student_temperature,
+            "teacher_temperature": self.teacher_temperature,
+            "group": world,
+        }
+
+        teacher, prototypes, center = image_targets
+        student, teacher = image_head(crops).unflatten(0, by_view), teacher.unflatten(0, by_view)
+        dino, _ = dino_head_loss(student, teacher, image_head.prototypes(), prototypes, center, **options)
+        teacher, prototypes, center = patch_targets
+        student = patch_head(patches.movedim(1, -1)[mask])
+        ibot, _ = ibot_head_loss(
+            student, teacher, patch_head.prototypes(), prototypes, center, mask, **options
+        )
+        spread = sum(
+            koleo(view, group=world) for view in images.chunk(2)
+        )  # an image is not its own neighbour
+        return dino + self.settings.ibot_weight * ibot + self.settings.koleo_weight * spread
+
+    def after_step(self) -> None:
+        ema_update_(self.average.parameters(), self.encoder.parameters(), self.teacher_momentum)
+        if self.frozen_teacher is None:
+            ema_update_(self.teacher_heads.parameters(), self.heads.parameters(), self.teacher_momentum)
+
+    def pictures(self, batch: Batch, generator: torch.Generator) -> dict[str, Figure]:
+        images = plain_views(batch, self.average)
+        with shown(self):
+            _, patches = image_and_patch_features(self.average, images)
+        return {"patch_pca": principal_components(images, patches)}
+
+    def _teacher_features(self, crops: Tensor) -> tuple[Tensor, Tensor]:
+        if self.frozen_teacher is not None:
+            return self.frozen_teacher(crops)
+        return image_and_patch_features(self.average, crops)
+
+    def _student_features(self, crops: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
+        if self.frozen_teacher is not None:
+            return image_and_patch_features(self.encoder, crops)
+
+        def hide(module: nn.Module, inputs: Any, tokens: Tensor) -> Tensor:
+            return torch.where(mask.view(*tokens.shape[:-1], 1), self.mask_token.to(tokens.dtype), tokens)
+
+        with self.encoder.patch_embed.register_forward_hook(hide):
+            return image_and_patch_features(self.encoder, crops)
+
+    def _targets(self, head: Any, features: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The teacher's projections and prototypes, and the centre that gives Sinkhorn-Knopp's targets."""
+        projections, prototypes = head(features), head.prototypes()
+        logits = projections @ prototypes.T
+        center = sinkhorn_center(logits, temperature=self.teacher_temperature, group=or_world(None))
+        return projections, prototypes, center
+
+
+@dataclass(frozen=True, kw_only=True)
+class DINOv2Settings(SelfDistillationSettings):
+    encoder: str = "vit_large_patch14_dinov2"
+    batch_size: int = 3072
+    epochs: int = 14  # 625,000 steps, on the paper's 142 million images
+    learning_rate: float = 3.5e-4
+    final_weight_decay: float | None = 0.2
+    warmup: float = 0.16
+    drop_path: float = 0.4
+    local_size: int = 98
+    prototypes: int = 131072
+    freeze_prototypes: float = 0.002
+    temperature_warmup: float = 0.06
+    teacher_momentum: float = 0.994
+    mask_ratios: tuple[float, float] = (0.1, 0.5)
+    ibot_weight: float = 1.0
+    koleo_weight: float = 0.1
+    teacher: str | None = None  # for `load_encoder`
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_views(0, mask_ratios=self.mask_ratios)
+        self._at_least(0, "ibot_weight", "koleo_weight")
+
+    def build(self) -> DINOv2:
+        if not is_vit(self.encoder):
+            raise ValueError(
+                f"dinov2 masks patches, so it needs a ViT, such as vit_32px; got {self.encoder!r}"
+            )
+        encoder = self._create_encoder()
+        return DINOv2(encoder, self, None if self.teacher is None else load_encoder(self.teacher))
+
+
+PRESETS = {
+    "tiny": DINOv2Settings(
+        encoder="vit_conv_32px",
+        image_size=32,
+        batch_size=64,
+        epochs=25,
+        learning_rate=2e-3,
+        weight_decay=0.05,
+        final_weight_decay=None,
+        warmup=0.05,
+        drop_path=0.0,
+        crop_scale=(0.4, 1.0),
+        local_crops=2,
+        local_size=16,
+        local_scale=(0.15, 0.4),
+        blur=0.0,
+        prototypes=256,
+        hidden_width=256,
+        projection_width=64,
+        head_batch_norm=True,
+        freeze_prototypes=0.05,
+        teacher_momentum=0.9,
+        final_teacher_momentum=0.99,
+    ),
+    "paper": DINOv2Settings(),
+}

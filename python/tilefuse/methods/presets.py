@@ -1,0 +1,32 @@
+"""The methods and their presets, by name."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+from tilefuse.methods import dino, dinov2, mae, moco, simclr
+from tilefuse.methods.settings import Settings
+
+__all__ = ["METHODS", "Settings", "settings_for"]
+
+METHODS: dict[str, Mapping[str, Settings]] = {
+    "simclr": simclr.PRESETS,
+    "moco": moco.PRESETS,
+    "mae": mae.PRESETS,
+    "dino": dino.PRESETS,
+    "dinov2": dinov2.PRESETS,
+}
+
+
+def settings_for(method: str, preset: str = "tiny", /, **overrides: Any) -> Settings:
+    """A preset with some of its options changed."""
+    if method not in METHODS:
+        raise ValueError(f"there is no method {method!r}; the methods are {', '.join(METHODS)}")
+    if preset not in METHODS[method]:
+        raise ValueError(f"{method} has no preset {preset!r}; its presets are {', '.join(METHODS[method])}")
+    settings = METHODS[method][preset]
+    options = [field.name for field in dataclasses.fields(settings)]
+    for name in overrides:
+        if name not in options:
+            raise ValueError(f"{method} has no option {name!r}; its options are {', '.join(options)}")
+    return dataclasses.replace(settings, **overrides)

@@ -1,0 +1,90 @@
+"""The settings that all methods share, and their checks."""
+
+import math
+import types
+import typing
+from collections.abc import Collection
+from dataclasses import dataclass, fields
+from typing import Any
+
+from tilefuse.methods.base import Method
+from tilefuse.ops import checks
+
+OPTIMIZERS = ("adamw", "lars", "sgd")
+_KINDS = {
+    bool: "true or false",
+    int: "a whole number",
+    float: "a finite number",
+    str: "text",
+    tuple: "two numbers",
+    types.NoneType: "none",
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """How to train. Each method's subclass adds its own options, and defaults to its paper's."""
+
+    encoder: str  # a name for `create_encoder`
+    image_size: int = 224
+    batch_size: int  # of all ranks together
+    epochs: int
+    optimizer: str = "adamw"
+    learning_rate: float  # at its peak; it is not scaled by the batch size
+    final_learning_rate: float = 0.0
+    betas: tuple[float, float] = (0.9, 0.999)  # AdamW's
+    momentum: float = 0.9  # LARS's and SGD's
+    weight_decay: float
+    final_weight_decay: float | None = None  # None keeps it constant
+    warmup: float  # a share of the run
+    max_gradient_norm: float | None = None
+
+    def __post_init__(self) -> None:
+        for field in fields(self):
+            object.__setattr__(self, field.name, _typed(field.name, getattr(self, field.name), field.type))
+        self._at_least(1, "image_size", "batch_size", "epochs")
+        self._one_of(OPTIMIZERS, "optimizer")
+        self._positive("learning_rate", "max_gradient_norm")
+        self._at_least(0, "final_learning_rate", "weight_decay", "final_weight_decay")
+        self._share("warmup", "momentum")
+        if not all(0 <= beta < 1 for beta in self.betas):
+            raise ValueError(f"betas must be from 0 to below 1; got {self.betas}")
+
+    def build(self) -> Method:
+        """The untrained method. It creates its encoder before it draws any other random number."""
+        raise NotImplementedError
+
+    def _at_least(self, least: int, *names: str) -> None:
+        for name in names:
+            if (value := getattr(self, name)) is not None and value < least:
+                raise ValueError(f"{name} must be at least {least}; got {value}")
+
+    def _positive(self, *names: str) -> None:
+        for name in names:
+            if (value := getattr(self, name)) is not None and value <= 0:
+                raise ValueError(f"{name} must be above 0; got {value}")
+
+    def _share(self, *names: str) -> None:
+        for name in names:
+            if not 0 <= (value := getattr(self, name)) <= 1:
+                raise ValueError(f"{name} must be from 0 to 1; got {value}")
+
+    def _one_of(self, choices: Collection[str], name: str) -> None:
+        checks.choice(name, getattr(self, name), choices)
+
+
+def _typed(name: str, value: Any, annotation: Any) -> Any:
+    """`value` in its field's type: JSON gives a list for a pair, and people write 1 for 1.0."""
+    options = typing.get_args(annotation) if isinstance(annotation, types.UnionType) else (annotation,)
+    kinds = [typing.get_origin(option) or option for option in options]
+    if float in kinds and _is_number(value):
+        return float(value)
+    if tuple in kinds and isinstance(value, tuple | list) and len(value) == 2 and all(map(_is_number, value)):
+        return tuple(map(float, value))
+    if type(value) in kinds and not isinstance(value, float | tuple):
+        return value
+    raise ValueError(f"{name} must be {' or '.join(_KINDS[kind] for kind in kinds)}; got {value!r}")
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool) and math.isfinite(value)

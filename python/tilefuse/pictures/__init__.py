@@ -1,0 +1,1 @@
+"""Pictures of what an encoder has learned, as matplotlib figures."""
