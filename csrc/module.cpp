@@ -114,6 +114,7 @@ PYBIND11_MODULE(_C, module) {
   BIND(embed_visible_forward);
   BIND(masked_mse_forward);
   BIND(masked_mse_backward);
+  BIND(render_views);
   BIND(poly_forward);
   BIND(poly_backward);
   BIND(dual_stream_forward);

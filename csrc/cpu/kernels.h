@@ -92,6 +92,12 @@ double masked_mse_forward(Array prediction, Array images, Array mask, Index patc
 void masked_mse_backward(double scale, Array prediction, Array images, Array mask, Index patch_size,
                          bool norm_pix, Array grad_prediction, Array grad_images);
 
+// pixels (B, 3, H, W): floats, or bytes under the name of kBool. Then the fields of Draws, which may hold any
+// values; mean, deviation (3); and views (N, S, S, 3), contiguous float32.
+void render_views(Array pixels, Array boxes, Array flip, Array factors, Array order, Array grey, Array sigma,
+                  Array solarize, bool bicubic, const std::vector<float>& mean,
+                  const std::vector<float>& deviation, Array views);
+
 // z (N, H); coefficients (H, 4).
 void poly_forward(Array z, Array coefficients, Array out);
 void poly_backward(Array grad, Array z, Array coefficients, Array grad_z, Array grad_coefficients);
