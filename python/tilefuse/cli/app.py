@@ -9,7 +9,6 @@ from tilefuse.cli.bench import bench
 from tilefuse.cli.check import check
 from tilefuse.cli.demo import demo
 from tilefuse.cli.eval import evaluate
-from tilefuse.cli.eval import evaluate
 from tilefuse.cli.info import info
 from tilefuse.cli.train import train
 
