@@ -1,0 +1,126 @@
+import dataclasses
+import json
+import shlex
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from tilefuse.cli.refusals import RefusalError, refusing, require_extra
+from tilefuse.cli.terminal import console, print_table
+
+
+def _option(panel: str, text: str, *names: str, **options: Any) -> Any:
+    return typer.Option(*names, help=text, rich_help_panel=panel, **options)
+
+
+def train(
+    method: Annotated[str, typer.Argument(help="simclr, moco, mae, dino or dinov2.")],
+    data: Annotated[
+        Path | None, typer.Option(help="A folder of images, CIFAR's batches, IDX files or an .npz.")
+    ] = None,
+    out: Annotated[Path | None, typer.Option(help="The run's folder.")] = None,
+    resume: Annotated[bool, typer.Option("--resume", help="Go on with the run in --out, if any.")] = False,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the run in --out.")] = False,
+    epochs: Annotated[int | None, _option("Length", "Passes over the data. Default: the preset's.")] = None,
+    steps: Annotated[int | None, _option("Length", "Batches.")] = None,
+    minutes: Annotated[float | None, _option("Length", "Training time; the schedules follow it.")] = None,
+    preset: Annotated[str | None, _option("Settings", "tiny (the default) or paper.")] = None,
+    seed: Annotated[
+        int | None, _option("Settings", "Seeds the weights, batches and views. Default: 0.")
+    ] = None,
+    encoder: Annotated[str | None, _option("Settings", "A timm ResNet or ViT, or a small one.")] = None,
+    batch_size: Annotated[int | None, _option("Settings", "Images in a step, over all ranks.")] = None,
+    image_size: Annotated[int | None, _option("Settings", "The views' side, in pixels.")] = None,
+    assignments: Annotated[
+        list[str] | None,
+        _option("Settings", "Any setting. Repeat it for more.", "--set", metavar="NAME=VALUE"),
+    ] = None,
+    list_settings: Annotated[
+        bool, _option("Settings", "Print the settings with their values, and stop.", "--list-settings")
+    ] = False,
+    device: Annotated[str, _option("Machine", "auto, cpu, cuda or cuda:N.")] = "auto",
+    precision: Annotated[str, _option("Machine", "auto, fp32, bf16 or fp16.")] = "auto",
+    workers: Annotated[int | None, _option("Machine", "Processes that decode image files.")] = None,
+    checkpoint_seconds: Annotated[
+        float | None, _option("Machine", "Between checkpoints. Default: 30, or more if they are slow.")
+    ] = None,
+) -> None:
+    """Train an encoder on unlabelled images."""
+    if not list_settings and (data is None or out is None):
+        raise RefusalError(f"Missing option '{'--data' if data is None else '--out'}'.")
+    require_extra("accelerate", "matplotlib", "PIL", "safetensors", "tensorboard", "timm")
+    from tilefuse.methods.presets import settings_for
+    from tilefuse.training import pretrain
+    from tilefuse.training.signals import Interrupted
+
+    named = {"encoder": encoder, "batch_size": batch_size, "image_size": image_size, "epochs": epochs}
+    with refusing():
+        defaults = dataclasses.asdict(settings_for(method, preset or "tiny"))
+        settings = _settings(named, assignments or [], defaults)
+        if list_settings or out is None:
+            values = dataclasses.asdict(settings_for(method, preset or "tiny", **settings))
+            print_table(["setting", "value"], [(name, _written(x)) for name, x in values.items()])
+            return
+        try:
+            pretrain(
+                method,
+                data,
+                out,
+                preset=preset,
+                settings=settings,
+                steps=steps,
+                minutes=minutes,
+                seed=seed,
+                resume=resume,
+                overwrite=overwrite,
+                device=device,
+                precision=precision,
+                workers=workers,
+                checkpoint_seconds=checkpoint_seconds,
+            )
+        except (FloatingPointError, Interrupted) as stop:
+            console(stderr=True).print(f"tilefuse: {stop}", soft_wrap=True)
+            raise typer.Exit(128 + stop.number if isinstance(stop, Interrupted) else 1) from stop
+    _finish(f"Next: {shlex.join(['tilefuse', 'eval', str(out), '--data', str(data), '--protocol', 'knn'])}")
+
+
+def _finish(advice: str) -> None:
+    """Of torchrun's ranks, the first speaks."""
+    import torch.distributed as dist
+
+    from tilefuse.data.images import printable
+
+    if not dist.is_initialized() or dist.get_rank() == 0:
+        print(printable(advice))
+    if dist.is_initialized():
+        dist.destroy_process_group()
+
+
+def _settings(named: dict[str, Any], assignments: list[str], defaults: dict[str, Any]) -> dict[str, Any]:
+    settings = {name: value for name, value in named.items() if value is not None}
+    for assignment in assignments:
+        name, equals, text = assignment.partition("=")
+        if not equals:
+            raise RefusalError(f"--set takes NAME=VALUE; got {assignment!r}")
+        name = name.strip().replace("-", "_")
+        value = text if isinstance(defaults.get(name), str) else _parsed(text)
+        if settings.setdefault(name, value) != value:
+            raise RefusalError(f"{name} is given twice: as {settings[name]} and as {value}")
+    return settings
+
+
+def _parsed(text: str) -> Any:
+    """A number, true, false, none, several numbers between commas, or else the text."""
+    try:
+        values = json.loads(f"[{text.lower().strip('()[] ').replace('none', 'null')}]")
+    except ValueError:
+        return text
+    return values[0] if len(values) == 1 else tuple(values)
+
+
+def _written(value: Any) -> str:
+    """As --set reads it."""
+    if isinstance(value, tuple):
+        return ",".join(map(str, value))
+    return value if isinstance(value, str) else str(value).lower()

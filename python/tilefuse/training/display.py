@@ -1,0 +1,45 @@
+"""What a run prints: a progress bar on a terminal, and elsewhere a plain line now and then."""
+
+import math
+import time
+from datetime import timedelta
+from typing import Self
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn
+
+from tilefuse.data.images import printable
+
+SECONDS_BETWEEN_LINES = 15
+
+
+class Display:
+    def __init__(self, *, quiet: bool) -> None:
+        self.console = Console(quiet=quiet, markup=False, highlight=False, emoji=False, soft_wrap=True)
+        columns = BarColumn(20), TextColumn("{task.description}", markup=False)
+        shown = self.console.is_interactive and not quiet
+        self.bar = Progress(*columns, console=self.console, refresh_per_second=2) if shown else None
+        self.task = self.bar.add_task("", total=1) if self.bar else None
+        self.printed_at = -math.inf
+
+    def __enter__(self) -> Self:
+        if self.bar:
+            self.bar.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self.bar:
+            self.bar.stop()
+
+    def say(self, text: str) -> None:
+        self.console.print(printable(text))
+
+    def show(self, step: int, share: float, seconds: float, loss: float, speed: float) -> None:
+        """`share` of the run has taken `seconds`."""
+        left = timedelta(seconds=round(seconds / share - seconds)) if share else "?"
+        text = f"{int(100 * share):3}%  step {step}  loss {loss:.4f}  {speed:,.0f} images/s  {left} left"
+        if self.bar and self.task is not None:
+            self.bar.update(self.task, completed=share, description=text)
+        elif share == 1 or time.monotonic() - self.printed_at >= SECONDS_BETWEEN_LINES:
+            self.printed_at = time.monotonic()
+            self.say(text)

@@ -1,0 +1,23 @@
+"""What a finished run leaves: its encoder, and the method's pictures."""
+
+from pathlib import Path
+
+import torch
+
+from tilefuse.encoders import save_encoder
+from tilefuse.methods.base import Batch, Method
+from tilefuse.training.files import staged
+
+
+@torch.no_grad()
+def export(method: Method, batch: Batch, generator: torch.Generator, folder: Path) -> list[str]:
+    """Returns the pictures' file names. The encoder comes first, so that no drawing can cost it."""
+    method.eval()
+    with staged(folder) as stage:
+        save_encoder(method.trained_encoder(), stage / "encoder")
+    figures = {f"{name}.png": figure for name, figure in method.pictures(batch, generator).items()}
+    with staged(folder) as stage:
+        (stage / "pictures").mkdir()
+        for name, figure in figures.items():
+            figure.savefig(stage / "pictures" / name)
+    return sorted(figures)

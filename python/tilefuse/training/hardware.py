@@ -1,0 +1,122 @@
+"""The device, the precision and the ranks of a run, through Accelerate."""
+
+import contextlib
+import os
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from accelerate import Accelerator, DistributedDataParallelKwargs
+from accelerate.state import AcceleratorState, GradientState, PartialState
+from accelerate.utils import broadcast_object_list, gather_object, patch_environment
+
+from tilefuse.methods.base import Method
+from tilefuse.ops import checks
+from tilefuse.training.recipe import Recipe
+from tilefuse.training.step import Learner
+
+T = TypeVar("T")
+PRECISIONS = ("auto", "fp32", "bf16", "fp16")
+
+
+class Hardware:
+    """Made by `open_hardware`. Every rank calls the methods that involve the others, in the same order."""
+
+    def __init__(self, state: PartialState) -> None:
+        self.device: torch.device = state.device
+        self.rank: int = state.process_index
+        self.ranks: int = state.num_processes
+
+    def choose_precision(self, precision: str) -> str:
+        checks.choice("precision", precision, PRECISIONS)
+        if precision == "fp16" and self.device.type == "cpu":
+            raise ValueError("precision fp16 needs a GPU; a CPU trains in fp32 or bf16")
+        if precision != "auto":
+            return precision
+        if self.device.type == "cuda":
+            quick = torch.cuda.is_bf16_supported(including_emulation=False)
+        else:
+            quick = self.device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+        return "bf16" if all(self.gather(quick)) else "fp32"
+
+    def learner(self, method: Method, recipe: Recipe, precision: str) -> Learner:
+        """Moves the method to the device, and wraps it for mixed precision and DDP."""
+        # A broadcast at each step would send a queue that is alike everywhere, and change it under autograd.
+        options = DistributedDataParallelKwargs(broadcast_buffers=False)
+        accelerator = Accelerator(
+            cpu=self.device.type == "cpu",
+            mixed_precision="no" if precision == "fp32" else precision,
+            kwargs_handlers=[options],
+        )
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "`broadcast_buffers` is deprecated")
+            replica = accelerator.prepare_model(method)
+        accelerator.unwrap_model(replica, keep_fp32_wrapper=False)  # the step opens autocast itself
+        return Learner(
+            method, recipe, replica=replica, autocast=accelerator.autocast, scaler=accelerator.scaler
+        )
+
+    def gather(self, value: T) -> list[T]:
+        return gather_object([value])
+
+    def on_all(self, work: Callable[[], T]) -> T:
+        """`work()`. If it refuses on any rank, all raise, so that none is left waiting."""
+        try:
+            result = work()
+        except (ValueError, OSError, FloatingPointError) as error:
+            self.gather(error)
+            raise
+        for elsewhere in filter(None, self.gather(None)):
+            raise elsewhere
+        return result
+
+    def on_first(self, work: Callable[[], T]) -> T:
+        """The first rank's `work()` or its error, on all. The others need not see its files."""
+        return broadcast_object_list([self.on_all(lambda: work() if self.rank == 0 else None)])[0]
+
+    def largest(self, *values: float) -> list[float]:
+        """Each value's maximum over the ranks."""
+        if self.ranks == 1:
+            return list(values)
+        shared = torch.tensor(values, dtype=torch.float64, device=self.device)
+        dist.all_reduce(shared, dist.ReduceOp.MAX)
+        return shared.tolist()
+
+    def describe(self, precision: str) -> dict[str, Any]:
+        """What decides a run's rounding."""
+        threads = {"threads": torch.get_num_threads()} if self.device.type == "cpu" else {}
+        return {"device": self.device.type, "precision": precision, "ranks": self.ranks, **threads}
+
+
+@contextlib.contextmanager
+def open_hardware(device: str | torch.device) -> Iterator[Hardware]:
+    """Joins torchrun's ranks. Accelerate's state belongs to the whole process, so a run sets it aside."""
+    chosen = _find_device(str(device))
+    states = [kind._shared_state for kind in (PartialState, AcceleratorState, GradientState)]
+    before = [dict(state) for state in states]
+    for state in states:
+        state.clear()
+    try:
+        with patch_environment(**{"accelerate_torch_device": chosen} if chosen.index is not None else {}):
+            hardware = Hardware(PartialState(cpu=chosen.type == "cpu"))
+        with torch.accelerator.device_index(hardware.device.index if chosen.type != "cpu" else None):
+            yield hardware
+    finally:
+        for state, old in zip(states, before, strict=True):
+            state.clear()
+            state.update(old)
+
+
+def _find_device(name: str) -> torch.device:
+    gpu = torch.accelerator.current_accelerator(check_available=True)
+    if name in ("auto", "cpu"):
+        return torch.device(gpu.type if gpu and name == "auto" else "cpu")
+    present = ["auto", "cpu"]
+    if gpu:
+        present.append(gpu.type)
+        if "LOCAL_RANK" not in os.environ:  # under torchrun, each rank takes its own
+            present += [f"{gpu.type}:{index}" for index in range(torch.accelerator.device_count())]
+    checks.choice("device, on this machine,", name, present)
+    return torch.device(name)
