@@ -7,6 +7,7 @@ import typer
 import tilefuse
 from tilefuse.cli.bench import bench
 from tilefuse.cli.check import check
+from tilefuse.cli.dedup import dedup
 from tilefuse.cli.demo import demo
 from tilefuse.cli.eval import evaluate
 from tilefuse.cli.info import info
@@ -19,7 +20,15 @@ app = typer.Typer(
     rich_markup_mode="markdown",
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-COMMANDS = {"demo": demo, "train": train, "eval": evaluate, "info": info, "check": check, "bench": bench}
+COMMANDS = {
+    "demo": demo,
+    "train": train,
+    "eval": evaluate,
+    "dedup": dedup,
+    "info": info,
+    "check": check,
+    "bench": bench,
+}
 for name, command in COMMANDS.items():
     app.command(name)(command)
 

@@ -47,7 +47,10 @@ def open_numpy(place: Path, files: list[Path]) -> Data:
         for key, array in _load(file).items():
             arrays["/".join(filter(None, (file.stem, key))) if len(files) > 1 else key or file.stem] = array
     try:
-        groups = {part: {x: arrays[x] for x in arrays if _part_of(x) == part} for part in (None, *_PARTS)}
+        groups = {
+            part: {x: arrays[x] for x in arrays if _part_of(x) == part}
+            for part in (None, "train", "test", "val")
+        }
         train = _pair(groups["train"]) or _pair(groups[None])
         test = _pair(groups["test"]) or _pair(groups["val"])
         if not (parts := [part for part in (train, test) if part]):
@@ -97,9 +100,15 @@ def _member(archive: np.lib.npyio.NpzFile, key: str) -> np.ndarray | bytes | Non
 
 
 def _words(name: str) -> list[str]:
-    spaced = re.sub(r"(train(?:ing)?|test(?:ing)?)(?=[xy]\b|images|labels|data)|(?<=\b[xy])(?=train|test|val)",
-                    r"\g<0> ", re.sub(r"(?<=[a-z])(?=[A-Z])|_", " ", name).lower())  # fmt: skip
-    return re.findall(r"[a-z]+", spaced)
+    """x_train, trainX and xtrain all have the words x and train."""
+    words = [word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)]
+    joined = (re.fullmatch(r"([xy]?)(train|test|val)([xy]?|images|labels|data)", word) for word in words)
+    return [
+        x
+        for word, match in zip(words, joined, strict=True)
+        for x in (match.groups() if match else [word])
+        if x
+    ]
 
 
 def _part_of(name: str) -> str | None:

@@ -47,8 +47,8 @@ class Files(Streamed):
     def signature(self) -> bytes:
         paths = (os.path.join(self.root, self.names[row]) for row in spread(len(self), 1024))
         lengths = [os.path.getsize(path) if os.path.exists(path) else -1 for path in paths]
-        shared = len(os.path.dirname(os.path.commonprefix(self.names)))  # the same from an outer folder
-        return os.fsencode("\0".join([*(name[shared:].lstrip("/") for name in self.names), str(lengths)]))
+        shared = len(_wrapper(self.names))  # the same from an outer folder
+        return os.fsencode("\0".join([*(name[shared:] for name in self.names), str(lengths)]))
 
 
 def is_image(name: str) -> bool:
@@ -138,8 +138,9 @@ def open_folder(root: Path, names: list[str]) -> Data:
 def _wrapper(names: list[str], classes: set[str] | None = None) -> str:
     """The folders that lead to all the images, as unpacking an archive leaves them, short of any class."""
     wrapper = ""
-    for folder in os.path.commonprefix(names).split("/")[:-1]:
-        if classes and folder in classes:
+    # What the first and the last name share, all share.
+    for folder, other in zip(min(names).split("/")[:-1], max(names).split("/")[:-1], strict=False):
+        if folder != other or (classes and folder in classes):
             break
         wrapper += folder + "/"
     return wrapper

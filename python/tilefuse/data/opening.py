@@ -1,5 +1,6 @@
 """Finds what kind of data a path or an object is."""
 
+import contextlib
 import os
 import re
 from pathlib import Path
@@ -13,7 +14,7 @@ from tilefuse.data import cifar, idx
 from tilefuse.data.arrays import in_memory, open_numpy
 from tilefuse.data.datasets import DatasetItems, as_array
 from tilefuse.data.folders import is_image, list_files, open_folder
-from tilefuse.data.images import Data, Images, Streamed, UnreadableError, printable
+from tilefuse.data.images import Data, Images, InMemory, Streamed, UnreadableError, log, printable, spread
 from tilefuse.data.pixels import planes, reason_of
 from tilefuse.data.streaming import generators_kept
 
@@ -38,7 +39,9 @@ def open_data(source: Any) -> Data:
         if source == "":
             raise ValueError(f"the path is empty; give {_KINDS}")
         try:
-            return _open_path(Path(os.path.expanduser(source)))
+            data = _open_path(Path(os.path.expanduser(source)))
+            _warn_if_dark(data.train)
+            return data
         except OSError as error:
             place = error.filename or source
             raise ValueError(printable(f"cannot read {place}: {reason_of(error)}")) from error
@@ -56,10 +59,10 @@ def open_data(source: Any) -> Data:
         )
     if len(source) == 0:
         raise ValueError("the Dataset is empty")
-    return Data(require_readable(Images(DatasetItems(source)), "the Dataset"))
+    return Data(_require_readable(Images(DatasetItems(source)), "the Dataset"))
 
 
-def require_readable(images: Images, place: object) -> Images:
+def _require_readable(images: Images, place: object) -> Images:
     """Reads up to the first good image, so that hopeless data is refused before any work."""
     source = images._source
     assert isinstance(source, Streamed)
@@ -72,6 +75,22 @@ def require_readable(images: Images, place: object) -> Images:
             except UnreadableError as error:
                 first = first or printable(f"{source.name(row)}: {error}")
     raise ValueError(f"none of the {len(source)} images in {place} can be read; {first}")
+
+
+def _warn_if_dark(images: Images) -> None:
+    source, rows, peaks = images._source, spread(len(images), 8), [0]
+    if isinstance(source, InMemory):
+        peaks.append(int(source.pixels[rows].max()))
+    elif isinstance(source, Streamed):
+        for row in rows:
+            with contextlib.suppress(UnreadableError):
+                peaks.append(int(source.read(row, 64)[0].max()))
+    if 0 < max(peaks) < 32:
+        log.warning(
+            "a sample of the images is no brighter than %d of 255; if they are 12-bit or depth images, "
+            "scale them to their type's full range",
+            max(peaks),
+        )
 
 
 def _open_path(path: Path) -> Data:
@@ -114,7 +133,7 @@ def _open_directory(root: Path) -> Data:
         return cifar.open_cifar(batches, beside) if batches else idx.open_idx_folder(beside)
     if pictures:
         data = open_folder(root, pictures)
-        require_readable(data.train, root)
+        _require_readable(data.train, root)
         return data
     if pickled := next(filter(cifar.is_pickled, others), None):
         raise ValueError(f"{pickled.parent} {cifar.PICKLED}")

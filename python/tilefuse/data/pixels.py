@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable
+from pathlib import Path
 
 import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
@@ -36,6 +37,15 @@ def decode(path: str, side: int) -> tuple[np.ndarray, tuple[int, int]]:
         raise UnreadableError("not an image in a format that Pillow reads") from error
     except Exception as error:  # on a damaged file, Pillow's decoders raise errors of many types
         raise UnreadableError(reason_of(error)) from error
+
+
+def area(path: Path) -> int:
+    """How many pixels the file's header claims, or 0 if it cannot be read."""
+    try:
+        with warnings.catch_warnings(action="ignore"), Image.open(path) as image:
+            return image.width * image.height
+    except Exception:  # `decode` gives the reason
+        return 0
 
 
 def reason_of(error: Exception) -> str:
@@ -118,7 +128,7 @@ def _byte_converter(values: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
     low, high = float(values.min()), float(values.max())
     if not np.isfinite([low, high]).all():
         raise ValueError("the pixels hold NaN or infinity")
-    if kind == "u" and values.itemsize == 2:
+    if kind == "u" and values.itemsize == 2 and high > 255:  # or else it is 8-bit data, widened
         scale = 255 / 65535
     elif kind in "bf" and low >= -_ROUNDING and high <= 1 + _ROUNDING:
         scale = 255

@@ -1,0 +1,48 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from tilefuse.cli.refusals import RefusalError, refusing, require_extra
+from tilefuse.cli.terminal import console
+
+
+def dedup(
+    folder: Annotated[Path, typer.Argument(help="A folder of images. Nothing in it is changed.")],
+    encoder: Annotated[str, typer.Option(help="A run folder, an encoder folder, or a timm model's name.")],
+    threshold: Annotated[
+        float, typer.Option(help="The cosine from which two images count as the same.")
+    ] = 0.95,
+    out: Annotated[
+        Path | None, typer.Option(help="A new folder for links to the kept images, and duplicates.json.")
+    ] = None,
+    copy: Annotated[bool, typer.Option("--copy", help="Put copies in --out, in place of links.")] = False,
+    device: Annotated[str, typer.Option(help="cpu, cuda or cuda:N.")] = "cpu",
+) -> None:
+    """List a folder's near-duplicate images, and make a new folder without them."""
+    require_extra("timm", "safetensors", "PIL")
+    if copy and out is None:
+        raise RefusalError("--copy needs --out")
+    from tilefuse.bench.runner import checked_device
+    from tilefuse.curation import deduplicate
+    from tilefuse.data.images import printable
+
+    with refusing(), console(stderr=True).status("Comparing the images"):
+        found = deduplicate(
+            folder, encoder, threshold=threshold, out=out, copy=copy, device=checked_device(device)
+        )
+    for kept, dropped in found.groups.items():
+        print(f"keep {printable(kept)}")
+        for name, cosine in dropped.items():
+            print(f"  {cosine:.3f} {printable(name)}")
+    duplicates = sum(map(len, found.groups.values()))
+    print(
+        f"Kept: {len(found.kept)}. Near-duplicates: {duplicates}. Groups: {len(found.groups)}. "
+        f"Unreadable: {len(found.unreadable)}."
+    )
+    if duplicates > len(found.kept):
+        print("Most images were dropped. If they are not alike, raise --threshold or use a better encoder.")
+    if out is None:
+        print("Nothing was written; --out makes a folder of the kept images.")
+    else:
+        print(f"The kept images are {'copied to' if copy else 'linked in'} {printable(out)}.")

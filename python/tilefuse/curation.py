@@ -1,0 +1,170 @@
+"""Near-duplicate removal from a folder of images, the first step of DINOv2's curation."""
+
+import json
+import os
+import shutil
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from tilefuse.data import Images
+from tilefuse.data.folders import Files, is_image, list_files, split_parts
+from tilefuse.data.pixels import area
+from tilefuse.encoders import load_encoder
+from tilefuse.evaluation import features
+from tilefuse.ops.knn import knn
+
+__all__ = ["Curation", "deduplicate", "near_duplicates"]
+
+_BLOCK = 1024
+_ROUNDING = 1e-5  # equal features may have a cosine just under 1
+
+
+@dataclass(frozen=True)
+class Curation:
+    """Every name is a path from the folder."""
+
+    kept: list[str]
+    groups: dict[str, dict[str, float]]  # a kept image -> the images dropped for it -> their cosines
+    unreadable: dict[str, str]  # name -> reason
+
+
+def near_duplicates(rows: Tensor, threshold: float, *, protected: int = 0) -> tuple[Tensor, Tensor]:
+    """Goes through the features (N, D) in order, and drops each whose cosine to a kept one reaches `threshold`.
+
+    DINOv2 keeps one image of each connected component. That needs its copy detector: under an ordinary
+    encoder, chains of neighbours join unlike images. Here every dropped row is itself near a kept one.
+
+    Returns:
+        For each row, the nearest row kept before it if it is dropped and else itself (N,), and their cosines
+        (N,). The first `protected` rows are always kept.
+    """
+    _check_threshold(threshold)
+    if rows.ndim != 2 or not rows.isfinite().all():
+        raise ValueError("rows must be finite features (N, D)")
+    keepers, cosines = torch.arange(len(rows)), torch.ones(len(rows))
+    bank = torch.empty(rows.shape, device=rows.device)  # the kept rows, in the first len(kept) places
+    kept = keepers[:protected].clone()
+    bank[:protected] = rows[:protected]
+    for start in range(len(kept), len(rows), _BLOCK):
+        block = F.normalize(rows[start : start + _BLOCK].detach().float())
+        best, nearest = torch.full((len(block),), -2.0), torch.zeros(len(block), dtype=torch.int64)
+        if len(kept):
+            best, places = (x[:, 0].cpu() for x in knn(block, bank[: len(kept)], 1))
+            nearest = kept[places]
+        within = (block.double() @ block.double().T).float().cpu()  # float64 is safe from TF32 and autocast
+        fresh = []
+        for row in range(len(block)):
+            if best[row] >= threshold - _ROUNDING:
+                keepers[start + row], cosines[start + row] = nearest[row], best[row].clamp(max=1)
+            else:
+                fresh.append(row)
+                nearest.masked_fill_(within[row] > best, start + row)
+                best = torch.maximum(best, within[row])
+        bank[len(kept) : len(kept) + len(fresh)] = block[fresh]
+        kept = torch.cat([kept, start + torch.tensor(fresh, dtype=torch.int64)])
+    return keepers, cosines
+
+
+def deduplicate(
+    folder: str | os.PathLike[str],
+    encoder: nn.Module | str | os.PathLike[str],
+    *,
+    threshold: float = 0.95,
+    out: str | os.PathLike[str] | None = None,
+    copy: bool = False,
+    device: str | torch.device | None = None,
+    image_size: int | None = None,
+) -> Curation:
+    """Finds the near-duplicates in `folder`, and changes nothing there.
+
+    Of like images, the one with the most pixels stays. Test and validation parts stay whole, and training
+    images that repeat one of theirs are dropped.
+
+    Args:
+        encoder: a run folder, an encoder folder, a timm name, or a module.
+        threshold: the cosine from which two images count as the same.
+        out: a new or empty folder, for links to the kept images in their subfolders, and duplicates.json.
+        copy: copies in place of links.
+        device: where to move the encoder.
+        image_size: the encoder's input size, in place of that in its `pretrained_cfg`.
+    """
+    _check_threshold(threshold)
+    root = Path(os.path.expanduser(folder))
+    if not root.is_dir():
+        raise ValueError(f"{root} is not a folder")
+    target = None if out is None else _new_folder(Path(os.path.expanduser(out)), root)
+    names = [name for name in list_files(root) if is_image(name)]
+    if not names:
+        raise ValueError(f"{root} holds no image files")
+    model = encoder if isinstance(encoder, nn.Module) else load_encoder(encoder)
+    if device is not None:
+        model.to(device)
+
+    held_out = {name for part in split_parts(names)[1] for name in part}
+    # Copies tend to be smaller, and to have longer names, than their original.
+    names.sort(key=lambda name: (name not in held_out, -area(root / name), len(name)))
+    images = Images(Files(root, names))
+    rows, read = features(model, images, image_size=image_size)
+    reasons = ((name, images.unreadable.get(images.name(row))) for row, name in enumerate(names))
+    unreadable = {name: reason for name, reason in reasons if reason is not None}
+    names = [names[row] for row in read.tolist()]
+
+    keepers, cosines = near_duplicates(
+        rows.to(device), threshold, protected=len(held_out.intersection(names))
+    )
+    kept = []
+    groups: dict[str, dict[str, float]] = {}
+    for name, keeper, cosine in sorted(zip(names, keepers.tolist(), cosines.tolist(), strict=True)):
+        if names[keeper] == name:
+            kept.append(name)
+        else:
+            groups.setdefault(names[keeper], {})[name] = round(cosine, 5)
+    curation = Curation(kept, dict(sorted(groups.items())), unreadable)
+    if target is not None:
+        _write(curation, root.resolve(), target, threshold, copy)
+    return curation
+
+
+def _check_threshold(threshold: float) -> None:
+    if not 0 < threshold <= 1:
+        raise ValueError(f"threshold is a cosine above 0 and at most 1; got {threshold}")
+
+
+def _new_folder(out: Path, root: Path) -> Path:
+    target = Path(os.path.realpath(out))
+    if target.is_relative_to(root.resolve()):
+        raise ValueError(f"{out} is within {root}, which is never changed; choose a folder outside it")
+    if os.path.lexists(target) and not (target.is_dir() and not any(target.iterdir())):
+        raise ValueError(f"{out} exists and is not an empty folder; choose a new one")
+    if target == Path.cwd():
+        raise ValueError(f"{out} is the working folder, which cannot be replaced; choose a new one")
+    parent = next(x for x in target.parents if os.path.lexists(x))
+    try:
+        tempfile.TemporaryDirectory(dir=parent).cleanup()
+    except OSError as error:
+        raise ValueError(f"cannot write {out}: {error.strerror}") from error
+    return target
+
+
+def _write(curation: Curation, root: Path, out: Path, threshold: float, copy: bool) -> None:
+    """The folder appears whole or not at all: part of one would pass for a data set."""
+    out.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".dedup-", dir=out.parent) as scratch:
+        draft = Path(scratch, "kept")
+        for name in curation.kept:
+            (draft / name).parent.mkdir(parents=True, exist_ok=True)
+            (shutil.copyfile if copy else os.symlink)(root / name, draft / name)
+        report = {
+            "format": 1,
+            "folder": str(root),
+            "threshold": threshold,
+            "groups": curation.groups,
+            "unreadable": curation.unreadable,
+        }
+        (draft / "duplicates.json").write_text(json.dumps(report, indent=1) + "\n", encoding="ascii")
+        draft.rename(out)
