@@ -7,6 +7,7 @@ namespace tilefuse::TILEFUSE_ISA {
 namespace {
 
 constexpr Index kChunk = 2048;
+constexpr Index kAhead = 1024;  // a page: the processor's own prefetching stops at the end of each
 
 // As torch.lerp does it: from the nearer end, so that weights of 0 and 1 are exact.
 void update(const Array& average, const Array& parameter, float weight) {
@@ -17,8 +18,11 @@ void update(const Array& average, const Array& parameter, float weight) {
   const float *const origin = weight < 0.5f ? from : to, step = weight < 0.5f ? weight : weight - 1;
   const Index n = average.size[0];
   Index i = 0;
-  for (; i + kLanes <= n; i += kLanes)
+  for (; i + kLanes <= n; i += kLanes) {
+    prefetch(from + i, kAhead);
+    prefetch(to + i, kAhead);
     store(out + i, fma(splat(step), load(to + i) - load(from + i), load(origin + i)));
+  }
   for (; i < n; ++i) out[i] = fma(splat(step), splat(to[i] - from[i]), splat(origin[i]))[0];
   store_row(out, average);
 }

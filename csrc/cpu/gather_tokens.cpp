@@ -33,6 +33,8 @@ void gather_tokens_backward(Array grad, Array indices, Index length, Array grad_
       for (Index row = begin; row < end; ++row) {
         const Index sample = row / length, place = row % length, k = keep.first_at(sample, place);
         const Array out = grad_tokens[sample][place];
+        const Index upcoming = place + 2 < length ? keep.first_at(sample, place + 2) : Keep::kNone;
+        if (upcoming != Keep::kNone) prefetch_row(grad[sample][upcoming]);
         if (k == Keep::kNone) {
           zero_row(out);
         } else if (keep.next(sample, k) == Keep::kNone) {

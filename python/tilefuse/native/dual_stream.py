@@ -51,7 +51,7 @@ def backward(
 ) -> list[Tensor]:
     parameters = weights + biases + coefficients
     grad_x = gradient(x, needs_x)
-    grads = [empty(parameter.shape, parameter.dtype) for parameter in parameters]
+    grads = [torch.empty_like(each, memory_format=torch.contiguous_format) for each in parameters]
 
     def launch(factor: Tensor | None, grad_factor: Tensor | None) -> None:
         _C.dual_stream_backward(

@@ -12,8 +12,8 @@ def update(averages: Sequence[Tensor], parameters: Sequence[Tensor], weight: Ten
     seen = set()
     for average, parameter in zip(averages, parameters, strict=True):
         # A tied weight is updated once for each time that it is listed, and not by two threads at once.
-        if _laid_out_alike(average, parameter) and average.data_ptr() not in seen:
-            seen.add(average.data_ptr())
+        if (address := average.data_ptr()) not in seen and _laid_out_alike(average, parameter):
+            seen.add(address)
             own.append(flat(average))
             theirs.append(flat(parameter))
         else:
@@ -28,7 +28,6 @@ def update(averages: Sequence[Tensor], parameters: Sequence[Tensor], weight: Ten
 
 def _laid_out_alike(average: Tensor, parameter: Tensor) -> bool:
     """Whether both fill their memory in the same order."""
-    return any(
-        average.is_contiguous(memory_format=layout) and parameter.is_contiguous(memory_format=layout)
-        for layout in (torch.contiguous_format, torch.channels_last)
-    )
+    if average.is_contiguous() and parameter.is_contiguous():
+        return True
+    return all(x.is_contiguous(memory_format=torch.channels_last) for x in (average, parameter))

@@ -22,7 +22,7 @@ _DTYPE_CODES = {dtype: code for code, dtype in enumerate(DTYPES)}
 _LEVELS = ("baseline", "avx2", "avx512")
 _CPU = torch.device("cpu")
 _HUGE_PAGES_FROM = 4 << 20  # bytes
-_KEPT_PAGES_FROM = 32 << 20  # below this, glibc reuses pages itself
+_KEPT_PAGES_FROM = 16 << 20  # below this, glibc mostly reuses pages itself
 
 
 def array(tensor: Tensor | None) -> Array:
@@ -40,6 +40,8 @@ def flat(tensor: Tensor) -> Array:
 def empty(shape: Sequence[int], dtype: torch.dtype = torch.float32) -> Tensor:
     """An output. A large one gets huge pages, or kept ones: see csrc/runtime/pages.h."""
     size = math.prod(shape) * dtype.itemsize
+    if size < _HUGE_PAGES_FROM:
+        return torch.empty(size=shape, dtype=dtype, device=_CPU)
     # In deterministic mode torch.empty fills its result, which shows any element that a kernel leaves out.
     if size >= _KEPT_PAGES_FROM and not torch.are_deterministic_algorithms_enabled():
         storage = torch.frombuffer(_C.Buffer(size), dtype=dtype).untyped_storage()
@@ -48,8 +50,7 @@ def empty(shape: Sequence[int], dtype: torch.dtype = torch.float32) -> Tensor:
             storage, 0, shape, strides
         )  # so that it is no view
     tensor = torch.empty(size=shape, dtype=dtype, device=_CPU)
-    if size >= _HUGE_PAGES_FROM:
-        _C.advise_huge_pages(tensor.data_ptr(), size)
+    _C.advise_huge_pages(tensor.data_ptr(), size)
     return tensor
 
 

@@ -49,8 +49,9 @@ class Arguments:
     def _fits(self, shape: torch.Size, dimensions: tuple[str | int, ...]) -> bool:
         if len(shape) != len(dimensions):
             return False
-        for size, dimension in zip(shape, dimensions, strict=True):
-            if size != (self.sizes.setdefault(dimension, size) if isinstance(dimension, str) else dimension):
+        for index, dimension in enumerate(dimensions):
+            size = shape[index]
+            if size != (self.sizes.setdefault(dimension, size) if type(dimension) is str else dimension):
                 return False
         return True
 

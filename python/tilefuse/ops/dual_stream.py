@@ -27,19 +27,43 @@ def dual_stream(
     Returns:
         The last layer's values (B, H), and the norms (B, L) in float32 (float64 for float64 inputs).
     """
-    _check_layers(x, weights, biases, coefficients)
-    biases = [w.new_zeros(w.shape[0]) if b is None else b for w, b in zip(weights, biases, strict=True)]
-    operands = {"x": x}
-    for layer, (weight, bias) in enumerate(zip(weights, biases, strict=True)):
-        operands[f"weights[{layer}]"], operands[f"biases[{layer}]"] = weight, bias
-    x, *linear = matmul_operands(**operands)
-    weights, biases = linear[0::2], linear[1::2]
+    if not _is_ready(x, weights, biases, coefficients):
+        _check_layers(x, weights, biases, coefficients)
+        x, weights, biases = _linear_operands(x, weights, biases)
 
     no_cuda = limits.obstacle(x, weights) if x.is_cuda else None
     backend = backends.choose("dual_stream", x, *weights, *coefficients, no_cuda=no_cuda)
     if backend == "reference":
         return reference.dual_stream(x, weights, biases, coefficients)
-    return _forward(x, weights, biases, list(coefficients), backend)
+    return _forward(x, list(weights), list(biases), list(coefficients), backend)
+
+
+def _is_ready(x: Tensor, weights: Sequence[Any], biases: Sequence[Any], coefficients: Sequence[Any]) -> bool:
+    """Whether a call needs no error, cast or filling in. The full checks cost a tenth of a small step."""
+    if not isinstance(x, Tensor) or x.ndim != 2 or not 0 < len(weights) == len(biases) == len(coefficients):
+        return False
+    inputs, dtype, device = x.shape[1], x.dtype, x.device
+    for layer, weight in enumerate(weights):
+        bias, cubic = biases[layer], coefficients[layer]
+        for tensor in (weight, bias, cubic):
+            if not isinstance(tensor, Tensor) or tensor.dtype != dtype or tensor.device != device:
+                return False
+        shape = weight.shape
+        if len(shape) != 2 or shape[1] != inputs or bias.shape != (shape[0],) or cubic.shape != (shape[0], 4):
+            return False
+        inputs = shape[0]
+    return dtype in backends.KERNEL_DTYPES and not torch._C._is_any_autocast_enabled()
+
+
+def _linear_operands(
+    x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None]
+) -> tuple[Any, ...]:
+    operands = {"x": x}
+    for layer, (weight, bias) in enumerate(zip(weights, biases, strict=True)):
+        operands[f"weights[{layer}]"] = weight
+        operands[f"biases[{layer}]"] = weight.new_zeros(weight.shape[0]) if bias is None else bias
+    x, *linear = matmul_operands(**operands)
+    return x, linear[0::2], linear[1::2]
 
 
 def _check_layers(

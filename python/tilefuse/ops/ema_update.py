@@ -33,11 +33,14 @@ def ema_update_(averages: Iterable[Tensor], parameters: Iterable[Tensor], moment
     # Everything is checked before anything changes.
     kinds: dict[tuple[torch.device, torch.dtype, torch.dtype], tuple[list[Tensor], list[Tensor]]] = {}
     for index, (average, parameter) in enumerate(zip(averages, parameters, strict=True)):
-        _check_pair(index, average, parameter, momentum)
+        _check_layout(index, average, parameter)
+        key = average.device, average.dtype, parameter.dtype
+        if (kind := kinds.get(key)) is None:
+            _check_dtypes(index, average, parameter, momentum)
         if average.numel():
-            kind = kinds.setdefault((average.device, average.dtype, parameter.dtype), ([], []))
-            kind[0].append(average)
-            kind[1].append(parameter)
+            own, theirs = kind or kinds.setdefault(key, ([], []))
+            own.append(average)
+            theirs.append(parameter)
     chosen = [
         backends.choose("ema_update_", own[0], theirs[0]) if own[0].is_floating_point() else "reference"
         for own, theirs in kinds.values()
@@ -51,7 +54,7 @@ def ema_update_(averages: Iterable[Tensor], parameters: Iterable[Tensor], moment
                 _update(own, theirs, checks.scalar(1 - momentum, torch.float32, own[0].device), backend)
 
 
-def _check_pair(index: int, average: Tensor, parameter: Tensor, momentum: float) -> None:
+def _check_layout(index: int, average: Tensor, parameter: Tensor) -> None:
     if not isinstance(average, Tensor):
         raise TypeError(f"averages[{index}] must be a tensor; got {type(average).__name__}")
     if not isinstance(parameter, Tensor):
@@ -63,6 +66,9 @@ def _check_pair(index: int, average: Tensor, parameter: Tensor, momentum: float)
         size > 1 and stride == 0 for size, stride in zip(average.shape, average.stride(), strict=True)
     ):
         raise ValueError(f"averages[{index}] is expanded, so its elements share memory: clone it")
+
+
+def _check_dtypes(index: int, average: Tensor, parameter: Tensor, momentum: float) -> None:
     if average.is_floating_point() != parameter.is_floating_point() or average.is_complex():
         raise TypeError(f"averages[{index}] is {average.dtype}, and parameters[{index}] is {parameter.dtype}")
     if _GREATEST_MOMENTUM.get(average.dtype, 1) < momentum < 1:

@@ -1,0 +1,61 @@
+"""Large outputs of the native back end live in pages that are kept for the next step."""
+
+import io
+
+import pytest
+import torch
+
+import tilefuse
+from tests.support.process import output_of
+from tilefuse import _C
+from tilefuse.native import runtime
+
+pytestmark = [pytest.mark.unpoisoned, pytest.mark.only_on("native"), pytest.mark.per_backend]
+SHAPE = 5, 1024, 1024  # 20 MiB
+
+
+@pytest.fixture(autouse=True)
+def _keep_64_mib():
+    earlier = _C.keep_pages(0)
+    _C.keep_pages(64 << 20)
+    yield
+    _C.keep_pages(earlier)
+
+
+def test_a_freed_output_lends_its_pages_to_the_next(target):
+    first = runtime.empty(SHAPE)
+    address = first.data_ptr()
+    del first
+    elsewhere = torch.empty(SHAPE)  # would take the address, had it gone back to the system
+    assert runtime.empty(SHAPE).data_ptr() == address != elsewhere.data_ptr()
+
+
+def test_a_view_keeps_its_pages_from_being_lent(target):
+    row = runtime.empty(SHAPE).fill_(1)[2]
+    runtime.empty(SHAPE).fill_(2)
+    assert row.eq(1).all()
+
+
+def test_such_an_output_is_an_ordinary_tensor(target):
+    tokens = torch.randn(SHAPE, requires_grad=True)
+    keep = torch.stack([torch.randperm(1024) for _ in range(5)])
+    for _ in range(2):  # the second time on used pages
+        tokens.grad = None
+        visible = tilefuse.gather_tokens(tokens, keep)
+        visible.mul_(2).sum().backward()
+        assert torch.equal(visible, 2 * tilefuse.reference.gather_tokens(tokens, keep))
+        assert tokens.grad.eq(2).all()
+    torch.save(tokens.grad, file := io.BytesIO())
+    assert torch.load(io.BytesIO(file.getvalue())).eq(2).all()
+    assert tokens.grad.share_memory_().eq(2).all()
+
+
+def test_the_limit_comes_from_the_environment():
+    code = "from tilefuse.native import runtime; print(runtime._C.keep_pages(0))"
+    assert int(output_of(code, TILEFUSE_KEEP_MIB="3")) == 3 << 20
+
+
+def test_a_limit_that_is_no_number_is_refused(monkeypatch):
+    monkeypatch.setenv("TILEFUSE_KEEP_MIB", "1 GiB")
+    with pytest.raises(ValueError, match="TILEFUSE_KEEP_MIB must be a whole number"):
+        runtime._kept_bytes()
