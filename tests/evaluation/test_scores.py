@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from tilefuse.evaluation import calibrate, few_label_accuracy
+from tilefuse.evaluation import few_label_accuracy
 
 
 def score(per_class):
@@ -18,10 +18,3 @@ def test_only_the_labelled_rows_count():
     assert 40 < score(per_class=1) < 60
     with pytest.raises(ValueError, match="from 1 to 2"):
         score(per_class=3)
-
-
-def test_calibration_standardises_its_inputs_and_keeps_the_momentum():
-    norm, x = torch.nn.BatchNorm1d(1), torch.tensor([[3.0], [5], [7]])
-    calibrate(norm, (x,))
-    assert norm(x).flatten().tolist() == pytest.approx([-1, 0, 1], abs=1e-5)
-    assert norm.momentum == 0.1

@@ -33,7 +33,7 @@ def evaluate(
     ] = None,
     neighbours: Annotated[Path | None, typer.Option(help="Save a picture of nearest neighbours.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object, and no table.")] = False,
-    device: Annotated[str, typer.Option(help="cpu, cuda or cuda:N.")] = "cpu",
+    device: Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")] = "auto",
     seed: Annotated[int, typer.Option(min=0, max=2**32 - 1, help="Seeds the choice of labels.")] = 0,
 ) -> None:
     """Score an encoder on labelled images, beside the same encoder untrained."""
@@ -44,7 +44,6 @@ def evaluate(
     if curve and neighbours and os.path.realpath(curve) == os.path.realpath(neighbours):
         raise RefusalError(f"--neighbours would overwrite {neighbours}, which --curve names too")
     from tilefuse import evaluation
-    from tilefuse.bench.runner import checked_device
 
     with refusing(), _status() as on_stage:
         result = evaluation.evaluate(
@@ -57,7 +56,7 @@ def evaluate(
             epochs=epochs,
             neighbours=neighbours,
             curve=curve,
-            device=checked_device(device),
+            device=device,
             seed=seed,
             on_stage=on_stage,
         )
@@ -87,8 +86,8 @@ def _print_scores(result: dict[str, Any]) -> None:
     print_table(header, rows, figures=("labels", "top-1", "top-5"))
     sizes = result["sizes"]
     console().print(
-        f"{result['protocol']} on {sizes['scored']} {result['scored_on']} images of {result['classes']} classes, "
-        f"learning from up to {sizes['labelled']} of {sizes['train']} training images.",
+        f"{result['protocol']}: {result['classes']} classes, {sizes['train']} training images, "
+        f"scored on {sizes['scored']} {result['scored_on']} images.",
         *result["notes"],
         sep="\n",
     )

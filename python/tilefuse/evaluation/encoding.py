@@ -1,6 +1,6 @@
 """Images to features, as the encoder expects to see them."""
 
-import math
+import itertools
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 
@@ -39,16 +39,21 @@ class Input:
             config.get("std", STD),
         )
 
-    @property
-    def side(self) -> int:
-        """Files are squeezed whole onto a square, so the crop of a 3:2 photograph needs this many pixels."""
-        return math.ceil(1.5 * self.size / self.crop)
+    def side(self, images: Images) -> int:
+        """The square onto which files are squeezed: with room for the crop of a 3:2 photograph, if needed.
+
+        Square files that already have the encoder's size are not resampled, and so score as arrays do.
+        """
+        shuffled = images.subset(random_rows(len(images), len(images), seed=0))
+        sizes = (sizes for _, sizes, _ in ordered_batches(shuffled, 16, side=8, workers=0) if len(sizes))
+        square = all(torch.equal(*first.unbind(1)) for first in itertools.islice(sizes, 1))
+        return int((1 if square else 1.5) * self.size / self.crop)
 
     def batches(
         self, images: Images, batch_size: int, device: torch.device
     ) -> Iterator[tuple[Tensor, Tensor]]:
         """One pass over the readable images: the encoder's inputs, and their indices."""
-        for pixels, sizes, indices in ordered_batches(images, batch_size, side=self.side):
+        for pixels, sizes, indices in ordered_batches(images, batch_size, side=self.side(images)):
             if len(indices):
                 yield center_view(pixels.to(device), sizes, **asdict(self)), indices
 

@@ -112,13 +112,11 @@ class Finetune(Protocol):
         """All the epochs are one pass over a repeated, shuffled list, so the readers start only once."""
         problem, size = self.problem, min(BATCH_SIZE, len(rows))
         generator = torch.Generator().manual_seed(problem.seed)
+        side = problem.input.side(problem.labelled)
         epochs = range(math.ceil(steps * size / len(rows)))
-        order = rows[torch.cat([torch.randperm(len(rows), generator=generator) for _ in epochs])][
-            : steps * size
-        ]
-        for pixels, sizes, at in ordered_batches(
-            problem.labelled.subset(order), size, side=problem.input.side
-        ):
+        shuffles = torch.cat([torch.randperm(len(rows), generator=generator) for _ in epochs])
+        order = rows[shuffles[: steps * size]]
+        for pixels, sizes, at in ordered_batches(problem.labelled.subset(order), size, side=side):
             require_all(len(at), size)
             yield tuple(x.to(problem.device) for x in (pixels, sizes, problem.labels[order[at]]))
 

@@ -41,7 +41,7 @@ class Knn(Protocol):
         k, found = int(choice["k"]), []
         for cosines, labels in self._search(self.queries, rows):
             tally = votes(cosines[:, :k], labels[:, :k], choice["temperature"], self.problem.classes)
-            # A small k names fewer than five classes. The others follow, in the order of their nearest images.
+            # A small k names fewer than five classes. The others follow, ordered by their nearest images.
             nearest = torch.full_like(tally, -2).scatter_reduce(1, labels, cosines.double(), "amax")
             found.append(guesses(torch.where(tally > 0, tally, nearest - 2)))
         return torch.cat(found)

@@ -31,8 +31,8 @@ class Linear(Protocol):
             raise ValueError(f"the linear probe takes up to {_WIDEST} features; the encoder gives {width}")
         if device.type == "cpu" and count * width * classes > _MOST_ON_CPU:
             raise ValueError(
-                f"on the CPU, the linear probe takes images × features × classes up to {_MOST_ON_CPU:.0e}; got "
-                f"{count:,} × {width} × {classes}. Use --device cuda or a smaller --fraction"
+                f"on the CPU, the linear probe takes images × features × classes up to {_MOST_ON_CPU:.0e}; "
+                f"got {count:,} × {width} × {classes}. Use --device cuda or a smaller --fraction"
             )
 
     def choose(self, splits: list[Split]) -> Choice:

@@ -37,7 +37,7 @@ def evaluate(
     image_size: int | None = None,
     neighbours: Source | None = None,
     curve: Source | None = None,
-    device: str | torch.device = "cpu",
+    device: str | torch.device = "auto",
     seed: int = 0,
     on_stage: Callable[[str], object] = lambda stage: None,
 ) -> dict[str, Any]:
@@ -63,7 +63,7 @@ def evaluate(
     for path in (neighbours, curve):
         if path is not None:
             check_picture(path)
-    device = torch.device(device)
+    device = _find_device(str(device))
     data = _open(data, test, validation)
 
     on_stage("loading the encoder")
@@ -129,6 +129,12 @@ def _check_options(protocol: str, fractions: list[float], epochs: int | None) ->
             raise ValueError(f"only finetune takes epochs; the protocol is {protocol}")
 
 
+def _find_device(name: str) -> torch.device:
+    gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+    checks.choice("device, on this machine,", name, ["auto", "cpu", *(["cuda", *gpus] if gpus else [])])
+    return torch.device(("cuda" if gpus else "cpu") if name == "auto" else name)
+
+
 def _open(source: Any, test: Any, validation: bool) -> Data:
     data = open_data(source)
     if test is not None:
@@ -154,7 +160,7 @@ def _score(solver: Protocol, rows: Tensor, truth: Tensor) -> tuple[dict[str, int
 def _notes(parts: Parts, points: list[dict[str, Any]]) -> list[str]:
     notes = []
     if parts.scored_on != "test":
-        reason = "The data has no test part, so" if parts.scored_on == "held-out" else "As asked,"
+        reason = "The data has no test part, so" if parts.scored_on == "held-out" else "For validation,"
         notes.append(
             f"{reason} a fifth of each class's training images is held out and scored. "
             "Pretraining may have seen those images, without their labels."

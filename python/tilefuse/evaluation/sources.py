@@ -19,7 +19,7 @@ def open_encoder(source: nn.Module | str | os.PathLike[str]) -> tuple[nn.Module,
     if not description.is_file():
         return load_encoder(source), None
     if not Path(source, "encoder").is_dir():
-        raise ValueError(f"the run {source} has no encoder yet; it saves one with each checkpoint")
+        raise ValueError(f"the run {source} has no encoder yet; finish it with train --resume")
     try:
         seed = int(json.loads(description.read_bytes())["seed"])
     except (ValueError, KeyError, TypeError) as error:

@@ -19,7 +19,7 @@ def random_rows(count: int, most: int, seed: int) -> Tensor:
 
 
 def take_fraction(labels: Tensor, fraction: float, seed: int) -> Tensor:
-    """That share of each class, and at least one row of it. Under one seed, a larger share holds a smaller."""
+    """That share of each class, at least one row of it. Under one seed, a larger share holds a smaller."""
     ranks, counts = _ranks(labels, seed)
     return _rows(ranks < (fraction * counts.double() + 0.5).floor().clamp(min=1))
 
