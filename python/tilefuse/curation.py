@@ -34,7 +34,7 @@ class Curation:
 
 
 def near_duplicates(rows: Tensor, threshold: float, *, protected: int = 0) -> tuple[Tensor, Tensor]:
-    """Goes through the features (N, D) in order, and drops each whose cosine to a kept one reaches `threshold`.
+    """Takes the features (N, D) in order, and drops each whose cosine to a kept one reaches `threshold`.
 
     DINOv2 keeps one image of each connected component. That needs its copy detector: under an ordinary
     encoder, chains of neighbours join unlike images. Here every dropped row is itself near a kept one.

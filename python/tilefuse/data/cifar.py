@@ -51,8 +51,9 @@ def _read(files: list[Path], hundred: bool) -> Part:
 
 
 def _class_names(folder: Path, hundred: bool) -> list[str]:
-    file, count = (folder / "fine_label_names.txt", 100) if hundred else (folder / "batches.meta.txt", 10)
-    if not file.exists():
+    wanted, count = ("fine_label_names.txt", 100) if hundred else ("batches.meta.txt", 10)
+    file = next((x for x in folder.iterdir() if x.name.lower() == wanted), None)
+    if file is None:
         return [str(number) for number in range(count)]
     lines = file.read_text(encoding="utf-8-sig", errors="replace").splitlines()
     names = [name for line in lines if (name := line.strip())]

@@ -30,6 +30,8 @@ def decode(path: str, side: int) -> tuple[np.ndarray, tuple[int, int]]:
             if not file.peek(1):
                 raise UnreadableError("the file is empty")
             with Image.open(file) as image:
+                if image.format == "EPS":  # Pillow would hand it to Ghostscript
+                    raise UnreadableError("PostScript is a program, and is not run")
                 return squeeze(image, side, draft=True)
     except MemoryError:
         raise
