@@ -36,3 +36,9 @@ def test_a_shift_and_a_rotation_are_rigid_and_fill_their_bounds_on_an_oblong_ima
     torch.testing.assert_close(down, across.flip(1) * torch.tensor([-1, 1]))
     assert 29 < across[:, 1].asin().rad2deg().abs().max() < 30.001
     assert 1.9 < points[:, 1, 3].abs().max() <= 2
+
+
+def test_the_first_of_a_composition_makes_the_copies_and_scales_bytes():
+    pixels = torch.randint(256, (2, 1, 4, 5), dtype=torch.uint8, generator=torch.Generator())
+    views = compose(Warp(), Tone())(pixels, torch.Generator(), None, 3)
+    torch.testing.assert_close(views, torch.cat([pixels / 255] * 3))

@@ -1,6 +1,6 @@
 """Views from settings that are already drawn. No step depends on a value, so nothing waits for a GPU."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 import torch
@@ -8,7 +8,8 @@ from torch import Tensor
 
 from tilefuse.reference.precision import widen
 
-FILTER_RADII = {"bilinear": 1, "bicubic": 2}
+INTERPOLATIONS = ("bilinear", "bicubic")
+OPTIONAL_STEPS = ("jitter", "grey", "blur", "solarize")
 BRIGHTNESS, CONTRAST, SATURATION, HUE = range(4)
 
 
@@ -31,16 +32,26 @@ class Draws(NamedTuple):
 
 
 def render_views(
-    pixels: Tensor, draws: Draws, size: int, interpolation: str, mean: Sequence[float], std: Sequence[float]
+    pixels: Tensor,
+    draws: Draws,
+    size: int,
+    interpolation: str,
+    mean: Sequence[float],
+    std: Sequence[float],
+    unused: Collection[str] = (),
 ) -> Tensor:
-    with torch.autocast(pixels.device.type, enabled=False):
+    with torch.autocast("cpu" if pixels.is_meta else pixels.device.type, enabled=False):
         images = pixels.float() / 255 if pixels.dtype == torch.uint8 else widen(pixels)
         images = _resized_crops(images, draws.boxes.to(images), draws.flip, size, interpolation)
-        images = _jittered(images, draws.factors.to(images), draws.order)
-        images = torch.where(_each(draws.grey), _grey(images), images)
-        blur = _blur_weights(draws.sigma.to(images), size)[:, None]
-        images = blur @ images @ blur.mT
-        images = torch.where(_each(draws.solarize) & (images >= 0.5), 1 - images, images)
+        if "jitter" not in unused:
+            images = _jittered(images, draws.factors.to(images), draws.order)
+        if "grey" not in unused:
+            images = torch.where(_each(draws.grey), _grey(images), images)
+        if "blur" not in unused:
+            blur = _blur_weights(draws.sigma.to(images), size)[:, None]
+            images = blur @ images @ blur.mT
+        if "solarize" not in unused:
+            images = torch.where(_each(draws.solarize) & (images >= 0.5), 1 - images, images)
         planes = [(images[:, c] - mean[c]) / std[c] for c in range(3)]
         return torch.stack(planes, dim=3).permute(0, 3, 1, 2)
 
@@ -70,7 +81,9 @@ def _resize_weights(start: Tensor, extent: Tensor, length: int, size: int, inter
     inside = (source >= 0) & (source < (end.ceil() - first).clamp(min=1))
 
     step = (end - start) / size
-    centers = start - first + step * (torch.arange(size, device=start.device)[:, None] + 0.5)
+    centers = (
+        start - first + step * (torch.arange(size, device=start.device, dtype=start.dtype)[:, None] + 0.5)
+    )
     x = (source + 0.5 - centers).abs() / step.clamp(min=1)
     if interpolation == "bilinear":
         weights = (1 - x).clamp(min=0)

@@ -10,7 +10,7 @@ class Augmentation(Protocol):
     def __call__(
         self, pixels: Tensor, generator: torch.Generator, sizes: Tensor | None = None, copies: int = 1
     ) -> Tensor:
-        """`copies` views of each image, as floats: every image's first view, then every second one, and so on.
+        """`copies` views of each image, as floats: all first views, then all second ones, and so on.
 
         Args:
             pixels: (B, C, H, W), uint8 or floats from 0 to 1.

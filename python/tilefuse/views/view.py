@@ -2,13 +2,14 @@
 
 import math
 from dataclasses import KW_ONLY, dataclass
+from numbers import Real
 
 import torch
 from torch import Tensor
 
 from tilefuse.ops import checks
-from tilefuse.ops.render_views import check_pixels, render_views
-from tilefuse.reference.render_views import FILTER_RADII, Draws
+from tilefuse.ops.render_views import check_output, check_pixels, render_views
+from tilefuse.reference.render_views import OPTIONAL_STEPS, Draws
 from tilefuse.views.boxes import CHANCES, between, center_boxes, random_boxes, squeezed
 
 Color = tuple[float, float, float]
@@ -43,12 +44,12 @@ class View:
     std: Color = STD
 
     def __post_init__(self) -> None:
-        _check_output(self.size, self.interpolation, self.mean, self.std)
-        limits = dict.fromkeys(("flip", "jitter", "grey", "blur", "solarize"), 1.0)
+        check_output(self.size, self.interpolation, self.mean, self.std)
+        limits = dict.fromkeys(("flip", *OPTIONAL_STEPS), 1.0)
         limits |= dict.fromkeys(("brightness", "contrast", "saturation"), 100.0) | {"hue": 0.5}
         for name, most in limits.items():
-            if not 0 <= getattr(self, name) <= most:
-                raise ValueError(f"{name} must be from 0 to {most:g}; got {getattr(self, name)}")
+            if not (isinstance(value := getattr(self, name), Real) and 0 <= float(value) <= most):
+                raise ValueError(f"{name} must be a number from 0 to {most:g}; got {value!r}")
         for name in ("scale", "ratio", "sigma"):
             pair = getattr(self, name)
             if not (isinstance(pair, tuple | list) and len(pair) == 2 and 0 < pair[0] <= pair[1] < math.inf):
@@ -59,7 +60,8 @@ class View:
     ) -> Tensor:
         """(copies·B, 3, size, size), channels last, from RGB pixels. The arguments are an Augmentation's."""
         draws = self._draw(pixels, generator, sizes, copies)
-        return render_views(pixels, draws, self.size, self.interpolation, self.mean, self.std)
+        unused = [step for step in OPTIONAL_STEPS if not getattr(self, step)]
+        return render_views(pixels, draws, self.size, self.interpolation, self.mean, self.std, unused)
 
     def _draw(self, pixels: Tensor, generator: torch.Generator, sizes: Tensor | None, copies: int) -> Draws:
         checks.whole_number("copies", copies, least=1)
@@ -100,21 +102,12 @@ def center_view(
     std: Color = STD,
 ) -> Tensor:
     """The central square that spans `crop` of each image's shorter side: (B, 3, size, size), normalised."""
-    _check_output(size, interpolation, mean, std)
+    check_output(size, interpolation, mean, std)
     if not 0 < crop <= 1:
         raise ValueError(f"crop must be above 0 and at most 1; got {crop}")
     sizes = _original_sizes(pixels, sizes)
     boxes = squeezed(center_boxes(sizes, size, crop), sizes, *pixels.shape[2:])
-    return render_views(pixels, Draws.only_crop(boxes), size, interpolation, mean, std)
-
-
-def _check_output(size: int, interpolation: str, mean: Color, std: Color) -> None:
-    checks.whole_number("size", size, least=1)
-    checks.choice("interpolation", interpolation, FILTER_RADII)
-    if not (isinstance(mean, tuple | list) and len(mean) == 3 and all(map(math.isfinite, mean))):
-        raise ValueError(f"mean must be three finite numbers; got {mean}")
-    if not (isinstance(std, tuple | list) and len(std) == 3 and all(0 < x < math.inf for x in std)):
-        raise ValueError(f"std must be three positive numbers; got {std}")
+    return render_views(pixels, Draws.only_crop(boxes), size, interpolation, mean, std, OPTIONAL_STEPS)
 
 
 def _original_sizes(pixels: Tensor, sizes: Tensor | None) -> Tensor:
