@@ -1,3 +1,5 @@
+"""The methods around small encoders of the caller's own, as the demo uses them."""
+
 import itertools
 
 import pytest
@@ -5,7 +7,7 @@ import torch
 from torch import nn
 
 import tilefuse
-from tilefuse.encoders import VisionTransformer, convnet
+from tilefuse.encoders import convnet, create_encoder
 from tilefuse.methods import DREG, MAE, SimCLR, VideoColor
 from tilefuse.training import Recipe, train
 from tilefuse.views import Tone, Warp, compose
@@ -18,8 +20,8 @@ def simclr():
 
 
 def mae():
-    encoder = VisionTransformer(3, (2, 3), patch_size=2, width=16, depth=1)
-    return MAE(encoder, decoder_width=8, decoder_depth=1, ratio=0.5), (torch.rand(5, 3, 4, 6),)
+    encoder = create_encoder("vit_32px", 6, patch_size=2, embed_dim=16, depth=1)
+    return MAE(encoder, decoder_width=8, decoder_depth=1, mask_ratio=0.5), (torch.rand(5, 3, 6, 6),)
 
 
 def video_color():
@@ -47,32 +49,6 @@ def test_the_loss_falls_as_it_does_on_the_reference(build, device):
         expected = loss_curve(build, device)
     assert fused == pytest.approx(expected, rel=1e-4)
     assert fused[-1] < 0.9 * fused[0]
-
-
-def test_simclr_pairs_two_different_views_of_each_image():
-    levels = torch.tensor([0.2, 0.5, 0.8])
-    images = levels.view(3, 1, 1, 1).expand(3, 1, 4, 4)
-    (pairs,) = SimCLR(nn.Flatten(), 16, Tone(brightness=0.05)).views((images,), torch.Generator())
-    means = pairs.mean((1, 2, 3)).view(3, 2)
-    assert (means - levels[:, None]).abs().max() <= 0.05
-    assert (means[:, 0] != means[:, 1]).all()
-
-
-def test_mae_never_sees_a_hidden_patch():
-    method, batch = mae()
-    images, keep, mask = method.views(batch, torch.Generator())
-    hidden = mask.view(5, 1, 2, 3).repeat_interleave(2, 2).repeat_interleave(2, 3)
-    assert torch.equal(
-        method.predict(images.masked_fill(hidden, torch.nan), keep), method.predict(images, keep)
-    )
-
-
-def test_mae_trains_the_function_that_its_encoder_computes():
-    method, (images,) = mae()
-    seen = []
-    method.encoder.blocks.register_forward_hook(lambda module, inputs, tokens: seen.append(tokens))
-    method.predict(images, torch.arange(6).repeat(5, 1))
-    torch.testing.assert_close(seen[0], method.encoder(images))
 
 
 def test_video_color_copies_from_the_matching_place_of_any_reference():

@@ -6,6 +6,7 @@ from typing import Any
 import timm
 import torch
 
+from tilefuse.encoders.cpu_autocast import avoid_slow_kernels
 from tilefuse.encoders.tokens import fix_positions, has_fixed_positions
 from tilefuse.views import MEAN, STD
 
@@ -49,6 +50,7 @@ def create_encoder(name: str, image_size: int, **options: Any) -> Any:
         "interpolation": "bicubic",
     }
     check_size(model, image_size, "image_size")
+    avoid_slow_kernels(model)
     return model.to(memory_format=torch.channels_last)
 
 

@@ -1,5 +1,6 @@
 """The patches of a timm ViT: their positions, their features and the attention paid to them."""
 
+import copy
 from typing import Any
 
 import torch
@@ -51,12 +52,11 @@ def attention_maps(encoder: Any, images: Tensor) -> Tensor | None:
     layers = [module for module in encoder.modules() if isinstance(module, Attention)]
     if not layers:
         return None
-    layer, seen = layers[-1], []
-    fused, layer.fused_attn = layer.fused_attn, False  # the fused kernel never forms the weights
-    try:
-        with layer.attn_drop.register_forward_hook(lambda module, inputs, weights: seen.append(weights)):
-            encoder(images)
-    finally:
-        layer.fused_attn = fused
+    layer, seen = copy.deepcopy(layers[-1]), []
+    layer.fused_attn = False  # the fused kernel never forms the weights
+    layer.attn_drop.register_forward_hook(lambda module, inputs, weights: seen.append(weights))
+    with layers[-1].register_forward_pre_hook(lambda module, inputs: seen.append(inputs[0])):
+        encoder(images)
+    layer.forward(seen.pop())
     weights = seen[0][:, :, 0] if encoder.global_pool == "token" else seen[0].mean(2)
     return weights[..., encoder.num_prefix_tokens :].unflatten(-1, encoder.patch_embed.grid_size)

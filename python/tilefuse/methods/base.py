@@ -19,8 +19,6 @@ class Method(nn.Module):
     not optimised. Where torch.distributed is initialised, a method shares its negatives and centres itself.
     """
 
-    sync_batch_norm = False  # whether several GPUs are to share BatchNorm's statistics
-
     def views(self, batch: Batch, generator: torch.Generator) -> Batch:
         """The arguments of `forward`. By default, the batch itself."""
         return batch

@@ -10,6 +10,7 @@ from timm.models.vision_transformer import Block, VisionTransformer
 from torch import Tensor, nn
 
 from tilefuse import embed_visible, masked_mse, random_masking, scatter_tokens
+from tilefuse.encoders.cpu_autocast import avoid_slow_kernels
 from tilefuse.encoders.creation import create_encoder, is_vit
 from tilefuse.encoders.tokens import fix_positions, position_table
 from tilefuse.methods.base import Batch, Method
@@ -62,6 +63,7 @@ class MAE(Method):
             *[Block(decoder_width, heads, qkv_bias=True) for _ in range(decoder_depth)],
             LayerNorm(decoder_width),
         )
+        avoid_slow_kernels(self.decoder)
         self.to_pixels = nn.Linear(decoder_width, self.patch_size**2 * encoder.in_chans)
 
     def views(self, batch: Batch, generator: torch.Generator) -> Batch:

@@ -4,9 +4,11 @@ import copy
 from typing import TypeVar
 
 import torch
-from timm.layers import DropPath
+import torch.distributed as dist
+from timm.layers import DropPath, convert_sync_batchnorm
 from torch import Tensor, nn
 
+from tilefuse.distributed import or_world
 from tilefuse.methods.base import Batch
 from tilefuse.views import Augmentation, View
 
@@ -56,3 +58,10 @@ def follower(network: Network) -> Network:
         if isinstance(module, DropPath):
             module.drop_prob = 0.0
     return twin
+
+
+def with_global_batch_norm(network: Network) -> Network:
+    """On several GPUs, BatchNorm takes the statistics of all. PyTorch cannot do that on CPUs."""
+    if or_world(None) is not None and "nccl" in dist.get_backend():
+        return convert_sync_batchnorm(network)
+    return network

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from tilefuse.encoders.creation import check_size, create_encoder, is_vit
 from tilefuse.methods.base import Batch, Method
-from tilefuse.methods.parts import augmented, check_views, follower, jittered_crop
+from tilefuse.methods.parts import augmented, check_views, follower, jittered_crop, with_global_batch_norm
 from tilefuse.methods.settings import Settings
 
 _WATCHED_ROWS = 512  # bounds the logits that the entropies are taken from
@@ -59,7 +59,7 @@ class SelfDistillationSettings(Settings):
         encoder = create_encoder(self.encoder, self.image_size, **options)
         if self.local_crops:
             check_size(encoder, self.local_size, "local_size")
-        return encoder
+        return with_global_batch_norm(encoder)
 
 
 class Head(nn.Module):
@@ -76,7 +76,7 @@ class Head(nn.Module):
             if isinstance(layer, nn.Linear):
                 nn.init.normal_(layer.weight, std=0.02)
                 nn.init.zeros_(layer.bias)
-        self.layers = layers
+        self.layers = with_global_batch_norm(layers)
         self.weight = nn.Parameter(F.normalize(torch.randn(settings.prototypes, settings.projection_width)))
 
     def forward(self, features: Tensor) -> Tensor:
@@ -88,8 +88,6 @@ class Head(nn.Module):
 
 class SelfDistillation(Method):
     """A student learns to assign crops to prototypes as its teacher does. `average` follows it."""
-
-    sync_batch_norm = True
 
     def __init__(self, encoder: Any, settings: SelfDistillationSettings) -> None:
         super().__init__()

@@ -10,7 +10,7 @@ from tilefuse import cached_backward, nt_xent
 from tilefuse.distributed import or_world
 from tilefuse.encoders import create_encoder
 from tilefuse.methods.base import Batch, Method
-from tilefuse.methods.parts import augmented, check_views, jittered_crop
+from tilefuse.methods.parts import augmented, check_views, jittered_crop, with_global_batch_norm
 from tilefuse.methods.settings import Settings
 from tilefuse.ops import checks
 from tilefuse.views import Augmentation
@@ -23,8 +23,6 @@ class SimCLR(Method):
 
     With `chunk_size`, at most that many views' activations are held at once: see `tilefuse.cached_backward`.
     """
-
-    sync_batch_norm = True
 
     def __init__(
         self,
@@ -96,7 +94,7 @@ class SimCLRSettings(Settings):
 
     def build(self) -> SimCLR:
         encoder = create_encoder(self.encoder, self.image_size)
-        return SimCLR(
+        method = SimCLR(
             encoder,
             encoder.num_features,
             jittered_crop(self.image_size, self.crop_scale, (0.8, 0.8, 0.8, 0.2), self.color, self.blur),
@@ -105,6 +103,7 @@ class SimCLRSettings(Settings):
             temperature=self.temperature,
             chunk_size=self.chunk_size,
         )
+        return with_global_batch_norm(method)
 
 
 PRESETS = {

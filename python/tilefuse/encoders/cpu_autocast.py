@@ -1,0 +1,29 @@
+"""Ways round two kernels that PyTorch runs slowly in bfloat16 on the CPU. The weights are not concerned."""
+
+from typing import Any
+
+import torch
+from timm.layers import Attention, use_fused_attn
+from torch import Tensor, nn
+
+
+def avoid_slow_kernels(network: nn.Module) -> None:
+    for module in network.modules():
+        if isinstance(module, Attention):
+            module.register_forward_pre_hook(_choose_attention)
+        elif isinstance(module, nn.GroupNorm):
+            module.register_forward_pre_hook(_widen)
+
+
+def _under_cpu_autocast(x: Tensor) -> bool:
+    return x.is_cpu and torch.is_autocast_enabled("cpu")
+
+
+def _choose_attention(layer: Any, inputs: tuple[Tensor, ...]) -> None:
+    """Two products and a softmax are 2 to 9 times as quick as the fused kernel with its backward pass."""
+    layer.fused_attn = use_fused_attn() and not (_under_cpu_autocast(inputs[0]) and layer.training)
+
+
+def _widen(layer: nn.Module, inputs: tuple[Tensor, ...]) -> Tensor | None:
+    """Channels last, float32 is three times as quick. A GPU's autocast makes the same cast."""
+    return inputs[0].float() if _under_cpu_autocast(inputs[0]) else None

@@ -1,0 +1,27 @@
+import pytest
+import torch
+
+from tests.methods import small
+from tilefuse.encoders import create_encoder
+from tilefuse.methods import MAE
+
+
+@pytest.mark.parametrize("pattern", ["random", "block", "grid"])
+def test_a_hidden_patch_is_never_seen(pattern):
+    method = small.build("mae", mask_pattern=pattern, mask_ratio=0.5)
+    images, keep, mask = method.views(small.batch(), torch.Generator())
+    hidden = mask.view(8, 1, 4, 4).repeat_interleave(4, 2).repeat_interleave(4, 3)
+    assert keep.shape == (8, 8)
+    assert torch.equal(method.predict(images.masked_fill(hidden, torch.nan), keep), method.predict(images, keep))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"reg_tokens": 2, "no_embed_class": True}, {"class_token": False, "pre_norm": True}],
+    ids=["plain", "registers", "no class token"],
+)
+def test_it_trains_the_function_that_timm_computes(options):
+    encoder = create_encoder("vit_32px", 16, depth=1, global_pool="avg", fc_norm=False, **options)
+    method, images = MAE(encoder, decoder_width=8, decoder_depth=1), torch.randn(2, 3, 16, 16)
+    everything = torch.arange(encoder.patch_embed.num_patches).repeat(2, 1)
+    torch.testing.assert_close(method.encode(images, everything), encoder.forward_features(images))

@@ -1,0 +1,100 @@
+"""What holds for every method that `tilefuse train` offers."""
+
+import dataclasses
+import json
+
+import pytest
+import safetensors.torch
+import torch
+
+import tilefuse
+from tests.methods import small
+from tilefuse.encoders import untrained_twin
+from tilefuse.methods import METHODS, settings_for
+
+every_method = pytest.mark.parametrize("name", METHODS)
+
+
+@every_method
+@pytest.mark.above_kernels
+def test_the_loss_curve_is_that_of_the_reference(name, device):
+    fused = small.losses(small.build(name), range(5), device)
+    with tilefuse.backend("reference"):
+        expected = small.losses(small.build(name), range(5), device)
+    assert fused == pytest.approx(expected, rel=1e-4)
+
+
+@every_method
+def test_the_state_dict_is_all_that_a_run_keeps(name):
+    unbroken, resumed = small.build(name), small.build(name, seed=1)
+    small.losses(unbroken, range(2))
+    saved = safetensors.torch.save({key: x.contiguous() for key, x in unbroken.state_dict().items()})
+    resumed.load_state_dict(safetensors.torch.load(saved))
+    assert small.losses(resumed, range(2, 4)) == small.losses(unbroken, range(2, 4))
+    torch.testing.assert_close(resumed.state_dict(), unbroken.state_dict(), rtol=0, atol=0)
+
+
+@every_method
+def test_autocast_gives_nearly_the_loss_of_float32(name):
+    rounded = small.losses(small.build(name), range(2), autocast=lambda: torch.autocast("cpu"))
+    exact = small.losses(small.build(name), range(2))
+    assert rounded != exact
+    assert rounded == pytest.approx(exact, rel=0.05)
+
+
+@every_method
+def test_the_exported_encoder_starts_as_its_untrained_twin_and_then_moves(name):
+    method = small.build(name, seed=3)
+    twin = untrained_twin(method.trained_encoder(), 3)
+    torch.testing.assert_close(method.trained_encoder().state_dict(), twin.state_dict(), rtol=0, atol=0)
+    small.losses(method, range(2))
+    assert not all(map(torch.equal, method.trained_encoder().parameters(), twin.parameters()))
+
+
+@every_method
+@pytest.mark.parametrize(("preset", "where"), [("tiny", "cpu"), ("paper", "meta")])
+def test_a_preset_builds_and_survives_json(name, preset, where):
+    settings = settings_for(name, preset)
+    assert settings_for(name, preset, **json.loads(json.dumps(dataclasses.asdict(settings)))) == settings
+    with torch.device(where):
+        encoder = settings.build().trained_encoder()
+    assert encoder.pretrained_cfg["input_size"] == (3, settings.image_size, settings.image_size)
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "words"),
+    [
+        ("byol", {}, "no method 'byol'; the methods are simclr, moco"),
+        ("simclr", {"tempreature": 1}, "no option 'tempreature'.*temperature"),
+        ("simclr", {"preset": "paper"}, "no option 'preset'"),
+        ("simclr", {"batch_size": 2.5}, "batch_size must be a whole number"),
+        ("simclr", {"batch_size": True}, "batch_size must be a whole number"),
+        ("simclr", {"learning_rate": float("nan")}, "learning_rate must be a finite number"),
+        ("simclr", {"learning_rate": None}, "learning_rate must be a finite number"),
+        ("simclr", {"betas": (0.9,)}, "betas must be two numbers"),
+        ("simclr", {"optimizer": "adam"}, "optimizer must be one of"),
+        ("simclr", {"head": "deep"}, "head must be one of"),
+        ("simclr", {"chunk_size": 1}, "chunk_size must be at least 2"),
+        ("simclr", {"crop_scale": (1, 0.2)}, "crop_scale must be"),
+        ("simclr", {"encoder": "resnet5O"}, "no encoder 'resnet5O'; did you mean .*resnet50"),
+        ("moco", {"batch_size": 6, "batch_norm_groups": 4}, "batch_size must be at least 8"),
+        ("moco", {"batch_norm_groups": 1}, "batch_norm_groups must be at least 2"),
+        ("mae", {"encoder": "resnet18"}, "mae needs a ViT"),
+        ("mae", {"encoder": "vit_conv_32px"}, "mae needs a ViT that embeds each patch alone"),
+        ("mae", {"image_size": 30}, "image_size is 30.*divisible"),
+        ("mae", {"mask_ratio": 0.999}, "mask_ratio must hide some .* and keep some"),
+        ("mae", {"mask_ratio": 0}, "mask_ratio must hide some"),
+        ("mae", {"decoder_width": 30}, "decoder_width must be"),
+        ("dino", {"encoder": "vit_32px", "local_size": 14}, "local_size is 14.*divisible"),
+        ("dinov2", {"encoder": "resnet18"}, "needs a ViT"),
+        ("dinov2", {"teacher": "no/such/run"}, "no/such/run is neither a folder nor"),
+    ],
+)
+def test_a_wrong_setting_is_named(name, options, words):
+    with pytest.raises(ValueError, match=words):
+        settings_for(name, "tiny", **options).build()
+
+
+def test_a_wrong_preset_is_named():
+    with pytest.raises(ValueError, match="no preset 'huge'; its presets are tiny, paper"):
+        settings_for("mae", "huge")

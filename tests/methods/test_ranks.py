@@ -1,0 +1,52 @@
+"""Two ranks under DDP get the gradients that one process gets on the whole batch."""
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+
+from tests.distributed.ranks import World, assert_near
+from tests.methods import small
+
+# Without BatchNorm, whose statistics are each rank's own. MoCo has it: its groups span the ranks.
+_PLAIN = {"encoder": "vit", "head_batch_norm": False}
+CASES = {
+    "simclr": ("simclr", {"encoder": "vit", "head": "linear"}),
+    "simclr in chunks": ("simclr", {"encoder": "vit", "head": "linear", "chunk_size": 6}),
+    "moco, a group a rank": ("moco", {}),
+    "moco, two groups a rank": ("moco", {"batch_norm_groups": 4, "image_size": 32}),
+    "mae": ("mae", {}),
+    "dino": ("dino", _PLAIN),
+    "dinov2": ("dinov2", _PLAIN),
+}
+
+
+@pytest.fixture(scope="module")
+def world(tmp_path_factory):
+    if not dist.is_available() or not dist.is_gloo_available():
+        pytest.skip("needs torch.distributed with gloo")
+    world = World(2, tmp_path_factory.mktemp("ranks") / "rendezvous")
+    yield world
+    world.close()
+
+
+def second_gradients(name, options):
+    """DDP misses an unused parameter only in the second step, which also meets the first's queue or centre."""
+    method = replica = small.build(name, **options)
+    if dist.is_initialized():
+        replica = DistributedDataParallel(method)
+    for step in range(2):
+        views = method.views(small.batch(step), torch.Generator().manual_seed(step))
+        if dist.is_initialized():
+            views = [x.unflatten(0, (-1, 2, 4))[:, dist.get_rank()].flatten(0, 1) for x in views]
+        method.zero_grad()
+        method.before_step(step / 2)
+        method.backward(replica, views, None)
+    return small.gradients(method)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_two_ranks_get_the_whole_batchs_gradients(case, world):
+    expected = second_gradients(*CASES[case])
+    for gradients in world.run(second_gradients, *CASES[case]):
+        assert_near(gradients, expected)

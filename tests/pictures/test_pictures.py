@@ -1,0 +1,80 @@
+import io
+
+import pytest
+import torch
+
+from tests.methods import small
+from tilefuse.encoders.tokens import attention_maps
+from tilefuse.pictures.patches import principal_components
+from tilefuse.pictures.reconstruction import reconstructions
+from tilefuse.pictures.sheet import colors
+from tilefuse.reference.patches import patchify
+
+
+def columns(figure):
+    """What the figure shows, (N, H, W, ...), by the column's title."""
+    found = {}
+    for axes in figure.axes:
+        if axes.get_title():
+            column = found[axes.get_title()] = []
+        column.append(torch.tensor(axes.images[0].get_array().data))
+    return {title: torch.stack(images) for title, images in found.items()}
+
+
+def test_mae_at_98_percent_shows_its_one_patch():
+    method = small.build("mae", image_size=32)
+    (figure,) = method.pictures(small.batch(count=2), torch.Generator(), mask_ratio=0.98).values()
+    shown = columns(figure)
+    assert list(shown) == ["masked", "rebuilt", "pasted", "original"]
+    assert figure.texts[0].get_text().startswith("63 of 64 patches hidden")
+    visible = (shown["masked"] != 0.5).any(-1, keepdim=True)
+    assert visible.sum((1, 2, 3)).tolist() == [4 * 4] * 2
+    assert torch.equal(shown["pasted"], shown["original"].where(visible, shown["rebuilt"]))
+    figure.savefig(io.BytesIO())
+    with pytest.raises(ValueError, match="mask_ratio must hide some of the 64 patches and keep some"):
+        method.pictures(small.batch(), torch.Generator(), mask_ratio=0.99)
+
+
+@pytest.mark.parametrize("norm_pix", [False, True])
+def test_a_perfect_prediction_rebuilds_the_image(norm_pix):
+    images = torch.randn(1, 3, 4, 6)
+    target = patchify(images, 2)
+    if norm_pix:
+        target = (target - target.mean(-1, keepdim=True)) / (target.var(-1, keepdim=True) + 1e-6).sqrt()
+    figure = reconstructions(images, target, torch.arange(6)[None] > 1, 2, norm_pix)
+    torch.testing.assert_close(columns(figure)["rebuilt"], colors(images).movedim(1, -1))
+    assert ("given" in figure.texts[0].get_text()) == norm_pix
+
+
+def test_attention_is_the_class_tokens_in_the_last_block():
+    vit, images = small.build("dino", encoder="deep vit").encoder, torch.randn(2, 3, 16, 16)
+    last = vit.blocks[1]
+    torch.nn.init.normal_(last.attn.qkv.weight, std=0.5)
+    tokens = last.norm1(vit.blocks[0](vit._pos_embed(vit.patch_embed(images))))
+    queries, keys, _ = last.attn.qkv(tokens).view(2, 17, 3, 2, 8).unbind(2)
+    weights = (torch.einsum("bhd,blhd->bhl", queries[:, 0], keys) / 8**0.5).softmax(-1)
+    torch.testing.assert_close(attention_maps(vit, images), weights[..., 1:].view(2, 2, 4, 4))
+
+
+def test_the_first_component_parts_two_kinds_of_patch():
+    left = (torch.arange(4) < 2).float().expand(2, 4, 4)
+    features = 5 + left[:, None] * torch.randn(9, 1, 1) + 0.01 * torch.randn(2, 9, 4, 4)
+    first = columns(principal_components(torch.zeros(2, 3, 8, 8), features))["first component"]
+    assert min((first - left).abs().max(), (first - (1 - left)).abs().max()) < 0.1
+
+
+@pytest.mark.parametrize(
+    ("name", "encoder", "titles"),
+    [
+        ("dino", "resnet", {}),
+        ("dino", "vit", {"attention": ["image", "head 1", "head 2"]}),
+        ("dinov2", "hybrid", {"patch_pca": ["image", "first component", "three, as RGB"]}),
+    ],
+)
+def test_pictures_leave_no_trace(name, encoder, titles):
+    method = small.build(name, encoder=encoder)
+    before = {key: x.clone() for key, x in method.state_dict().items()}
+    figures = method.pictures(small.batch(count=1), torch.Generator())
+    assert {key: list(columns(figure)) for key, figure in figures.items()} == titles
+    torch.testing.assert_close(method.state_dict(), before, rtol=0, atol=0)
+    assert method.encoder.training
