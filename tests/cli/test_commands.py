@@ -20,10 +20,13 @@ def test_version(command):
 def test_no_arguments_list_the_commands_and_import_none_of_their_work():
     line = [sys.executable, "-X", "importtime", "-m", "tilefuse"]
     run = subprocess.run(line, capture_output=True, text=True, check=True)
-    assert all(name in run.stdout for name in ("bench", "check", "demo", "info"))
+    assert all(name in run.stdout for name in ("bench", "check", "demo", "eval", "info", "train"))
     imported = {row.rpartition("|")[2].strip() for row in run.stderr.splitlines()}
     assert "typer" in imported
-    assert not imported & {"matplotlib", "sklearn", "tilefuse.bench", "tilefuse.check", "tilefuse.demo"}
+    assert not imported & {"accelerate", "matplotlib", "sklearn", "timm"}
+    assert not imported & {
+        f"tilefuse.{name}" for name in ("bench", "check", "demo", "evaluation", "training")
+    }
 
 
 def test_info_says_what_runs_and_why_the_rest_does_not(command):

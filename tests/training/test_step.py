@@ -66,3 +66,27 @@ def test_an_epoch_repeats_no_row_and_keeps_the_tensors_aligned():
 def test_data_that_fills_no_batch_is_an_error(sizes, message):
     with pytest.raises(ValueError, match=message):
         next(shuffled_batches(tuple(map(torch.zeros, sizes)), 4, torch.Generator()))
+
+
+def test_the_rate_and_the_decay_reach_their_final_values():
+    recipe = Recipe(4, 1.0, 0.1, warmup=0, final_learning_rate=0.2, final_weight_decay=0.5)
+    assert [recipe.learning_rate_at(step) for step in (0, 2, 4)] == pytest.approx([1, 0.6, 0.2])
+    assert [recipe.weight_decay_at(step) for step in (0, 2, 4)] == pytest.approx([0.1, 0.3, 0.5])
+
+
+@pytest.mark.parametrize(
+    ("options", "weight_move", "bias_move"),
+    [
+        ({"optimizer": "sgd", "weight_decay": 0.5}, 3 + 0.5 * 2, 1),
+        ({"optimizer": "sgd", "weight_decay": 0, "max_gradient_norm": 0.1 * 10**0.5}, 0.3, 0.1),
+        # LARS moves a matrix by a thousandth of its norm, whatever its gradient's size.
+        ({"optimizer": "lars", "weight_decay": 0.5}, 0.002, 1),
+        ({"optimizer": "lars", "weight_decay": 0}, 0.002, 1),
+    ],
+)
+def test_the_first_step_of_sgd_and_lars(options, weight_move, bias_move):
+    method = Line()
+    method.linear.load_state_dict({"weight": torch.tensor([[2.0]]), "bias": torch.tensor([1.0])})
+    list(steps(method, [3.0], Recipe(1, 1.0, **options)))
+    assert 2 - method.linear.weight.item() == pytest.approx(weight_move, abs=1e-6)
+    assert 1 - method.linear.bias.item() == pytest.approx(bias_move, abs=1e-6)

@@ -1,5 +1,6 @@
 import dataclasses
 import json
+import os
 import shlex
 from pathlib import Path
 from typing import Annotated, Any
@@ -50,6 +51,9 @@ def train(
     if not list_settings and (data is None or out is None):
         raise RefusalError(f"Missing option '{'--data' if data is None else '--out'}'.")
     require_extra("accelerate", "matplotlib", "PIL", "safetensors", "tensorboard", "timm")
+    import torch.distributed as dist
+
+    from tilefuse.data.images import printable
     from tilefuse.methods.presets import settings_for
     from tilefuse.training import pretrain
     from tilefuse.training.signals import Interrupted
@@ -82,19 +86,12 @@ def train(
         except (FloatingPointError, Interrupted) as stop:
             console(stderr=True).print(f"tilefuse: {stop}", soft_wrap=True)
             raise typer.Exit(128 + stop.number if isinstance(stop, Interrupted) else 1) from stop
-    _finish(f"Next: {shlex.join(['tilefuse', 'eval', str(out), '--data', str(data), '--protocol', 'knn'])}")
-
-
-def _finish(advice: str) -> None:
-    """Of torchrun's ranks, the first speaks."""
-    import torch.distributed as dist
-
-    from tilefuse.data.images import printable
-
-    if not dist.is_initialized() or dist.get_rank() == 0:
-        print(printable(advice))
-    if dist.is_initialized():
-        dist.destroy_process_group()
+        finally:
+            if dist.is_initialized():
+                dist.destroy_process_group()
+    if os.environ.get("RANK", "0") == "0":
+        evaluation = ["tilefuse", "eval", str(out), "--data", str(data), "--protocol", "knn"]
+        print(f"Next: {printable(shlex.join(evaluation))}")
 
 
 def _settings(named: dict[str, Any], assignments: list[str], defaults: dict[str, Any]) -> dict[str, Any]:

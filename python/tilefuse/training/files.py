@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 FORMAT = 1
-STAGE = ".partial"
+STAGE = ".tilefuse-partial"
 
 
 def check_format(version: Any, path: Path) -> None:

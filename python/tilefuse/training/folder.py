@@ -9,6 +9,7 @@ from typing import Any, Self
 from tilefuse.training.files import FORMAT, STAGE, check_format, staged
 
 LOCK = ".lock"
+NOT_CONTENT = {LOCK, STAGE, "lost+found", ".DS_Store"}
 ENCODER_FILES = ("config.json", "model.safetensors")
 RECORD_TYPES = {
     "format": int,
@@ -78,7 +79,7 @@ class RunFolder:
     def _read_record(self) -> dict[str, Any] | None:
         file = self.path / "run.json"
         if not file.exists():
-            names = sorted(set(os.listdir(self.path)) - {LOCK, STAGE}) if self.path.exists() else []
+            names = sorted(set(os.listdir(self.path)) - NOT_CONTENT) if self.path.exists() else []
             if names:
                 raise ValueError(
                     f"{self.path} is not a run's folder, and holds {names[0]!r}: choose a new or empty --out"

@@ -12,6 +12,7 @@ from accelerate import Accelerator, DistributedDataParallelKwargs
 from accelerate.state import AcceleratorState, GradientState, PartialState
 from accelerate.utils import broadcast_object_list, gather_object, patch_environment
 
+from tilefuse.distributed import or_world
 from tilefuse.methods.base import Method
 from tilefuse.ops import checks
 from tilefuse.training.recipe import Recipe
@@ -28,6 +29,10 @@ class Hardware:
         self.device: torch.device = state.device
         self.rank: int = state.process_index
         self.ranks: int = state.num_processes
+        if self.ranks == 1 and or_world(None) is not None:
+            raise ValueError(
+                "torch.distributed has several ranks, but no LOCAL_RANK: start them with torchrun"
+            )
 
     def choose_precision(self, precision: str) -> str:
         checks.choice("precision", precision, PRECISIONS)

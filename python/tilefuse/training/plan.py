@@ -21,7 +21,7 @@ class Plan:
 
     def record(self) -> dict[str, Any]:
         """As run.json holds it."""
-        return json.loads(json.dumps(dataclasses.asdict(self)))
+        return json.loads(json.dumps(dataclasses.asdict(self), default=lambda numpy: numpy.item()))
 
     def recipe(self, steps_per_epoch: int) -> Recipe:
         """In a run of so many minutes, the recipe's steps are milliseconds."""

@@ -1,7 +1,6 @@
 """A run's time in one process: from its start or its checkpoint, to its export or a stop."""
 
 import contextlib
-import os
 import signal
 from collections.abc import Iterator
 from typing import Any
@@ -19,6 +18,7 @@ from tilefuse.training.log import Log
 from tilefuse.training.loop import Loop
 from tilefuse.training.plan import Request
 from tilefuse.training.signals import Interrupted, deferred_signals
+from tilefuse.training.source import describe, refuse_other_data
 
 PICTURED_IMAGES = 64
 
@@ -43,18 +43,13 @@ class Sitting:
             precision = stored["hardware"]["precision"]
         self.precision = hardware.choose_precision(precision)
         self.images = hardware.on_all(lambda: open_data(data).train)
-        found = hardware.on_all(
-            lambda: {"images": len(self.images), "fingerprint": self.images.fingerprint()}
-        )
-        if any(other != found for other in hardware.gather(found)):
+        found = hardware.on_all(lambda: describe(data, self.images, self.plan.settings.image_size))
+        if len(set(hardware.gather(found["fingerprint"]))) > 1:
             raise ValueError("the ranks have different data: every machine needs the same files")
-        source = os.path.abspath(data) if isinstance(data, (str, os.PathLike)) else type(data).__name__
-        self.record = self.plan.record() | {
-            "data": {"source": source} | found,
-            "hardware": hardware.describe(self.precision),
-        }
         if stored:
-            _refuse_other_data(stored["data"], self.record["data"])
+            refuse_other_data(stored["data"], found)
+            found["side"] = stored["data"]["side"]
+        self.record = self.plan.record() | {"data": found, "hardware": hardware.describe(self.precision)}
         if stored and self.finished:
             self.record = stored
         self.stored = stored
@@ -103,16 +98,16 @@ class Sitting:
         return Loop(learner, hardware, plan, batches, size, epoch, self.display, **place)
 
     def _batches(self, batch_size: int, **options: Any) -> Iterator[Batch]:
-        side = round(self.plan.settings.image_size * 8 / 7)
+        side = self.record["data"]["side"]
         return training_batches(self.images, batch_size, side=side, seed=self.plan.seed, **options)
 
     def _introduce(self, loop: Loop) -> None:
         plan, now = self.plan, self.record["hardware"]
         ((unit, amount),) = plan.length.items()
-        parameters = sum(x.numel() for x in loop.learner.method.trained_encoder().parameters())
+        millions = sum(x.numel() for x in loop.learner.method.trained_encoder().parameters()) / 1e6
         self.display.say(
-            f"{plan.method} ({plan.preset}) trains {plan.settings.encoder} ({parameters / 1e6:.2f} M weights) "
-            f"on {len(self.images):,} images for {amount:,} {unit}, in batches of {loop.batch_size}"
+            f"{plan.method} ({plan.preset}) trains {plan.settings.encoder} ({millions:.2f} M parameters) "
+            f"on {len(self.images):,} images for {amount:,.10g} {unit}, in batches of {loop.batch_size}"
         )
         self.display.say(", ".join(f"{name} {value}" for name, value in now.items()))
         if self.stored:
@@ -168,14 +163,3 @@ class Sitting:
         record = self.record | {"result": result}
         self.folder.write_record(record)
         return record
-
-
-def _refuse_other_data(before: dict[str, Any], now: dict[str, Any]) -> None:
-    if before["fingerprint"] != now["fingerprint"]:
-        difference = (
-            f"has {now['images']}" if before["images"] != now["images"] else "has as many, but others"
-        )
-        raise ValueError(
-            f"cannot resume: the data has changed. The run had {before['images']} images from "
-            f"{before['source']}, and {now['source']} {difference}"
-        )
