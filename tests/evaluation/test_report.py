@@ -75,6 +75,14 @@ def test_finetuning_trains_even_frozen_weights(encoder, data):
     assert evaluate(Dead(), data(), "finetune", epochs=30, **options)["top1"] > 70
 
 
+def test_finetuning_learns_in_training_mode_and_scores_in_evaluation_mode(encoder, data):
+    calls = []
+    encoder[1].register_forward_hook(lambda norm, *_: calls.append((torch.is_grad_enabled(), norm.training)))
+    evaluate(encoder.eval(), data(), "finetune", epochs=1, untrained=False)
+    assert {training for learning, training in calls if learning} == {True}
+    assert calls[-1] == (False, False)
+
+
 def test_validation_reads_no_test_image(encoder, tmp_path):
     write_folder(tmp_path / "train", *tints(10, seed=0))
     (tmp_path / "test/a").mkdir(parents=True)

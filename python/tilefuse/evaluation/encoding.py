@@ -73,7 +73,8 @@ def features(
     `pretrained_cfg` gives the input's size, crop and normalisation; `image_size` replaces the size.
     """
     weight = next(encoder.parameters(), torch.empty(0))
-    rows, kept, count = torch.empty(0, 0), [], 0
+    rows, count = torch.empty(0, 0), 0
+    kept: list[Tensor] = []
     modes = {module: module.training for module in encoder.modules()}
     encoder.eval()
     try:

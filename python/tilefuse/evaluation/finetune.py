@@ -23,12 +23,19 @@ BATCH_SIZE = 64
 _DIVERGED = -1, -math.inf
 
 
+def _quick_in_bfloat16(device: torch.device) -> bool:
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return torch.cpu._is_avx512_bf16_supported()
+
+
 class Supervised(Method):
     def __init__(self, encoder: nn.Module, problem: Problem) -> None:
         super().__init__()
         inputs = problem.input
         width = feature_width(encoder, inputs.size, problem.device)
         self.encoder = encoder
+        self.mixed = _quick_in_bfloat16(problem.device)
         # Standardised features suit one rate whatever their scale, and a zero head sends no noise back.
         self.norm, self.head = nn.BatchNorm1d(width, affine=False), nn.Linear(width, problem.classes)
         nn.init.zeros_(self.head.weight)
@@ -47,7 +54,9 @@ class Supervised(Method):
 
     def forward(self, images: Tensor, labels: Tensor | None = None) -> Tensor:
         """The loss, or without labels the logits."""
-        logits = self.head(self.norm(self.encoder(images)))
+        with torch.autocast(images.device.type, torch.bfloat16, enabled=self.mixed):
+            features = self.encoder(images)
+        logits = self.head(self.norm(features.float()))
         return logits if labels is None else F.cross_entropy(logits, labels, label_smoothing=0.1)
 
 
@@ -100,7 +109,7 @@ class Finetune(Protocol):
         recipe = Recipe(steps, rate, warmup=0.1, max_gradient_norm=5.0)
         with torch.random.fork_rng([device] if device.type == "cuda" else []):
             torch.manual_seed(problem.seed)  # for dropout
-            method = Supervised(copy.deepcopy(self.encoder), problem).to(device).requires_grad_()
+            method = Supervised(copy.deepcopy(self.encoder), problem).to(device).requires_grad_().train()
             generator = torch.Generator(device).manual_seed(problem.seed)
             for _ in train(method, self._batches(rows, steps), recipe, generator):
                 pass
