@@ -1,0 +1,68 @@
+"""Times training steps in a forked process, and watches its memory and its workers' from outside."""
+
+import contextlib
+import gc
+import itertools
+import multiprocessing
+import os
+import time
+
+import psutil
+import torch
+
+
+def prepare_to_fork(cores):
+    """Keeps this process and its trials to these cores. It must come before any work in torch."""
+    os.sched_setaffinity(0, cores)
+    torch.set_num_threads(1)  # OpenMP's threads would not survive a fork
+    gc.freeze()  # or a trial's collector would copy the pages of everything imported
+
+
+def run_trial(make_steps, threads, seconds, burst, with_memory):
+    """Returns the steps a second, and the most bytes that training added to this process's (or None).
+
+    `make_steps()` gives an iterator whose items each take a step. Workers deliver `burst` batches at a time.
+    """
+    context = multiprocessing.get_context("fork")  # so that the imports and the images are paid for once
+    reports, sender = context.Pipe(duplex=False)
+
+    def child():
+        torch.set_num_threads(threads)
+        with contextlib.closing(make_steps()) as steps:
+            _rate(steps, 0.3 * seconds, 2 * burst)  # also uses up the batches that the workers made ahead
+            sender.send(_rate(steps, seconds, burst))
+            if with_memory:  # apart from the timing, because reading it takes a core
+                _rate(steps, 0.2 * seconds, 2)
+
+    before = peak = _resident_bytes()
+    process = context.Process(target=child)
+    process.start()
+    sender.close()
+    rate = None
+    with contextlib.suppress(EOFError):
+        rate = reports.recv()
+    while with_memory and process.is_alive():
+        peak = max(peak, _resident_bytes())
+    process.join()
+    if process.exitcode:
+        raise RuntimeError(f"a trial ended with status {process.exitcode}")
+    return rate, peak - before if with_memory else None
+
+
+def _rate(steps, seconds, burst):
+    """Takes whole bursts of steps for at least `seconds`."""
+    start = time.perf_counter()
+    for count in itertools.count(1):
+        next(steps)
+        elapsed = time.perf_counter() - start
+        if elapsed >= seconds and count % burst == 0:
+            return count / elapsed
+
+
+def _resident_bytes():
+    """Of this process and its descendants. A page that they share counts once."""
+    total = 0
+    for process in (psutil.Process(), *psutil.Process().children(recursive=True)):
+        with contextlib.suppress(psutil.NoSuchProcess, psutil.AccessDenied):  # it has just ended
+            total += process.memory_full_info().pss
+    return total
