@@ -64,6 +64,14 @@ def test_stray_files_and_odd_names(tmp_path):
     assert (images.classes, images.unreadable) == (["a", "b"], {})
 
 
+@pytest.mark.parametrize("mark", [".lock", "checkpoint.safetensors"])
+def test_a_run_within_its_data_is_not_data(tmp_path, mark):
+    tree(tmp_path, "cat/0.png", "dog/0.png", "runs/a/pictures/0.png")
+    for name in ("runs/a/run.json", f"runs/a/{mark}", "dog/run.json"):
+        (tmp_path / name).touch()
+    assert _named(open_data(tmp_path).train) == {0: "cat", 1: "dog"}
+
+
 def test_links_are_followed_once(tmp_path):
     tree(tmp_path, "set/cat/0.png", "elsewhere/0.png", "sibling/0.png", "single.png")
     links = {

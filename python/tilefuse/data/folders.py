@@ -70,6 +70,8 @@ def list_files(root: Path) -> list[str]:
                 raise
             log.warning("skipping the folder %s: %s", printable(root / prefix), error.strerror)
             continue
+        if prefix and _is_run({entry.name for entry in entries}):
+            continue
         for entry in entries:
             if entry.name.startswith(".") or entry.name in _CLUTTER:
                 continue
@@ -86,6 +88,11 @@ def list_files(root: Path) -> list[str]:
             elif (os.path.isfile(entry) or not os.path.exists(entry)) if link else entry.is_file():
                 names.append(prefix + entry.name)
     return sorted(names)
+
+
+def _is_run(names: set[str]) -> bool:
+    """A training run may lie within its own data, and its pictures are no part of that."""
+    return "run.json" in names and not names.isdisjoint((".lock", "checkpoint.safetensors"))
 
 
 def _is_listed(folder: Path, top: Path) -> bool:

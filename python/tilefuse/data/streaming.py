@@ -6,7 +6,7 @@ import os
 import random
 import sys
 from collections.abc import Iterator
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -162,7 +162,7 @@ def _default_workers(count: int, endless: bool) -> int:
     return min(share, 16, count // (_PIECE if endless else 4 * _PIECE))
 
 
-def _unchanged(piece: _Piece) -> _Piece:
+def _unchanged(piece: Any) -> Any:
     return piece
 
 
