@@ -61,7 +61,6 @@ class _Affinity(NamedTuple):
     targets: Matrix
     references: Matrix
     channels: Matrix  # the values, a name that Triton keeps for itself
-    temperature: Any
 
 
 def forward(reference: Tensor, target: Tensor, values: Tensor, temperature: Tensor) -> tuple[Tensor, Tensor]:
@@ -80,8 +79,8 @@ def backward(
 ) -> tuple[Tensor | None, ...]:
     batches, _, width = target.shape
     few = values.dtype == torch.float32 and values.shape[1] <= _FEW.value
-    affinity = _Affinity(matrix(target), matrix(reference), matrix(values), temperature) if few else None
-    gradients, rows = _baselines(grad, readout, statistics.contiguous(), values.dtype, affinity)
+    affinity = _Affinity(matrix(target), matrix(reference), matrix(values)) if few else None
+    gradients, rows = _baselines(grad, readout, statistics.contiguous(), values.dtype, affinity, temperature)
     targets, references = _Side(matrix(target), gradients), _Side(matrix(reference), matrix(values))
 
     grad_values = None
@@ -125,7 +124,12 @@ def backward(
 
 
 def _baselines(
-    grad: Tensor, readout: Tensor, statistics: Tensor, dtype: torch.dtype, few: _Affinity | None
+    grad: Tensor,
+    readout: Tensor,
+    statistics: Tensor,
+    dtype: torch.dtype,
+    few: _Affinity | None,
+    temperature: Tensor,
 ) -> tuple[Matrix, _Rows]:
     """`grad` in the values' dtype, whence it came, and the targets' numbers."""
     batches, count, channels = grad.shape
@@ -141,6 +145,7 @@ def _baselines(
         narrowed,
         rows,
         few,
+        temperature,
         WIDTH=product_step(dtype, few.targets.columns) if few else 0,
         CHANNELS=product_step(dtype, channels),
     )
@@ -150,6 +155,7 @@ def _baselines(
 @triton.jit
 def _excess(
     few: _Affinity,
+    temperature: tl.tensor,
     grad: Matrix,
     rows: tl.tensor,
     batch: tl.tensor,
@@ -166,7 +172,7 @@ def _excess(
     others = tl.arange(0, _FEW)
     scores = products(few.targets, rows, few.references, others, batch, WIDTH, PRECISION)
     gains = products(grad, rows, few.channels, others, batch, CHANNELS, PRECISION)
-    terms = tl.exp2((scores - peak[:, None]) * exponent_scale(few.temperature)) * (gains - baseline[:, None])
+    terms = tl.exp2((scores - peak[:, None]) * exponent_scale(temperature)) * (gains - baseline[:, None])
     return tl.sum(tl.where(others[None, :] < few.channels.rows, terms, 0.0), 1)
 
 
@@ -178,6 +184,7 @@ def _baseline_kernel(
     narrowed: Matrix,
     result: _Rows,
     few: _Affinity,  # or None
+    temperature: tl.tensor,
     ROWS: tl.constexpr,
     WIDTH: tl.constexpr,
     CHANNELS: tl.constexpr,
@@ -200,7 +207,10 @@ def _baseline_kernel(
     baseline, inverse_mass = diagonal(square) + rest, 1.0 / tl.load(masses + offsets, inside, other=1.0)
     if few is not None:
         peak = tl.load(result.peaks + offsets, inside, other=0.0)
-        baseline += _excess(few, grad, rows, batch, peak, baseline, WIDTH, CHANNELS, PRECISION) * inverse_mass
+        baseline += (
+            _excess(few, temperature, grad, rows, batch, peak, baseline, WIDTH, CHANNELS, PRECISION)
+            * inverse_mass
+        )
     tl.store(result.baselines + offsets, baseline, mask=inside)
     tl.store(result.inverse_masses + offsets, inverse_mass, mask=inside)
 

@@ -20,17 +20,21 @@ from .tiles import Matrix, dot, load, matrix, span, store, wide
 from .unit_rows import launch_on_rows
 
 
-class Network(NamedTuple):
-    """The student or the teacher, as one argument of a kernel. `network` makes one."""
-
-    views: Any  # a Matrix (views, B, K) of logits, or (views, B, D) of features
-    weight: Any  # None, or the Matrix (K, D) that turns the features into logits
+class _Numbers(NamedTuple):
     temperature: Any
     view_count: int
 
 
+class Network(NamedTuple):
+    """The student or the teacher, as one argument of a kernel. `network` makes one."""
+
+    views: Any  # a Matrix (views, B, K) of logits, or (views, B, D) of features
+    numbers: _Numbers
+    weight: Any  # None, or the Matrix (K, D) that turns the features into logits
+
+
 def network(views: Tensor, weight: Tensor | None, temperature: Tensor) -> Network:
-    return Network(matrix(views), optional_matrix(weight), temperature, len(views))
+    return Network(matrix(views), _Numbers(temperature, len(views)), optional_matrix(weight))
 
 
 def cross_entropies(
@@ -42,8 +46,8 @@ def cross_entropies(
     what they share comes from the cache.
     """
     batch, same = student.views.rows, _same_views(student, teacher, skip_same)
-    pairs = student.view_count * teacher.view_count - same
-    count, new = batch * pairs, student.temperature
+    pairs = student.numbers.view_count * teacher.numbers.view_count - same
+    count, new = batch * pairs, student.numbers.temperature
     check_counts(pairs_of_rows=count, prototypes=len(center))
     usual = table.on(center.device) | tile
     steps, blocks = ceil_div(len(center), usual["STREAM"]), ceil_div(count, usual["ROWS"])
@@ -54,8 +58,11 @@ def cross_entropies(
 
     losses = new.new_empty(batch, pairs)
     allocate = new.new_zeros if same == 1 else new.new_empty  # only then has a view no pair
-    statistics = allocate(2, student.view_count + teacher.view_count, batch)
-    temperatures, views = (student.temperature, teacher.temperature), (student.view_count, teacher.view_count)
+    statistics = allocate(2, student.numbers.view_count + teacher.numbers.view_count, batch)
+    temperatures, views = (
+        (student.numbers.temperature, teacher.numbers.temperature),
+        (student.numbers.view_count, teacher.numbers.view_count),
+    )
     launch_on_rows(_loss_kernel, count, splits, parts, *temperatures, *views, same, losses, statistics)
     return losses[:, 0] if pairs == 1 else losses.sum(1), statistics
 
@@ -90,7 +97,7 @@ def write_gradient(
 
 def _same_views(student: Network, teacher: Network, skip_same: bool) -> int:
     """How many pairs (i, i) are left out."""
-    return min(student.view_count, teacher.view_count) if skip_same else 0
+    return min(student.numbers.view_count, teacher.numbers.view_count) if skip_same else 0
 
 
 @triton.jit
@@ -137,8 +144,11 @@ def _pairs_kernel(
     PRECISION: tl.constexpr,
 ) -> None:
     rows, split = span(tl.program_id(0), ROWS), tl.program_id(1)
-    samples, view, teacher_view = _pair_at(rows, student.view_count, teacher.view_count, same)
-    scale, teacher_scale = exponent_scale(student.temperature), exponent_scale(teacher.temperature)
+    samples, view, teacher_view = _pair_at(rows, student.numbers.view_count, teacher.numbers.view_count, same)
+    scale, teacher_scale = (
+        exponent_scale(student.numbers.temperature),
+        exponent_scale(teacher.numbers.temperature),
+    )
     peak, mass = tl.full((ROWS,), LOWEST, tl.float32), tl.zeros((ROWS,), tl.float32)
     teacher_peak, teacher_mass, shortfall = peak, mass, mass
 
@@ -232,21 +242,27 @@ def _gradient_kernel(
 ) -> None:
     blocks, batch = tl.cdiv(gradient.rows, ROWS), wide(gradient.rows)
     samples, prototypes = span(tl.program_id(0) % blocks, ROWS), span(tl.program_id(0) // blocks, STREAM)
-    inside, to_masses = samples < gradient.rows, batch * (student.view_count + teacher.view_count)
-    scale, teacher_scale = exponent_scale(student.temperature), exponent_scale(teacher.temperature)
-    factor = tl.div_rn(tl.load(grad + samples, mask=inside, other=0.0), tl.load(student.temperature))
+    inside, to_masses = (
+        samples < gradient.rows,
+        batch * (student.numbers.view_count + teacher.numbers.view_count),
+    )
+    scale, teacher_scale = (
+        exponent_scale(student.numbers.temperature),
+        exponent_scale(teacher.numbers.temperature),
+    )
+    factor = tl.div_rn(tl.load(grad + samples, mask=inside, other=0.0), tl.load(student.numbers.temperature))
 
     targets = tl.zeros((ROWS, STREAM), tl.float32)
-    for view in range(student.view_count):
+    for view in range(student.numbers.view_count):
         skips = tl.cast(view < same, tl.int32)
-        pairs = teacher.view_count - skips
+        pairs = teacher.numbers.view_count - skips
         if view <= same:  # each later view has the targets of the one before: those of all the teacher's
             targets = tl.zeros((ROWS, STREAM), tl.float32)
             for pair in range(pairs):
                 other = pair + skips * tl.cast(pair >= view, tl.int32)
                 centred = _logits(teacher, other, samples, prototypes, PRECISION)
                 centred -= _center_at(center, prototypes)
-                peaks = statistics + (student.view_count + other) * batch + samples
+                peaks = statistics + (student.numbers.view_count + other) * batch + samples
                 targets += _softmax(centred, peaks, to_masses, inside, teacher_scale)
         logits = _logits(student, view, samples, prototypes, PRECISION)
         own = _softmax(logits, statistics + view * batch + samples, to_masses, inside, scale)

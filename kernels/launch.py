@@ -20,6 +20,9 @@ tests/kernels/cases/<op>.py that lists calls of its launchers on meta tensors:
 
     CASES = [Case("benchmark", step)]
 
+A tuple argument that holds tuples may hold nothing else, but for Nones at its end. Otherwise Triton 3.6 loses
+the inner tuples' constants, such as a stride of 1.
+
 See `Case` for its options. A kernel is a jit function whose name ends in `_kernel`; each must have a case.
 """
 

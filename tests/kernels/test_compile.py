@@ -77,6 +77,16 @@ def test_translates(name):
             assert translate_launch(launch, architecture).verify(), name_of(launch.kernel)
 
 
+@pytest.mark.parametrize("name", CASES)
+def test_tuples_nest_as_triton_3_6_needs(name):
+    case = CASES[name]
+    arguments = [x for launch in launches_of(case, case.dtypes[0], "sm_90") for x in launch.arguments]
+    for outer in arguments:
+        if isinstance(outer, tuple) and any(isinstance(x, tuple) for x in outer):
+            rest = itertools.dropwhile(lambda x: isinstance(x, tuple), outer)
+            assert all(x is None for x in rest), type(outer).__name__
+
+
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_every_kernel_has_a_case(dtype, architecture):
