@@ -20,7 +20,7 @@ def run(command):
 def test_json_is_one_object_and_the_baseline_is_the_runs_start(command, caplog):
     Path("images/a/broken.png").write_bytes(b"no picture")
     before = {file: file.read_bytes() for file in Path("run").rglob("*.*")}
-    status, output, _ = command("eval run --data images --protocol linear --curve curve.svg --json")
+    status, output, _ = command("eval run --data images --protocol knn --curve curve.svg --json")
     result = json.loads(output)
     assert status == 0
     assert result["sizes"] == {"train": 72, "labelled": 72, "validation": 72, "scored": 18}

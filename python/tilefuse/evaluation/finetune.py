@@ -18,7 +18,7 @@ from tilefuse.training import Recipe, train
 from tilefuse.views import View
 
 RATES = (1e-5, 3e-5, 1e-4, 3e-4, 1e-3, 3e-3, 1e-2, 3e-2)
-EPOCHS, LEAST_STEPS = 5, 100  # unless epochs are given
+EPOCHS, LEAST_STEPS = 3, 100  # unless epochs are given
 BATCH_SIZE = 64
 _DIVERGED = -1, -math.inf
 

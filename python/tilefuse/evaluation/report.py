@@ -137,7 +137,9 @@ def _find_device(name: str) -> torch.device:
 
 def _open(source: Any, test: Any, validation: bool) -> Data:
     data = open_data(source)
-    if test is not None:
+    if test is not None and validation:
+        data = Data(data.train, data.train.subset([]))  # there is a test part, and it stays unopened
+    elif test is not None:
         given = open_data(test)
         data = Data(data.train, given.train if given.test is None else given.test)
     labels_of(data.train, "training")
