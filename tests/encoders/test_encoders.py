@@ -30,7 +30,7 @@ def test_what_each_method_exports_loads_in_plain_timm(tmp_path):
         case = {"images": images, "features": encoder.eval()(images).contiguous()}
         safetensors.torch.save_file(case, tmp_path / name / "case")
     lines = output_of(PLAIN_TIMM.format(root=str(tmp_path))).splitlines()
-    assert lines == [f"{name} (3, 32, 32) (0.485, 0.456, 0.406) 1.0" for name in sorted(METHODS)]
+    assert lines == [f"{name} (3, 32, 32) [0.485, 0.456, 0.406] 1.0" for name in sorted(METHODS)]
 
 
 @pytest.mark.parametrize("name", [*SMALL, "test_resnet", "test_vit"])

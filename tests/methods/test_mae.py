@@ -12,7 +12,9 @@ def test_a_hidden_patch_is_never_seen(pattern):
     images, keep, mask = method.views(small.batch(), torch.Generator())
     hidden = mask.view(8, 1, 4, 4).repeat_interleave(4, 2).repeat_interleave(4, 3)
     assert keep.shape == (8, 8)
-    assert torch.equal(method.predict(images.masked_fill(hidden, torch.nan), keep), method.predict(images, keep))
+    assert torch.equal(
+        method.predict(images.masked_fill(hidden, torch.nan), keep), method.predict(images, keep)
+    )
 
 
 @pytest.mark.parametrize(

@@ -32,7 +32,9 @@ def test_the_key_network_follows_and_its_keys_join_the_queue():
     before = copy.deepcopy(method)
     small.losses(method, [0])
     for name in ("encoder", "head"):
-        old, new, key = (getattr(*x).parameters() for x in ((before, name), (method, name), (method, f"key_{name}")))
+        old, new, key = (
+            getattr(*x).parameters() for x in ((before, name), (method, name), (method, f"key_{name}"))
+        )
         torch.testing.assert_close(list(key), [0.75 * a + 0.25 * b for a, b in zip(old, new, strict=True)])
     _, key_views = before.views(small.batch(), torch.Generator().manual_seed(0))
     torch.testing.assert_close(method.queue.oldest_first()[-8:], F.normalize(before.keys(key_views)))

@@ -32,11 +32,12 @@ def world(tmp_path_factory):
 
 def second_gradients(name, options):
     """DDP misses an unused parameter only in the second step, which also meets the first's queue or centre."""
-    method = replica = small.build(name, **options)
+    method = replica = small.build(name, **options).double()  # the heads' gradients are large and cancel
     if dist.is_initialized():
         replica = DistributedDataParallel(method)
     for step in range(2):
         views = method.views(small.batch(step), torch.Generator().manual_seed(step))
+        views = [x.double() if x.is_floating_point() else x for x in views]
         if dist.is_initialized():
             views = [x.unflatten(0, (-1, 2, 4))[:, dist.get_rank()].flatten(0, 1) for x in views]
         method.zero_grad()

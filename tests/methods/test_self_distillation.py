@@ -70,7 +70,9 @@ def test_dinos_loss_is_the_papers():
     method = small.build("dino", teacher_temperature=0.04)
     method.criterion.center.normal_(std=0.1)
     large, local = method.views(small.batch(), torch.Generator())
-    student = method.head(torch.cat([method.encoder(large), method.encoder(local)])) @ method.head.prototypes().T
+    student = (
+        method.head(torch.cat([method.encoder(large), method.encoder(local)])) @ method.head.prototypes().T
+    )
     teacher = method.teacher_head(method.average(large)) @ method.teacher_head.prototypes().T
     targets = ((teacher - method.criterion.center.flatten()) / 0.04).softmax(1)
     terms = [
@@ -116,7 +118,9 @@ def test_a_frozen_teacher_of_another_shape_teaches_and_stays_as_it_is(kind, tmp_
     )
     small.losses(method, range(3))
     assert small.gradients(method)  # no parameter is without one
-    torch.testing.assert_close(method.frozen_teacher.encoder.state_dict(), teacher.state_dict(), rtol=0, atol=0)
+    torch.testing.assert_close(
+        method.frozen_teacher.encoder.state_dict(), teacher.state_dict(), rtol=0, atol=0
+    )
     assert all(map(torch.equal, method.teacher_heads.state_dict().values(), heads))
     assert not all(map(torch.equal, method.trained_encoder().state_dict().values(), start))
     assert method.metrics()["batch_entropy"] > method.metrics()["teacher_entropy"] + 0.1

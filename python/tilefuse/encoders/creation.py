@@ -14,7 +14,15 @@ from tilefuse.views import MEAN, STD
 SMALL: dict[str, tuple[str, dict[str, Any]]] = {
     "resnet_32px": (
         "resnet18",
-        {"layers": (0, 1, 1, 0), "channels": (64, 128, 256, 256), "stem_type": "deep", "stem_width": 32},
+        {
+            "stem_type": "deep",
+            "stem_width": 16,
+            "layers": (0, 1, 1, 0),
+            "channels": (32, 96, 192, 192),
+            # With timm's defaults the net starts as its strided shortcuts, which see one place in sixteen.
+            "avg_down": True,
+            "zero_init_last": False,
+        },
     ),
     "vit_32px": (
         "vit_tiny_patch16_224",

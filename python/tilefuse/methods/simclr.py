@@ -110,7 +110,7 @@ PRESETS = {
     "tiny": SimCLRSettings(
         encoder="resnet_32px",
         image_size=32,
-        batch_size=256,
+        batch_size=128,
         epochs=60,
         optimizer="adamw",
         learning_rate=4e-3,
