@@ -6,13 +6,14 @@ import torch
 from torch import nn
 
 from tests.support.tints import tints, write_folder
-from tilefuse.evaluation import evaluate, finetune
+from tilefuse.evaluation import evaluate, finetune, linear
 
 PROTOCOLS = ("knn", "linear", "finetune")
 
 
 @pytest.fixture(autouse=True)
-def short_finetuning(monkeypatch):
+def short_searches(monkeypatch):
+    monkeypatch.setattr(linear, "PENALTIES", (1.0, 0.1, 0.01))
     monkeypatch.setattr(finetune, "LEAST_STEPS", 12)
 
 
