@@ -190,6 +190,8 @@ def test_a_wrong_option_is_named(option):
         ({"pixels": noise(2, 4, 4, 3)}, ValueError),
         ({"pixels": noise(2, 3, 0, 4)}, ValueError),
         ({"pixels": noise(2, 3, 4, 4).long()}, TypeError),
+        ({"pixels": noise(2, 3, 4, 4).float()}, ValueError),
+        ({"pixels": noise(2, 3, 4, 4) / 128 - 1}, ValueError),
         ({"sizes": torch.ones(3, 2)}, ValueError),
         ({"sizes": torch.zeros(2, 2)}, ValueError),
         ({"copies": 0}, ValueError),

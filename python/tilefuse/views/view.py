@@ -65,7 +65,7 @@ class View:
 
     def _draw(self, pixels: Tensor, generator: torch.Generator, sizes: Tensor | None, copies: int) -> Draws:
         checks.whole_number("copies", copies, least=1)
-        sizes = _original_sizes(pixels, sizes).repeat(copies, 1)
+        sizes = _checked_sizes(pixels, sizes).repeat(copies, 1)
         parts = [CHANCES, 4, 4, 6]
         chances = torch.rand(
             len(sizes), sum(parts), generator=generator, device=generator.device, dtype=torch.float32
@@ -105,14 +105,18 @@ def center_view(
     check_output(size, interpolation, mean, std)
     if not 0 < crop <= 1:
         raise ValueError(f"crop must be above 0 and at most 1; got {crop}")
-    sizes = _original_sizes(pixels, sizes)
+    sizes = _checked_sizes(pixels, sizes)
     boxes = squeezed(center_boxes(sizes, size, crop), sizes, *pixels.shape[2:])
     return render_views(pixels, Draws.only_crop(boxes), size, interpolation, mean, std, OPTIONAL_STEPS)
 
 
-def _original_sizes(pixels: Tensor, sizes: Tensor | None) -> Tensor:
-    """(B, 2) in float32, on the pixels' device."""
+def _checked_sizes(pixels: Tensor, sizes: Tensor | None) -> Tensor:
+    """Checks a batch, and returns its sizes (B, 2) in float32, on the pixels' device."""
     check_pixels(pixels)
+    if pixels.is_floating_point() and len(pixels):
+        least, most = pixels.detach().aminmax()
+        wrong = (least < -0.5) | (most > 1.5)  # a resize may overshoot a little
+        checks.require(~wrong, ValueError, "pixels must be from 0 to 1 if they are floats")
     if sizes is None:
         sizes = torch.tensor(pixels.shape[2:], device="cpu").expand(len(pixels), 2)
     checks.Arguments(B=len(pixels)).tensor("sizes", sizes, "B", 2)

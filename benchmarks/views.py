@@ -1,0 +1,68 @@
+"""A batch's views on the CPU: torchvision on each PIL image, the plain reference, and the fused kernel.
+
+python -m benchmarks.views
+"""
+
+import statistics
+import timeit
+
+import torch
+from PIL import Image
+from torchvision.transforms import InterpolationMode, v2
+
+import tilefuse
+from tilefuse.views import View
+
+COLORS = {"jitter": 0.8, "grey": 0.2, "blur": 0.5}
+DINO = COLORS | {"interpolation": "bicubic"}
+# name: (images, their side, each view with its copies)
+CASES = {
+    "256 images of 32², 2 views": (256, 32, {View(32, **COLORS): 2}),
+    "the same, 2 crops of 32² and 8 of 16²": (
+        256,
+        32,
+        {View(32, scale=(0.4, 1), **DINO): 2, View(16, scale=(0.05, 0.4), **DINO): 8},
+    ),
+    "32 images of 256², 2 views of 224²": (32, 256, {View(224, **COLORS): 2}),
+}
+
+
+def torchvision_transform(view):
+    jitter = v2.ColorJitter(view.brightness, view.contrast, view.saturation, view.hue)
+    steps = [
+        v2.RandomResizedCrop(view.size, view.scale, interpolation=InterpolationMode(view.interpolation)),
+        v2.RandomHorizontalFlip(view.flip),
+        v2.RandomApply([jitter], view.jitter),
+        v2.RandomGrayscale(view.grey),
+        v2.PILToTensor(),
+        v2.ToDtype(torch.float32, scale=True),
+        v2.RandomApply([v2.GaussianBlur(view.size // 10 | 1, view.sigma)], view.blur),  # SimCLR's size
+        v2.Normalize(view.mean, view.std),
+    ]
+    return v2.Compose(steps)
+
+
+def milliseconds(work, repeats):
+    return 1000 * statistics.median(timeit.repeat(work, number=1, repeat=repeats))
+
+
+def times(count, side, views):
+    arrays, generator = torch.randint(256, (count, side, side, 3), dtype=torch.uint8), torch.Generator()
+    pixels, images = arrays.permute(0, 3, 1, 2), [Image.fromarray(array) for array in arrays.numpy()]
+    transforms = [(torchvision_transform(view), copies) for view, copies in views.items()]
+
+    def one_by_one():
+        return [torch.stack(list(map(transform, images * copies))) for transform, copies in transforms]
+
+    def batched():
+        return [view(pixels, generator, copies=copies) for view, copies in views.items()]
+
+    with tilefuse.backend("reference"):
+        plain = milliseconds(batched, 7)
+    return milliseconds(one_by_one, 3), plain, milliseconds(batched, 51)
+
+
+if __name__ == "__main__":
+    print("| milliseconds | torchvision | reference | fused |\n| --- | ---: | ---: | ---: |")
+    for name, case in CASES.items():
+        print(f"| {name} | " + " | ".join(f"{time:.1f}" for time in times(*case)) + " |")
