@@ -9,7 +9,9 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from tests.training.toy import IMAGES, contents, log_of, outcome, run, send
+from tests.training.toy import IMAGES, contents, log_of, outcome, run, send, stop_in_step
+from tilefuse.methods.presets import METHODS
+from tilefuse.training import pretrain, sitting
 from tilefuse.training.files import STAGE
 
 FORMAT_1 = Path(__file__).parent / "format_1"
@@ -35,6 +37,25 @@ def test_a_signal_saves_its_step_and_resuming_ends_as_an_unbroken_run(
     stop_after(4, out, events, number, **options)
     assert signal.getsignal(number) == handler
     run(out, resume=True, precision="auto")
+    assert outcome(out) == outcome(tmp_path / "unbroken")
+
+
+@pytest.mark.parametrize("method", list(METHODS))
+def test_every_method_keeps_all_that_it_needs_in_a_checkpoint(tmp_path, out, monkeypatch, method):
+    options = {
+        "steps": 4,
+        "settings": {"batch_size": 16},
+        "device": "cpu",
+        "precision": "fp32",
+        "quiet": True,
+    }
+    monkeypatch.setattr(sitting, "PICTURED_IMAGES", 1)
+    pretrain(method, IMAGES, tmp_path / "unbroken", **options)
+    with monkeypatch.context() as patch:
+        stop_in_step(patch, 2)
+        with pytest.raises(KeyboardInterrupt, match="holds step 2"):
+            pretrain(method, IMAGES, out, **options)
+    pretrain(method, IMAGES, out, resume=True, **options)
     assert outcome(out) == outcome(tmp_path / "unbroken")
 
 

@@ -14,6 +14,7 @@ from tilefuse.encoders import create_encoder
 from tilefuse.methods import Method
 from tilefuse.methods.presets import Settings
 from tilefuse.training import pretrain
+from tilefuse.training.step import Learner
 
 IMAGES = (torch.arange(24 * 3 * 6 * 6) * 7919 % 251).to(torch.uint8).view(24, 3, 6, 6)
 
@@ -83,6 +84,18 @@ def run(out, data=IMAGES, **options):
 def send(number=signal.SIGINT):
     """An event that signals this process."""
     return lambda _: os.kill(os.getpid(), number)
+
+
+def stop_in_step(patch, step):
+    """Sends Ctrl-C during that step of any method."""
+    update = Learner.update
+
+    def signalling(learner, position):
+        if position + 1 == step:
+            send()(None)
+        update(learner, position)
+
+    patch.setattr(Learner, "update", signalling)
 
 
 def log_of(folder):

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 
-from tests.training.toy import IMAGES, PRESETS, Toy, run, send
+from tests.training.toy import IMAGES, PRESETS, Toy, run, send, stop_in_step
 from tilefuse.cli import main
 from tilefuse.methods.presets import METHODS
 from tilefuse.training import pretrain
@@ -45,6 +45,6 @@ options = {"steps": 3, "settings": settings, "device": "cpu", "precision": "fp32
 np.savez(f"images{rank}.npz", images=IMAGES.permute(0, 2, 3, 1).numpy())
 pretrain("moco", f"images{rank}.npz", "moco", **options)
 with pytest.MonkeyPatch.context() as patch, contextlib.suppress(KeyboardInterrupt):
-    patch.setattr("tilefuse.training.loop.Loop._clock", lambda loop: send()(loop) or 1e-3)
+    stop_in_step(patch, 1)
     pretrain("moco", f"images{rank}.npz", "moco-resumed", **options)
 sys.exit(main(f"train moco --data images{rank}.npz --out moco-resumed --device cpu --resume".split()))

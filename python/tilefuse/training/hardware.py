@@ -73,8 +73,10 @@ class Hardware:
         except (ValueError, OSError, FloatingPointError) as error:
             self.gather(error)
             raise
-        for elsewhere in filter(None, self.gather(None)):
-            raise elsewhere
+        errors: list[Exception | None] = self.gather(None)
+        for elsewhere in errors:
+            if elsewhere is not None:
+                raise elsewhere
         return result
 
     def on_first(self, work: Callable[[], T]) -> T:

@@ -28,7 +28,7 @@ class Learner:
         self.method, self.recipe, self.autocast, self.scaler = method, recipe, autocast, scaler
         self.replica = method if replica is None else replica
         self.optimizer = create_optimizer(method, recipe)
-        self.parameters = [x for group in self.optimizer.param_groups for x in group["params"]]
+        self.parameters = [x for x in method.parameters() if x.requires_grad]
 
     def backward(self, batch: Batch, generator: torch.Generator, position: int) -> Tensor:
         """Sets the gradients and returns the loss. `position` is the step's place in the recipe."""
