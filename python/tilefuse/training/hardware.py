@@ -15,6 +15,7 @@ from accelerate.utils import broadcast_object_list, gather_object, patch_environ
 from tilefuse.distributed import or_world
 from tilefuse.methods.base import Method
 from tilefuse.ops import checks
+from tilefuse.training.convolutions import widen_lone_pixels
 from tilefuse.training.recipe import Recipe
 from tilefuse.training.step import Learner
 
@@ -55,6 +56,8 @@ class Hardware:
             mixed_precision="no" if precision == "fp32" else precision,
             kwargs_handlers=[options],
         )
+        if self.device.type == "cpu" and precision == "bf16":
+            widen_lone_pixels(method)
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "`broadcast_buffers` is deprecated")
             replica = accelerator.prepare_model(method)

@@ -1,0 +1,26 @@
+"""A way round a fault in PyTorch's bfloat16 convolutions on CPUs (seen in 2.14).
+
+With a stride and padding, a 1×1 input leaves part of the weight's gradient unwritten. A ResNet's last stage
+meets such inputs in views of 16 pixels, as DINO's local ones can be.
+"""
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+
+def widen_lone_pixels(module: nn.Module) -> None:
+    """Gives such inputs a row and a column of the zeros that padding would supply. No output changes."""
+    for layer in module.modules():
+        if (
+            isinstance(layer, nn.Conv2d)
+            and (layer.padding_mode, layer.dilation) == ("zeros", (1, 1))
+            and min(layer.stride) > 1
+            and min(layer.kernel_size) > 1
+            and layer.padding == tuple((size - 1) / 2 for size in layer.kernel_size)
+        ):
+            layer.register_forward_pre_hook(_widen)
+
+
+def _widen(_: nn.Module, inputs: tuple[Tensor]) -> Tensor | None:
+    height, width = inputs[0].shape[-2:]
+    return F.pad(inputs[0], (0, int(width == 1), 0, int(height == 1))) if 1 in (height, width) else None

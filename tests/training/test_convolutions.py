@@ -1,0 +1,36 @@
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+from tilefuse.methods import Method
+from tilefuse.training import Recipe
+from tilefuse.training.hardware import open_hardware
+
+
+class Convolution(Method):
+    def __init__(self, kernel):
+        super().__init__()
+        self.layer = nn.Conv2d(64, 128, kernel, 2, kernel // 2, bias=False)
+
+    def forward(self, x):
+        return self.layer(x).float().square().sum()
+
+
+@pytest.mark.parametrize("kernel", [1, 3])
+@pytest.mark.parametrize("shape", [(1, 1), (1, 3), (2, 2)])
+def test_bfloat16_gives_a_strided_convolution_of_few_pixels_its_gradient(kernel, shape):
+    torch.manual_seed(0)
+    method = Convolution(kernel).to(memory_format=torch.channels_last)
+    x = torch.randn(128, 64, *shape).contiguous(memory_format=torch.channels_last)
+    exact = copy.deepcopy(method)
+    exact(x).backward()
+    with open_hardware("cpu") as hardware:
+        learner = hardware.learner(method, Recipe(1, 0.1), "bf16")
+        for _ in range(5):
+            for count in (2**14, 2**16, 2**18, method.layer.weight.numel()):
+                torch.full((count,), torch.nan)  # soils the memory that the gradient may get
+            learner.backward((x,), torch.Generator(), 0)
+            error = method.layer.weight.grad - exact.layer.weight.grad
+            assert error.norm() < 0.01 * exact.layer.weight.grad.norm()
