@@ -26,11 +26,11 @@ SMALL: dict[str, tuple[str, dict[str, Any]]] = {
     ),
     "vit_32px": (
         "vit_tiny_patch16_224",
-        {"patch_size": 4, "embed_dim": 128, "depth": 4, "num_heads": 4, "mlp_ratio": 2},
+        {"patch_size": 4, "embed_dim": 96, "depth": 3, "num_heads": 2, "mlp_ratio": 2},
     ),
     "vit_conv_32px": (
         "vit_tiny_r_s16_p8_224",
-        {"patch_size": 2, "embed_dim": 128, "depth": 2, "num_heads": 4, "mlp_ratio": 2},
+        {"patch_size": 2, "embed_dim": 128, "depth": 2, "num_heads": 2, "mlp_ratio": 2},
     ),
 }
 _RESIZABLE_VITS = ("vision_transformer", "vision_transformer_hybrid", "deit", "eva")  # timm's modules
