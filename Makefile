@@ -48,7 +48,7 @@ sanitize: $(VENV)/installed-dev
 		$(BIN)/pip install -q --no-deps --upgrade --target $(SANITIZED) .
 	PYTHONPATH=$(SANITIZED) ASAN_OPTIONS=detect_leaks=0 \
 		LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
-		$(PYTEST) --capture=sys tests/ops \
+		$(PYTEST) --capture=sys tests/ops tests/views \
 		--ignore tests/ops/promises/test_compile.py --ignore tests/ops/promises/test_memory.py
 
 # Installs nothing, so that it works with no network.
