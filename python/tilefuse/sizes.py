@@ -1,4 +1,7 @@
-"""min and max of sizes. The built-in ones would make torch.compile specialise on which is the greater."""
+"""min and max of sizes, such that a traced graph does not depend on which is the greater.
+
+Dynamo makes the built-in ones symbolic itself, and in torch 2.10 cannot trace torch's on two plain numbers.
+"""
 
 from typing import cast
 
@@ -6,8 +9,12 @@ import torch
 
 
 def smaller(first: int, second: int) -> int:
+    if torch.compiler.is_dynamo_compiling():
+        return min(first, second)
     return cast(int, torch.sym_min(first, second))
 
 
 def larger(first: int, second: int) -> int:
+    if torch.compiler.is_dynamo_compiling():
+        return max(first, second)
     return cast(int, torch.sym_max(first, second))

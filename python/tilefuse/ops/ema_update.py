@@ -51,7 +51,9 @@ def ema_update_(averages: Iterable[Tensor], parameters: Iterable[Tensor], moment
             if backend == "reference":
                 reference.ema_update_(own, theirs, momentum)
             else:
-                _update(own, theirs, checks.scalar(1 - momentum, torch.float32, own[0].device), backend)
+                # Subtracted as a tensor, or torch 2.10 would compile a graph for each momentum.
+                weight = 1 - checks.scalar(momentum, torch.float64, own[0].device)
+                _update(own, theirs, weight.float(), backend)
 
 
 def _check_layout(index: int, average: Tensor, parameter: Tensor) -> None:
