@@ -24,6 +24,9 @@ def test_a_hidden_patch_is_never_seen(pattern):
 )
 def test_it_trains_the_function_that_timm_computes(options):
     encoder = create_encoder("vit_32px", 16, depth=1, global_pool="avg", fc_norm=False, **options)
-    method, images = MAE(encoder, decoder_width=8, decoder_depth=1), torch.randn(2, 3, 16, 16)
+    method, images = (
+        MAE(encoder, decoder_width=8, decoder_depth=1, decoder_heads=2),
+        torch.randn(2, 3, 16, 16),
+    )
     everything = torch.arange(encoder.patch_embed.num_patches).repeat(2, 1)
     torch.testing.assert_close(method.encode(images, everything), encoder.forward_features(images))

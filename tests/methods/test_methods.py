@@ -21,7 +21,9 @@ def simclr():
 
 def mae():
     encoder = create_encoder("vit_32px", 6, patch_size=2, embed_dim=16, depth=1)
-    return MAE(encoder, decoder_width=8, decoder_depth=1, mask_ratio=0.5), (torch.rand(5, 3, 6, 6),)
+    return MAE(encoder, decoder_width=8, decoder_depth=1, decoder_heads=2, mask_ratio=0.5), (
+        torch.rand(5, 3, 6, 6),
+    )
 
 
 def video_color():

@@ -84,7 +84,7 @@ def test_a_preset_builds_and_survives_json(name, preset, where):
         ("mae", {"image_size": 30}, "image_size is 30.*divisible"),
         ("mae", {"mask_ratio": 0.999}, "mask_ratio must hide some .* and keep some"),
         ("mae", {"mask_ratio": 0}, "mask_ratio must hide some"),
-        ("mae", {"decoder_width": 30}, "decoder_width must be"),
+        ("mae", {"decoder_width": 30}, "decoder_width must divide by 4"),
         ("dino", {"encoder": "vit_32px", "local_size": 14}, "local_size is 14.*divisible"),
         ("dinov2", {"encoder": "resnet18"}, "needs a ViT"),
         ("dinov2", {"teacher": "no/such/run"}, "no/such/run is neither a folder nor"),

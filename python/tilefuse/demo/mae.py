@@ -4,6 +4,7 @@ from functools import partial
 
 import torch
 from sklearn.impute import KNNImputer
+from torch import nn
 
 from tilefuse.demo import data
 from tilefuse.demo.experiment import Comparison, Outcome, Setting
@@ -16,15 +17,17 @@ from tilefuse.training import Recipe, shuffled_batches
 RECIPE = Recipe(steps=3500, learning_rate=1e-2)
 BATCH_SIZE = 32
 SIZE, PATCH_SIZE = 8, 2
-VIT = {"in_chans": 1, "patch_size": PATCH_SIZE, "embed_dim": 48, "depth": 1, "num_heads": 3}
+VIT = {"in_chans": 1, "patch_size": PATCH_SIZE, "embed_dim": 48, "depth": 1, "num_heads": 6}
 MASKS_PER_IMAGE = 4
 _HIDDEN_COLOR = torch.tensor([0.36, 0.55, 0.86])[:, None, None]
 
 
 def run(setting: Setting) -> Outcome:
     training, scored = data.digits("training").inputs, data.digits(setting.part).inputs
-    encoder = create_encoder("vit_32px", SIZE, weight_init="jax", **VIT)
-    method = MAE(encoder, decoder_width=48, decoder_depth=1, mask_ratio=0.5)
+    encoder = create_encoder("vit_32px", SIZE, class_token=False, global_pool="avg", fc_norm=False, **VIT)
+    method = MAE(encoder, decoder_width=48, decoder_depth=1, decoder_heads=6, mask_ratio=0.5)
+    for table in (encoder.pos_embed, method.position):  # on a grid of 4×4, learnt positions beat sines
+        nn.init.normal_(table.requires_grad_(), std=0.5)
     deviation, mean = torch.std_mean(training)
     setting.fit(
         "MAE", method, partial(shuffled_batches, ((training - mean) / deviation,), BATCH_SIZE), RECIPE

@@ -10,6 +10,8 @@ from tilefuse.encoders.cpu_autocast import avoid_slow_kernels
 from tilefuse.encoders.tokens import fix_positions, has_fixed_positions
 from tilefuse.views import MEAN, STD
 
+_VIT = {"num_heads": 2, "mlp_ratio": 2, "weight_init": "jax"}  # the usual weights are too small at this width
+
 # For images of 32 pixels. Each is a timm architecture with other arguments, so plain timm can load it.
 SMALL: dict[str, tuple[str, dict[str, Any]]] = {
     "resnet_32px": (
@@ -26,11 +28,11 @@ SMALL: dict[str, tuple[str, dict[str, Any]]] = {
     ),
     "vit_32px": (
         "vit_tiny_patch16_224",
-        {"patch_size": 4, "embed_dim": 96, "depth": 3, "num_heads": 2, "mlp_ratio": 2},
+        _VIT | {"patch_size": 4, "embed_dim": 96, "depth": 3},
     ),
     "vit_conv_32px": (
         "vit_tiny_r_s16_p8_224",
-        {"patch_size": 2, "embed_dim": 128, "depth": 2, "num_heads": 2, "mlp_ratio": 2},
+        _VIT | {"patch_size": 2, "embed_dim": 128, "depth": 2},
     ),
 }
 _RESIZABLE_VITS = ("vision_transformer", "vision_transformer_hybrid", "deit", "eva")  # timm's modules

@@ -29,8 +29,6 @@ class MAE(Method):
     images are used as they are.
     """
 
-    position: Tensor
-
     def __init__(
         self,
         encoder: Any,
@@ -38,6 +36,7 @@ class MAE(Method):
         *,
         decoder_width: int = 512,
         decoder_depth: int = 8,
+        decoder_heads: int = 16,
         mask_ratio: float = 0.75,
         mask_pattern: str = "random",
         norm_pix: bool = False,
@@ -45,22 +44,21 @@ class MAE(Method):
         super().__init__()
         if not _is_plain_vit(encoder):
             raise ValueError(_WRONG_ENCODER)
-        if decoder_width < 4 or decoder_width % 4:
-            raise ValueError(f"decoder_width must be a positive multiple of 4; got {decoder_width}")
+        if decoder_width % 4 or decoder_width % decoder_heads:
+            raise ValueError(
+                f"decoder_width must divide by 4 and by decoder_heads, {decoder_heads}; got {decoder_width}"
+            )
         self.grid, self.patch_size = encoder.patch_embed.grid_size, encoder.patch_embed.patch_size[0]
         self._check_ratio(mask_ratio)
         fix_positions(encoder)
         self.encoder, self.augment = encoder, augment
         self.mask_ratio, self.mask_pattern, self.norm_pix = mask_ratio, mask_pattern, norm_pix
 
-        heads = max(
-            count for count in range(1, max(decoder_width // 32, 2) + 1) if decoder_width % count == 0
-        )
         self.to_decoder = nn.Linear(encoder.num_features, decoder_width)
         self.mask_token = nn.Parameter(0.02 * torch.randn(decoder_width))
-        self.register_buffer("position", position_table(self.grid, decoder_width), persistent=False)
+        self.position = nn.Parameter(position_table(self.grid, decoder_width), requires_grad=False)
         self.decoder = nn.Sequential(
-            *[Block(decoder_width, heads, qkv_bias=True) for _ in range(decoder_depth)],
+            *[Block(decoder_width, decoder_heads, qkv_bias=True) for _ in range(decoder_depth)],
             LayerNorm(decoder_width),
         )
         avoid_slow_kernels(self.decoder)
@@ -145,13 +143,14 @@ class MAESettings(Settings):
     norm_pix: bool = True
     decoder_width: int = 512
     decoder_depth: int = 8
+    decoder_heads: int = 16
 
     def __post_init__(self) -> None:
         super().__post_init__()
         check_views(0, crop_scale=self.crop_scale)
         self._share("mask_ratio")
         self._one_of(PATTERNS, "mask_pattern")
-        self._at_least(1, "decoder_depth")
+        self._at_least(1, "decoder_width", "decoder_depth", "decoder_heads")
 
     def build(self) -> MAE:
         if not is_vit(self.encoder):
@@ -163,6 +162,7 @@ class MAESettings(Settings):
             View(self.image_size, scale=self.crop_scale, interpolation="bicubic"),
             decoder_width=self.decoder_width,
             decoder_depth=self.decoder_depth,
+            decoder_heads=self.decoder_heads,
             mask_ratio=self.mask_ratio,
             mask_pattern=self.mask_pattern,
             norm_pix=self.norm_pix,
@@ -179,6 +179,7 @@ PRESETS = {
         crop_scale=(0.6, 1.0),
         decoder_width=64,
         decoder_depth=1,
+        decoder_heads=2,
     ),
     "paper": MAESettings(),
 }
