@@ -31,7 +31,7 @@ def world(tmp_path_factory):
 
 
 def second_gradients(name, options):
-    """DDP misses an unused parameter only in the second step, which also meets the first's queue or centre."""
+    """DDP notices an unused parameter in the second step, which also meets the first's queue or centre."""
     method = replica = small.build(name, **options).double()  # large gradients cancel in the heads
     if dist.is_initialized():
         replica = DistributedDataParallel(method)

@@ -18,9 +18,10 @@ SMALL: dict[str, tuple[str, dict[str, Any]]] = {
         "resnet18",
         {
             "stem_type": "deep",
-            "stem_width": 16,
+            "stem_width": 24,
             "layers": (0, 1, 1, 0),
-            "channels": (32, 96, 192, 192),
+            "channels": (48, 128, 384, 384),
+            "block_reduce_first": 2,
             # With timm's defaults the net starts as its strided shortcuts, which see one place in sixteen.
             "avg_down": True,
             "zero_init_last": False,
