@@ -17,6 +17,7 @@ from tilefuse.data.pixels import area
 from tilefuse.encoders import load_encoder
 from tilefuse.evaluation import features
 from tilefuse.ops.knn import knn
+from tilefuse.training.devices import find_device
 
 __all__ = ["Curation", "deduplicate", "near_duplicates"]
 
@@ -90,10 +91,11 @@ def deduplicate(
         threshold: the cosine from which two images count as the same.
         out: a new or empty folder, for links to the kept images in their subfolders, and duplicates.json.
         copy: copies in place of links.
-        device: where to move the encoder.
+        device: where to move the encoder: "auto", "cpu", "cuda" or "cuda:N". None leaves it where it is.
         image_size: the encoder's input size, in place of that in its `pretrained_cfg`.
     """
     _check_threshold(threshold)
+    device = None if device is None else find_device(device)
     root = Path(os.path.expanduser(folder))
     if not root.is_dir():
         raise ValueError(f"{root} is not a folder")

@@ -31,6 +31,7 @@ def test_it_reports_the_groups_and_writes_the_rest(command, tmp_path):
         ("empty --encoder run", "empty holds no image files"),
         (". --encoder run", "run is neither a folder nor"),
         (". --encoder run --copy", "--copy needs --out"),
+        (". --encoder run --device tpu", "'auto', 'cpu'"),
         (". --encoder run --threshold 0", "threshold is a cosine"),
     ],
 )

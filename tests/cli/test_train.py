@@ -27,13 +27,14 @@ def photos(command, monkeypatch):
 
 def test_a_run_prints_plain_progress_what_it_skipped_and_what_to_do_next(command):
     Path("photos/torn.png").write_bytes(Path("photos/0.png").read_bytes()[:100])
-    line = "train toy --data photos --out [b]run --epochs 3 --seed 2 --batch-size 13 --set betas=0.8,0.9"
+    line = "train toy --data photos --out [b]run --epochs 3 --seed 2 --batch-size 13 --set betas=.8,0.9"
     status, output, _ = command(f"{line} --set final-weight-decay=none --set optimizer=sgd")
     assert status == 0
     assert "\x1b" not in output
+    assert "at 6 pixels on 13 images" in output
     assert "100%  step 3  loss" in output
     assert "images/s. Unreadable images: 1." in output
-    assert output.endswith("Next: tilefuse eval '[b]run' --data photos --protocol knn\n")
+    assert output.endswith("have labels: tilefuse eval '[b]run' --data photos --protocol knn\n")
     record = json.loads(Path("[b]run/run.json").read_text())
     wanted = {"batch_size": 13, "betas": [0.8, 0.9], "final_weight_decay": None, "optimizer": "sgd"}
     assert ({name: record["settings"][name] for name in wanted}, record["seed"]) == (wanted, 2)

@@ -1,3 +1,4 @@
+import copy
 import math
 
 import pytest
@@ -5,8 +6,11 @@ import torch
 from sklearn.linear_model import LogisticRegression
 from sklearn.neighbors import KNeighborsClassifier
 from sklearn.preprocessing import StandardScaler
+from torch import nn
 
-from tilefuse.evaluation.finetune import Finetune
+from tilefuse.evaluation import finetune
+from tilefuse.evaluation.encoding import Input
+from tilefuse.evaluation.finetune import Finetune, Supervised
 from tilefuse.evaluation.knn import Knn
 from tilefuse.evaluation.linear import Linear, Probe
 from tilefuse.evaluation.protocol import Problem
@@ -116,3 +120,20 @@ def test_the_rate_climbs_to_the_best(best, diverges_from):
             return (-1, -math.inf) if rate >= diverges_from else (0, -abs(math.log(rate / best)))
 
     assert Hill(None, None).choose([None]) == {"learning_rate": best}
+
+
+def test_finetuning_in_bfloat16_gives_a_strided_convolution_of_one_pixel_its_gradient(monkeypatch):
+    monkeypatch.setattr(finetune, "quick_in_bfloat16", lambda device: True)
+    torch.manual_seed(0)
+    layers = nn.Conv2d(3, 64, 1), nn.Conv2d(64, 128, 3, 2, 1, bias=False), nn.Flatten()
+    encoder = nn.Sequential(*layers).to(memory_format=torch.channels_last)
+    images, exact = torch.randn(128, 3, 1, 1), copy.deepcopy(encoder)
+    exact(images).square().sum().backward()
+    method = Supervised(encoder, Problem(None, None, 2, None, Input.of(encoder, 1), images.device, 0, None))
+    method.norm = method.head = nn.Identity()
+    for _ in range(5):
+        method.zero_grad()
+        for count in (2**14, 2**16, 2**18, encoder[1].weight.numel()):
+            torch.full((count,), torch.nan)  # soils the memory that the gradient may get
+        method(images).square().sum().backward()
+        assert (encoder[1].weight.grad - exact[1].weight.grad).norm() < 0.01 * exact[1].weight.grad.norm()

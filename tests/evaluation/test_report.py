@@ -82,6 +82,18 @@ def test_finetuning_learns_in_training_mode_and_scores_in_evaluation_mode(encode
     assert calls[-1] == (False, False)
 
 
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_finetuning_works_where_the_caller_has_turned_gradients_off(mode, encoder, data):
+    expected = evaluate(encoder, data(), "finetune", epochs=1, untrained=False, device="cpu")
+    with mode():
+        assert evaluate(encoder, data(), "finetune", epochs=1, untrained=False, device="cpu") == expected
+
+
+def test_a_pair_of_images_and_labels_is_told_what_to_be(encoder):
+    with pytest.raises(ValueError, match=r"TensorDataset\(images, labels\)"):
+        evaluate(encoder, tints(3, seed=0))
+
+
 def test_validation_reads_no_test_image(encoder, tmp_path):
     write_folder(tmp_path / "train", *tints(10, seed=0))
     (tmp_path / "test/a").mkdir(parents=True)

@@ -26,7 +26,7 @@ def test_two_ranks_under_torchrun_train_checkpoint_and_resume(tmp_path):
 
     for name in ("toy", "moco"):
         assert outcome(tmp_path / f"{name}-resumed") == outcome(tmp_path / name)
-    for once in ("Resuming after step 3", "Resuming after step 1", "Next: "):
+    for once in ("Resuming after step 3", "Resuming after step 1", "Next, "):
         assert launch.stdout.count(once) == 1
     saved = load_file(tmp_path / "toy/checkpoint.safetensors")
     assert not torch.equal(saved["rank1/center"], saved["method/center"])

@@ -10,7 +10,7 @@ from accelerate.state import AcceleratorState, GradientState, PartialState
 from safetensors.torch import load_file
 
 from tests.training.toy import IMAGES, Toy, contents, log_of, outcome, run, send
-from tilefuse.training import loop
+from tilefuse.training import loop, pretrain
 
 
 def test_a_run_leaves_its_record_log_encoder_and_pictures(out):
@@ -140,6 +140,22 @@ def test_a_first_step_that_fails_clears_nothing(out, events):
     with pytest.raises(ValueError, match="cannot work"):
         run(out, overwrite=True)
     assert contents(out) == before
+
+
+def test_a_batch_beyond_the_devices_memory_is_refused(out, events):
+    def exhaust(_):
+        raise torch.OutOfMemoryError
+
+    events[1] = exhaust
+    with pytest.raises(ValueError, match=r"batches of 8 do not fit .* lower --batch-size"):
+        run(out)
+    assert not out.exists()
+
+
+def test_one_image_is_too_few_to_contrast(out):
+    with pytest.raises(ValueError, match=r"too few images .*\(1\): batch_size must be at least 2"):
+        pretrain("simclr", IMAGES[:1], out, steps=1, device="cpu")
+    assert not out.exists()
 
 
 @pytest.mark.parametrize("option", [{}, {"resume": True}, {"overwrite": True}])

@@ -17,20 +17,17 @@ def dedup(
         Path | None, typer.Option(help="A new folder for links to the kept images, and duplicates.json.")
     ] = None,
     copy: Annotated[bool, typer.Option("--copy", help="Put copies in --out, in place of links.")] = False,
-    device: Annotated[str, typer.Option(help="cpu, cuda or cuda:N.")] = "cpu",
+    device: Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")] = "auto",
 ) -> None:
     """List a folder's near-duplicate images, and make a new folder without them."""
     require_extra("timm", "safetensors", "PIL")
     if copy and out is None:
         raise RefusalError("--copy needs --out")
-    from tilefuse.bench.runner import checked_device
     from tilefuse.curation import deduplicate
     from tilefuse.data.images import printable
 
     with refusing(), console(stderr=True).status("Comparing the images"):
-        found = deduplicate(
-            folder, encoder, threshold=threshold, out=out, copy=copy, device=checked_device(device)
-        )
+        found = deduplicate(folder, encoder, threshold=threshold, out=out, copy=copy, device=device)
     for kept, dropped in found.groups.items():
         print(f"keep {printable(kept)}")
         for name, cosine in dropped.items():

@@ -1,3 +1,4 @@
+import contextlib
 import dataclasses
 import json
 import os
@@ -91,7 +92,7 @@ def train(
                 dist.destroy_process_group()
     if os.environ.get("RANK", "0") == "0":
         evaluation = ["tilefuse", "eval", str(out), "--data", str(data), "--protocol", "knn"]
-        print(f"Next: {printable(shlex.join(evaluation))}")
+        print(f"Next, if the images have labels: {printable(shlex.join(evaluation))}")
 
 
 def _settings(named: dict[str, Any], assignments: list[str], defaults: dict[str, Any]) -> dict[str, Any]:
@@ -110,10 +111,17 @@ def _settings(named: dict[str, Any], assignments: list[str], defaults: dict[str,
 def _parsed(text: str) -> Any:
     """A number, true, false, none, several numbers between commas, or else the text."""
     try:
-        values = json.loads(f"[{text.lower().strip('()[] ').replace('none', 'null')}]")
+        values = [_value(word) for word in text.lower().strip("()[] ").split(",")]
     except ValueError:
         return text
     return values[0] if len(values) == 1 else tuple(values)
+
+
+def _value(word: str) -> Any:
+    for kind in (int, float):
+        with contextlib.suppress(ValueError):
+            return kind(word)
+    return json.loads(word.replace("none", "null"))
 
 
 def _written(value: Any) -> str:

@@ -57,9 +57,16 @@ def open_data(source: Any) -> Data:
         raise ValueError(
             f"data must be a path, a tensor, or a Dataset with __getitem__ and __len__; got {kind}"
         )
+    if _is_images_and_labels(source):
+        raise ValueError("give images and their labels as one Dataset: TensorDataset(images, labels)")
     if len(source) == 0:
         raise ValueError("the Dataset is empty")
     return Data(_require_readable(Images(DatasetItems(source)), "the Dataset"))
+
+
+def _is_images_and_labels(source: Any) -> bool:
+    """The second of two images would have more than one dimension."""
+    return isinstance(source, tuple | list) and len(source) == 2 and getattr(source[1], "ndim", None) == 1
 
 
 def _require_readable(images: Images, place: object) -> Images:

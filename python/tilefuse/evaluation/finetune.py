@@ -10,11 +10,14 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from tilefuse.data import Images, ordered_batches
+from tilefuse.encoders.cpu_autocast import avoid_slow_kernels
 from tilefuse.evaluation.encoding import calibrate, feature_width
 from tilefuse.evaluation.protocol import Choice, Problem, Protocol, guesses, merit, require_all
 from tilefuse.evaluation.splits import Split
 from tilefuse.methods.base import Batch, Method
 from tilefuse.training import Recipe, train
+from tilefuse.training.convolutions import widen_lone_pixels
+from tilefuse.training.devices import quick_in_bfloat16
 from tilefuse.views import View
 
 RATES = (1e-5, 3e-5, 1e-4, 3e-4, 1e-3, 3e-3, 1e-2, 3e-2)
@@ -23,19 +26,16 @@ BATCH_SIZE = 64
 _DIVERGED = -1, -math.inf
 
 
-def _quick_in_bfloat16(device: torch.device) -> bool:
-    if device.type == "cuda":
-        return torch.cuda.is_bf16_supported(including_emulation=False)
-    return torch.cpu._is_avx512_bf16_supported()
-
-
 class Supervised(Method):
     def __init__(self, encoder: nn.Module, problem: Problem) -> None:
         super().__init__()
         inputs = problem.input
         width = feature_width(encoder, inputs.size, problem.device)
         self.encoder = encoder
-        self.mixed = _quick_in_bfloat16(problem.device)
+        self.mixed = quick_in_bfloat16(problem.device)
+        if self.mixed and problem.device.type == "cpu":
+            widen_lone_pixels(encoder)
+            avoid_slow_kernels(encoder)
         # Standardised features suit one rate whatever their scale, and a zero head sends no noise back.
         self.norm, self.head = nn.BatchNorm1d(width, affine=False), nn.Linear(width, problem.classes)
         nn.init.zeros_(self.head.weight)

@@ -18,12 +18,14 @@ from tilefuse.evaluation.protocol import GUESSES, Problem, Protocol
 from tilefuse.evaluation.sources import fresh_copy, open_encoder
 from tilefuse.evaluation.splits import Split, folds, take_fraction
 from tilefuse.ops import checks
+from tilefuse.training.devices import find_device
 
 PROTOCOLS: dict[str, type[Protocol]] = {"knn": Knn, "linear": Linear, "finetune": Finetune}
 
 Source = str | os.PathLike[str]
 
 
+@torch.inference_mode(False)  # callers often turn gradients off to evaluate, and fine-tuning needs them
 def evaluate(
     encoder: nn.Module | Source,
     data: Any,
@@ -63,7 +65,7 @@ def evaluate(
     for path in (neighbours, curve):
         if path is not None:
             check_picture(path)
-    device = _find_device(str(device))
+    device = find_device(device)
     data = _open(data, test, validation)
 
     on_stage("loading the encoder")
@@ -127,12 +129,6 @@ def _check_options(protocol: str, fractions: list[float], epochs: int | None) ->
         checks.whole_number("epochs", epochs, least=1)
         if protocol != "finetune":
             raise ValueError(f"only finetune takes epochs; the protocol is {protocol}")
-
-
-def _find_device(name: str) -> torch.device:
-    gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
-    checks.choice("device, on this machine,", name, ["auto", "cpu", *(["cuda", *gpus] if gpus else [])])
-    return torch.device(("cuda" if gpus else "cpu") if name == "auto" else name)
 
 
 def _open(source: Any, test: Any, validation: bool) -> Data:

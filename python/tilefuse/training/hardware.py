@@ -16,6 +16,7 @@ from tilefuse.distributed import or_world
 from tilefuse.methods.base import Method
 from tilefuse.ops import checks
 from tilefuse.training.convolutions import widen_lone_pixels
+from tilefuse.training.devices import find_device, quick_in_bfloat16
 from tilefuse.training.recipe import Recipe
 from tilefuse.training.step import Learner
 
@@ -41,11 +42,7 @@ class Hardware:
             raise ValueError("precision fp16 needs a GPU; a CPU trains in fp32 or bf16")
         if precision != "auto":
             return precision
-        if self.device.type == "cuda":
-            quick = torch.cuda.is_bf16_supported(including_emulation=False)
-        else:
-            quick = self.device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
-        return "bf16" if all(self.gather(quick)) else "fp32"
+        return "bf16" if all(self.gather(quick_in_bfloat16(self.device))) else "fp32"
 
     def learner(self, method: Method, recipe: Recipe, precision: str) -> Learner:
         """Moves the method to the device, and wraps it for mixed precision and DDP."""
@@ -103,7 +100,9 @@ class Hardware:
 @contextlib.contextmanager
 def open_hardware(device: str | torch.device) -> Iterator[Hardware]:
     """Joins torchrun's ranks. Accelerate's state belongs to the whole process, so a run sets it aside."""
-    chosen = _find_device(str(device))
+    chosen = find_device(device)
+    if chosen.index is not None and "LOCAL_RANK" in os.environ:
+        raise ValueError(f"under torchrun each rank takes its own GPU, so device must be cuda; got {chosen}")
     states = [kind._shared_state for kind in (PartialState, AcceleratorState, GradientState)]
     before = [dict(state) for state in states]
     for state in states:
@@ -117,16 +116,3 @@ def open_hardware(device: str | torch.device) -> Iterator[Hardware]:
         for state, old in zip(states, before, strict=True):
             state.clear()
             state.update(old)
-
-
-def _find_device(name: str) -> torch.device:
-    gpu = torch.accelerator.current_accelerator(check_available=True)
-    if name in ("auto", "cpu"):
-        return torch.device(gpu.type if gpu and name == "auto" else "cpu")
-    present = ["auto", "cpu"]
-    if gpu:
-        present.append(gpu.type)
-        if "LOCAL_RANK" not in os.environ:  # under torchrun, each rank takes its own
-            present += [f"{gpu.type}:{index}" for index in range(torch.accelerator.device_count())]
-    checks.choice("device, on this machine,", name, present)
-    return torch.device(name)

@@ -57,7 +57,7 @@ class Loop:
 
     def advance(self) -> None:
         learner = self.learner
-        batch = tuple(x.to(self.hardware.device, non_blocking=True) for x in next(self.batches))
+        batch = tuple(self._moved(x) for x in next(self.batches))
         self._seed()
         loss = learner.backward(batch, self._generator, self.position)
         norm = learner.clip()
@@ -90,6 +90,11 @@ class Loop:
                     usual = max(LEAST_CHECKPOINT_SECONDS, (now - self.seconds) / CHECKPOINT_SHARE)
                     due = now + (usual if interval is None else interval)
             self.advance()
+
+    def _moved(self, tensor: Tensor) -> Tensor:
+        """Only from pinned memory is a copy sure not to wait for the GPU's last step."""
+        device = self.hardware.device
+        return tensor if device.type == "cpu" else tensor.pin_memory().to(device, non_blocking=True)
 
     def _clock(self) -> float:
         return time.monotonic() - self._started

@@ -1,6 +1,7 @@
 """A run's time in one process: from its start or its checkpoint, to its export or a stop."""
 
 import contextlib
+import dataclasses
 import signal
 from collections.abc import Iterator
 from typing import Any
@@ -63,7 +64,7 @@ class Sitting:
             signals = stack.enter_context(deferred_signals())
             stack.callback(getattr(loop.batches, "close", lambda: None))
             if trains := not loop.done:
-                loop.advance()  # what only a step can show to be wrong is refused before the folder changes
+                self._first_step(loop)
             self.hardware.on_first(lambda: self.folder.claim(self.record))
             self._introduce(loop)
             if trains:
@@ -73,6 +74,22 @@ class Sitting:
                 with self.display:
                     self._run(loop, checkpoint_seconds, signals)
         self.record = self.hardware.on_first(lambda: self._finish(loop))
+
+    def _first_step(self, loop: Loop) -> None:
+        """What only a step can show to be wrong is refused before the folder changes."""
+        settings, size = self.plan.settings, loop.batch_size
+        try:
+            dataclasses.replace(settings, batch_size=size)  # checks a batch that the data cuts short
+            loop.advance()
+        except torch.OutOfMemoryError as error:
+            raise ValueError(
+                f"batches of {size} do not fit in the memory of {self.hardware.device}: "
+                "lower --batch-size or --image-size, or use more GPUs"
+            ) from error
+        except ValueError as error:
+            if size == settings.batch_size:
+                raise
+            raise ValueError(f"the data has too few images to fill a batch ({size}): {error}") from error
 
     def _prepare(self, workers: int | None) -> Loop:
         hardware, plan, path = self.hardware, self.plan, self.folder.checkpoint
@@ -107,7 +124,8 @@ class Sitting:
         millions = sum(x.numel() for x in loop.learner.method.trained_encoder().parameters()) / 1e6
         self.display.say(
             f"{plan.method} ({plan.preset}) trains {plan.settings.encoder} ({millions:.2f} M parameters) "
-            f"on {len(self.images):,} images for {amount:,.10g} {unit}, in batches of {loop.batch_size}"
+            f"at {plan.settings.image_size} pixels on {len(self.images):,} images "
+            f"for {amount:,.10g} {unit}, in batches of {loop.batch_size}"
         )
         self.display.say(", ".join(f"{name} {value}" for name, value in now.items()))
         if self.stored:
