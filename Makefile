@@ -58,11 +58,12 @@ gpu-proof:
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
-# --no-compile: byte-compiling all of PyTorch takes longer than the rest of its installation.
 $(VENV)/installed-train: $(BUILD_INPUTS) | $(BIN)/python
-	$(BIN)/pip install --no-compile --editable ".[train]"
+	$(BIN)/pip install --editable ".[train]"
+	$(BIN)/python -m compileall -q python kernels
 	touch $@
 
 $(VENV)/installed-dev: $(BUILD_INPUTS) | $(BIN)/python
-	$(BIN)/pip install --no-compile --editable ".[test,lint]"
+	$(BIN)/pip install --editable ".[test,lint]"
+	$(BIN)/python -m compileall -q python kernels
 	touch $@ $(VENV)/installed-train
