@@ -145,7 +145,7 @@ class DINOv2Settings(SelfDistillationSettings):
     def build(self) -> DINOv2:
         if not is_vit(self.encoder):
             raise ValueError(
-                f"dinov2 masks patches, so it needs a ViT, such as vit_32px; got {self.encoder!r}"
+                f"dinov2 needs a ViT that takes any size, such as vit_32px; got {self.encoder!r}"
             )
         encoder = self._create_encoder()
         return DINOv2(encoder, self, None if self.teacher is None else load_encoder(self.teacher))
