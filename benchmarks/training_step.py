@@ -7,6 +7,7 @@ import argparse
 import functools
 import json
 import os
+import statistics
 import sys
 import warnings
 from pathlib import Path
@@ -21,7 +22,6 @@ from tilefuse.data import open_data, ordered_batches
 from tilefuse.methods.presets import settings_for
 
 MOST_IMAGES = 10_000  # they are held decoded, so that neither side is timed on reading files
-SEARCH = 0.35  # the share of --seconds that each way to divide the cores is tried for
 
 
 def divisions(cores):
@@ -30,7 +30,7 @@ def divisions(cores):
     return sorted({(0, cores), (half, cores), (half, max(cores - half, 1)), (cores, cores)})
 
 
-def compare(name, settings, pixels, precision, cores, seconds):
+def compare(name, settings, pixels, precision, cores, seconds, rounds):
     def measure(variant, workers, threads, seconds, with_memory):
         steps = functools.partial(losses, variant, name, settings, pixels, precision, workers)
         rate, peak = run_trial(steps, threads, seconds, max(workers, 1), with_memory)
@@ -40,12 +40,17 @@ def compare(name, settings, pixels, precision, cores, seconds):
         )
         return {"workers": workers, "threads": threads, "images_per_second": speed, "peak_bytes": peak}
 
-    search = [measure("lightly", *division, SEARCH * seconds, False) for division in divisions(cores)]
+    search = [measure("lightly", *division, seconds, False) for division in divisions(cores)]
     best = max(search, key=lambda trial: trial["images_per_second"])
+    trials = {variant: [] for variant in VARIANTS}
+    for turn in range(rounds):  # back and forth, so that a machine whose speed drifts treats all alike
+        for variant in list(VARIANTS)[:: -1 if turn % 2 else 1]:
+            division = (best["workers"], best["threads"]) if variant.startswith("lightly") else (0, cores)
+            trials[variant].append(measure(variant, *division, seconds, with_memory=turn == 0))
     variants = {}
-    for variant in VARIANTS:
-        division = (best["workers"], best["threads"]) if variant.startswith("lightly") else (0, cores)
-        variants[variant] = measure(variant, *division, seconds, True)
+    for variant, own in trials.items():
+        speeds = [trial["images_per_second"] for trial in own]
+        variants[variant] = own[0] | {"images_per_second": statistics.median(speeds), "rounds": speeds}
     return {
         "encoder": settings.encoder,
         "batch_size": settings.batch_size,
@@ -102,7 +107,8 @@ def main(command_line=None):
     parser.add_argument("--methods", nargs="+", choices=RECIPES, default=list(RECIPES))
     usual = "bf16" if torch.cpu._is_avx512_bf16_supported() else "fp32"  # as tilefuse train chooses
     parser.add_argument("--precision", choices=("fp32", "bf16"), default=usual, help="of every variant")
-    parser.add_argument("--seconds", type=float, default=5, help="how long each variant is timed")
+    parser.add_argument("--seconds", type=float, default=2, help="how long a variant is timed in a round")
+    parser.add_argument("--rounds", type=int, default=5, help="a variant's speed is their median")
     parser.add_argument("--cores", type=int, help="use only this many")
     parser.add_argument("--batch-size", type=int, help="in place of the presets'")
     arguments = parser.parse_args(command_line)
@@ -113,6 +119,8 @@ def main(command_line=None):
         parser.error(f"--cores must be from 1 to {len(available)}")
     if not 0 <= arguments.seconds <= 3600:
         parser.error("--seconds must be from 0 to 3600")
+    if arguments.rounds < 1:
+        parser.error("--rounds must be at least 1")
     prepare_to_fork(available[:cores])
     warnings.filterwarnings("ignore", ".*weight_norm", FutureWarning)  # from lightly's DINO head
 
@@ -127,7 +135,12 @@ def main(command_line=None):
     if len(pixels) < (least := max(settings.batch_size for settings in presets.values())):
         parser.error(f"--data must hold a batch of {least} images; it has {len(pixels)}")
 
-    terms = {"precision": arguments.precision, "cores": cores, "seconds": arguments.seconds}
+    terms = {
+        "precision": arguments.precision,
+        "cores": cores,
+        "seconds": arguments.seconds,
+        "rounds": arguments.rounds,
+    }
     methods = {name: compare(name, settings, pixels, **terms) for name, settings in presets.items()}
     machine = describe_machine() | {"threads": cores}
     results = {"machine": machine, **terms, "methods": methods}

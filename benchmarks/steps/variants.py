@@ -11,6 +11,7 @@ import tilefuse
 from benchmarks.steps.lightly_recipes import RECIPES, transform_like
 from tilefuse.data import open_data, training_batches
 from tilefuse.training import Recipe, train
+from tilefuse.training.heap import freed_memory_kept
 
 # Each differs from the one before in one thing.
 VARIANTS = {
@@ -57,7 +58,8 @@ def losses(variant, name, settings, pixels, precision, workers):
 
     options = {field.name for field in dataclasses.fields(Recipe)} - {"steps"}
     recipe = Recipe(_STEPS, **{option: getattr(settings, option) for option in options})
-    with contextlib.nullcontext() if variant == "tilefuse" else tilefuse.backend("reference"):
+    backend = contextlib.nullcontext() if variant == "tilefuse" else tilefuse.backend("reference")
+    with backend, freed_memory_kept():
         yield from train(method, batches, recipe, torch.Generator())
 
 

@@ -42,7 +42,7 @@ def test_each_variant_trains_on_its_own_kernels_and_the_gain_is_split(name, tmp_
     options = [f"--{option}={tmp_path / file}" for option, file in files.items()]
     monkeypatch.setattr(training_step, "run_trial", one_step_here)
     monkeypatch.setattr(training_step, "prepare_to_fork", lambda cores: None)
-    training_step.main([*options, f"--methods={name}", "--batch-size=8", "--cores=1"])
+    training_step.main([*options, f"--methods={name}", "--batch-size=8", "--cores=1", "--rounds=1"])
 
     assert kernels["lightly"] == kernels["lightly_views"] == set()
     assert {"tilefuse::render_views"} == kernels["reference_ops"] < kernels["tilefuse"]
