@@ -2,7 +2,9 @@
 
 import dataclasses
 import json
+from pathlib import Path
 
+import numpy as np
 import pytest
 import safetensors.torch
 import torch
@@ -86,6 +88,9 @@ def test_a_preset_builds_and_survives_json(name, preset, where):
         ("mae", {"mask_ratio": 0}, "mask_ratio must hide some"),
         ("mae", {"decoder_width": 30}, "decoder_width must divide by 4"),
         ("dino", {"encoder": "vit_32px", "local_size": 14}, "local_size is 14.*divisible"),
+        ("dino", {"image_size": 12}, "local_size must be at most image_size, 12"),
+        ("dino", {"encoder": "resnet18.a1_in1k"}, "starts afresh: use resnet18$"),
+        ("dinov2", {"image_size": 28}, "28 pixels: its patches must divide"),
         ("dinov2", {"encoder": "resnet18"}, "needs a ViT"),
         ("dinov2", {"teacher": "no/such/run"}, "no/such/run is neither a folder nor"),
     ],
@@ -93,6 +98,11 @@ def test_a_preset_builds_and_survives_json(name, preset, where):
 def test_a_wrong_setting_is_named(name, options, words):
     with pytest.raises(ValueError, match=words):
         settings_for(name, "tiny", **options).build()
+
+
+def test_paths_and_numpy_numbers_become_what_json_holds():
+    settings = settings_for("dinov2", teacher=Path("run"), batch_size=np.int64(8), color=np.float32(0.5))
+    assert json.dumps([settings.teacher, settings.batch_size, settings.color]) == '["run", 8, 0.5]'
 
 
 def test_a_wrong_preset_is_named():

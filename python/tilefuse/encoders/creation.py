@@ -49,7 +49,8 @@ def create_encoder(name: str, image_size: int, **options: Any) -> Any:
     try:
         model = timm.create_model(architecture, num_classes=0, **arguments | options)
     except (AssertionError, RuntimeError, TypeError) as error:
-        raise ValueError(f"timm cannot build {name!r} for images of {image_size} pixels: {error}") from error
+        cause = str(error) or "its patches must divide the image, as at a multiple of 32"  # a bare assert
+        raise ValueError(f"timm cannot build {name!r} for images of {image_size} pixels: {cause}") from error
 
     # The rest of timm's record describes the published weights.
     kept = ("architecture", "fixed_input_size", "first_conv", "classifier")
@@ -100,8 +101,12 @@ def check_size(model: Any, size: int, option: str) -> None:
 
 def _resolve(name: str) -> tuple[str, dict[str, Any]]:
     architecture, arguments = SMALL.get(name, (name, {}))
-    if "." in architecture or not timm.is_model(architecture):  # what follows a dot names published weights
+    if not timm.is_model(architecture):
         close = difflib.get_close_matches(name, [*SMALL, *timm.list_models()])
         hint = f"did you mean {', '.join(close)}?" if close else f"use a timm name, or {', '.join(SMALL)}"
         raise ValueError(f"there is no encoder {name!r}; {hint}")
+    if "." in architecture:
+        raise ValueError(
+            f"{name!r} names published weights, but training starts afresh: use {name.split('.')[0]}"
+        )
     return architecture, dict(arguments)

@@ -13,12 +13,12 @@ from safetensors import SafetensorError
 def save_encoder(model: Any, folder: str | os.PathLike[str]) -> None:
     """Writes the two files that `timm.create_model("local-dir:FOLDER", pretrained=True)` reads."""
     plain = copy.deepcopy(model).to("cpu", memory_format=torch.contiguous_format)  # safetensors needs it
-    timm.models.save_for_hf(plain, folder, safe_serialization=True)
+    timm.models.save_for_hf(plain, os.path.expanduser(folder), safe_serialization=True)
 
 
 def load_encoder(source: str | os.PathLike[str]) -> Any:
     """The encoder in a run or a `save_encoder` folder, or timm's pretrained one by name, in eval mode."""
-    name = os.fspath(source)
+    name = os.path.expanduser(source)
     folders = [x for x in (Path(name) / "encoder", Path(name)) if (x / "config.json").is_file()]
     if not folders and Path(name).exists():
         raise ValueError(f"{name} holds no encoder: it has neither encoder/config.json nor config.json")

@@ -17,20 +17,22 @@ _SPREAD = 1 / 8  # of the logits: that of cosines in 64 dimensions, which suits 
 class FrozenTeacher(nn.Module):
     """Any ViT or convnet, which sees the student's crops at its own size and in its own normalisation."""
 
+    statistics: Tensor
+
     def __init__(self, encoder: Any, grid: tuple[int, int]) -> None:
         super().__init__()
         self.encoder, self.grid = encoder.requires_grad_(False).eval(), grid
+        own = encoder.pretrained_cfg["mean"], encoder.pretrained_cfg["std"]
+        self.register_buffer("statistics", torch.tensor([MEAN, STD, *own]), persistent=False)
 
     def train(self, mode: bool = True) -> Self:
         return super().train(False)
 
     def forward(self, crops: Tensor) -> tuple[Tensor, Tensor]:
         """Features of the images (B, D), and on the student's grid of patches (B, D, h, w)."""
-        config = self.encoder.pretrained_cfg
-        mean, std, own_mean, own_std = crops.new_tensor([MEAN, STD, config["mean"], config["std"]])[
-            ..., None, None
-        ]
-        crops = F.interpolate(crops, tuple(config["input_size"][1:]), mode="bilinear", antialias=True)
+        size = tuple(self.encoder.pretrained_cfg["input_size"][1:])
+        mean, std, own_mean, own_std = self.statistics[..., None, None]
+        crops = F.interpolate(crops, size, mode="bilinear", antialias=True)
         pooled, patches = image_and_patch_features(self.encoder, (crops * std + mean - own_mean) / own_std)
         return pooled, F.interpolate(patches.float(), self.grid, mode="bilinear", antialias=True)
 

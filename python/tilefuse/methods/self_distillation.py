@@ -53,6 +53,10 @@ class SelfDistillationSettings(Settings):
         self._positive("local_size", "hidden_width", "projection_width")
         self._at_least(0, "local_crops")
         self._at_least(2, "batch_size", "prototypes")
+        if self.local_crops and self.local_size > self.image_size:
+            raise ValueError(
+                f"local_size must be at most image_size, {self.image_size}; got {self.local_size}"
+            )
 
     def _create_encoder(self) -> Any:
         options = {"drop_path_rate": self.drop_path} if is_vit(self.encoder) else {}

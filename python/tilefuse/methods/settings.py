@@ -1,6 +1,8 @@
 """The settings that all methods share, and their checks."""
 
 import math
+import numbers
+import os
 import types
 import typing
 from collections.abc import Collection
@@ -79,6 +81,10 @@ def _typed(name: str, value: Any, annotation: Any) -> Any:
     kinds = [typing.get_origin(option) or option for option in options]
     if float in kinds and _is_number(value):
         return float(value)
+    if int in kinds and _is_number(value) and isinstance(value, numbers.Integral):
+        return int(value)
+    if str in kinds and isinstance(value, os.PathLike):
+        return os.fspath(value)
     if tuple in kinds and isinstance(value, tuple | list) and len(value) == 2 and all(map(_is_number, value)):
         return tuple(map(float, value))
     if type(value) in kinds and not isinstance(value, float | tuple):
@@ -87,4 +93,4 @@ def _typed(name: str, value: Any, annotation: Any) -> Any:
 
 
 def _is_number(value: Any) -> bool:
-    return isinstance(value, int | float) and not isinstance(value, bool) and math.isfinite(value)
+    return isinstance(value, numbers.Real) and not isinstance(value, bool) and math.isfinite(value)
