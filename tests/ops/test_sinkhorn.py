@@ -29,6 +29,12 @@ def test_one_iteration(device, op):
     assert_accurate(sinkhorn_call(5, 17, op, iterations=1).to(device))
 
 
+@both_ops
+@pytest.mark.above_kernels
+def test_the_error_does_not_grow_with_the_iterations(device, op):
+    assert_accurate(sinkhorn_call(2, 1030, op, iterations=30).to(device))
+
+
 @pytest.mark.above_kernels
 def test_many_iterations_balance_the_prototypes(device):
     (assignment,) = sinkhorn_call(21, 7, iterations=60).to(device)()

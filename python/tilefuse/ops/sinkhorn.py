@@ -31,7 +31,8 @@ def sinkhorn(
     if backend == "reference":
         return reference.sinkhorn(logits, temperature=temperature, iterations=iterations, group=group)
     logits = logits.detach()
-    return _assign(logits, _offsets(logits, temperature, iterations, group, backend), temperature, backend)
+    offsets, _ = _offsets(logits, temperature, iterations, group, backend)
+    return _assign(logits, offsets, temperature, backend)
 
 
 def sinkhorn_center(
@@ -49,7 +50,8 @@ def sinkhorn_center(
     temperature, backend = _checked("sinkhorn_center", logits, temperature, iterations)
     if backend == "reference":
         return reference.sinkhorn_center(logits, temperature=temperature, iterations=iterations, group=group)
-    return _offsets(logits.detach(), temperature, iterations, group, backend).sum(0) * temperature
+    offsets, common = _offsets(logits.detach(), temperature, iterations, group, backend)
+    return (offsets.sum(0) + common) * temperature
 
 
 def _checked(op: str, logits: Tensor, temperature: float | Tensor, iterations: int) -> tuple[Tensor, str]:
@@ -64,16 +66,19 @@ def _offsets(
     iterations: int,
     group: "torch.distributed.ProcessGroup | None",
     backend: str,
-) -> Tensor:
-    """(2, K): what the first round takes off each column, and what the others do.
+) -> tuple[Tensor, Tensor]:
+    """What the first round and the others take off each column (2, K), and a part common to all columns.
 
-    The first is as large as the logits, and would round the rest away if they were added.
+    The first is as large as the logits, and the common part grows by about log(B / K) a round. Either would
+    round the rest away if they were added, and a softmax needs no common part.
     """
     first = log_total(_column_logs(logits, None, temperature, backend), group)
-    rest = torch.zeros_like(first)
+    rest, means = torch.zeros_like(first), [first.new_zeros(())]
     for _ in range(iterations - 1):
-        rest = rest + log_total(_column_logs(logits, torch.stack([first, rest]), temperature, backend), group)
-    return torch.stack([first, rest])
+        logs = log_total(_column_logs(logits, torch.stack([first, rest]), temperature, backend), group)
+        means.append(logs.mean().nan_to_num(0, 0, 0))
+        rest = rest + (logs - means[-1])
+    return torch.stack([first, rest]), torch.stack(means).sum()
 
 
 # The logarithms (K,) of the column sums: of exp(logits / temperature) if there are no offsets yet, else of
