@@ -127,13 +127,16 @@ def test_finetuning_in_bfloat16_gives_a_strided_convolution_of_one_pixel_its_gra
     torch.manual_seed(0)
     layers = nn.Conv2d(3, 64, 1), nn.Conv2d(64, 128, 3, 2, 1, bias=False), nn.Flatten()
     encoder = nn.Sequential(*layers).to(memory_format=torch.channels_last)
-    images, exact = torch.randn(128, 3, 1, 1), copy.deepcopy(encoder)
-    exact(images).square().sum().backward()
+    # Whole numbers, so that bfloat16 holds the gradient exactly however a kernel adds it up.
+    encoder[0].weight.data.copy_(torch.randint(-1, 2, (64, 3, 1, 1)))
+    nn.init.zeros_(encoder[0].bias)
+    images, exact = torch.randint(-1, 2, (128, 3, 1, 1)).float(), copy.deepcopy(encoder)
+    exact(images).sum().backward()
     method = Supervised(encoder, Problem(None, None, 2, None, Input.of(encoder, 1), images.device, 0, None))
     method.norm = method.head = nn.Identity()
     for _ in range(5):
         method.zero_grad()
         for count in (2**14, 2**16, 2**18, encoder[1].weight.numel()):
             torch.full((count,), torch.nan)  # soils the memory that the gradient may get
-        method(images).square().sum().backward()
-        assert (encoder[1].weight.grad - exact[1].weight.grad).norm() < 0.01 * exact[1].weight.grad.norm()
+        method(images).sum().backward()
+        assert torch.equal(encoder[1].weight.grad, exact[1].weight.grad)

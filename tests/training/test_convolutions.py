@@ -15,7 +15,7 @@ class Convolution(Method):
         self.layer = nn.Conv2d(64, 128, kernel, 2, kernel // 2, bias=False)
 
     def forward(self, x):
-        return self.layer(x).float().square().sum()
+        return self.layer(x).float().sum()
 
 
 @pytest.mark.parametrize("kernel", [1, 3])
@@ -23,7 +23,8 @@ class Convolution(Method):
 def test_bfloat16_gives_a_strided_convolution_of_few_pixels_its_gradient(kernel, shape):
     torch.manual_seed(0)
     method = Convolution(kernel).to(memory_format=torch.channels_last)
-    x = torch.randn(128, 64, *shape).contiguous(memory_format=torch.channels_last)
+    # Sums of these are whole numbers to 256, which bfloat16 holds exactly however a kernel adds them.
+    x = torch.randint(-1, 2, (128, 64, *shape)).float().contiguous(memory_format=torch.channels_last)
     exact = copy.deepcopy(method)
     exact(x).backward()
     with open_hardware("cpu") as hardware:
@@ -32,5 +33,4 @@ def test_bfloat16_gives_a_strided_convolution_of_few_pixels_its_gradient(kernel,
             for count in (2**14, 2**16, 2**18, method.layer.weight.numel()):
                 torch.full((count,), torch.nan)  # soils the memory that the gradient may get
             learner.backward((x,), torch.Generator(), 0)
-            error = method.layer.weight.grad - exact.layer.weight.grad
-            assert error.norm() < 0.01 * exact.layer.weight.grad.norm()
+            assert torch.equal(method.layer.weight.grad, exact.layer.weight.grad)
