@@ -11,7 +11,7 @@ from tilefuse.bench.machine import describe_machine
 from tilefuse.evaluation import evaluate
 from tilefuse.training import pretrain
 
-MINUTES = {"simclr": 5, "moco": 4, "mae": 4, "dino": 10, "dinov2": 5}
+MINUTES = {"simclr": 5, "moco": 4, "mae": 4, "dino": 10, "dinov2": 10}
 PROTOCOLS = ("knn", "linear")
 RESULTS = Path(__file__).with_name("results") / "learning.json"
 
