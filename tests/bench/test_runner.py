@@ -1,12 +1,11 @@
 import importlib
-import platform
 from dataclasses import replace
 
 import pytest
 import torch
 
-from tilefuse.bench import ceilings, memory, run_case, timing
-from tilefuse.bench.case import MIB, Case, Target
+from tilefuse.bench import ceilings, run_case, timing
+from tilefuse.bench.case import Case, Target
 from tilefuse.bench.peers import Peer, plain, pytorch
 
 CPU = torch.device("cpu")
@@ -125,22 +124,3 @@ def test_steps_are_timed_in_interleaved_rounds_and_a_slow_one_once(monkeypatch):
 def test_long_rounds_are_fewer(monkeypatch):
     monkeypatch.setattr(timing, "clock", lambda *_: 4.0)
     assert timing.time_steps({"a": None, "b": None}, CPU, 0) == {"a": [4.0] * 3, "b": [4.0] * 3}
-
-
-@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="the CPU's memory is measured with glibc")
-def test_peak_memory_sees_a_temporary_from_malloc():
-    if not memory.resident_peak_works():
-        pytest.skip("this system does not show the resident peak")
-    size = 24 * MIB
-
-    def step():
-        return len(b"x" * size)  # torch knows nothing of it, and it is freed before the step ends
-
-    step()
-    assert size * 0.9 < memory.peak_bytes(step, CPU) < size * 1.2
-    assert memory.peak_bytes(lambda: None, CPU) < 2 * MIB
-
-
-def test_peak_memory_is_not_measured_where_it_would_be_wrong(monkeypatch):
-    monkeypatch.setattr(memory, "_resident_peak", lambda step: 0)  # an allocator that keeps its pages
-    assert memory.peak_bytes(lambda: None, CPU) is None

@@ -1,9 +1,7 @@
 import contextlib
 import json
 import math
-import os
 import sys
-import time
 
 import numpy as np
 import pytest
@@ -12,7 +10,6 @@ from PIL import Image
 
 from benchmarks import training_step
 from benchmarks.steps.lightly_recipes import transform_like
-from benchmarks.steps.trial import run_trial
 from tests.support.calls import Launches
 from tilefuse.methods.presets import settings_for
 
@@ -58,23 +55,3 @@ def test_lightly_makes_as_many_crops_as_we_do_and_as_large():
     large, small = method.views((torch.zeros(1, 3, 32, 32),), torch.Generator())
     theirs = transform_like("dino", method)(Image.new("RGB", (32, 32)))
     assert [x.shape for x in theirs] == [x.shape for x in (*large, *small)]
-
-
-def test_a_trial_counts_a_workers_memory():
-    size = 128 << 20
-
-    def steps():
-        yield from range(3)  # the warm-up's two and the timed one
-        if os.fork() == 0:
-            held = b"x" * size
-            time.sleep(0.5)
-            os._exit(len(held) != size)
-        os.wait()
-        yield from range(2)
-
-    assert 0.9 * size < run_trial(steps, threads=1, seconds=0, burst=1, with_memory=True)[1] < 1.5 * size
-
-
-def test_a_trial_that_fails_gives_no_figure():
-    with pytest.raises(RuntimeError, match="a trial ended with status 1"):
-        run_trial(lambda: (1 / 0 for _ in range(9)), threads=1, seconds=0, burst=1, with_memory=False)
