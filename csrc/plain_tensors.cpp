@@ -23,8 +23,7 @@ bool is_plain(PyObject* object, dlpack::Tensor& tensor) {
     return false;
   }
   // Autograd's efficient zeros have no data, and the imaginary part of a conjugate is negated lazily.
-  return tensor.on_cpu() && (tensor.data || !tensor.count()) &&
-         !is_true(PyObject_CallMethodNoArgs(object, is_neg));
+  return (tensor.data || !tensor.count()) && !is_true(PyObject_CallMethodNoArgs(object, is_neg));
 }
 
 bool is_float(const dlpack::Tensor& tensor) {
@@ -77,6 +76,7 @@ bool pair_up(const py::list& first, const py::list& second, std::vector<Array>& 
   for (std::size_t i = 0; i < first.size(); ++i) {
     dlpack::Tensor a, b;
     if (!is_plain(first[i].ptr(), a) || !is_plain(second[i].ptr(), b)) return false;
+    if (!a.on_cpu() || !b.on_cpu()) return false;
     if (!is_float(a) || !is_float(b) || !laid_out_alike(a, b)) return false;
     if (!a.count()) continue;
     first_rows.push_back(as_row(a));

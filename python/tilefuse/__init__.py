@@ -23,6 +23,7 @@ from tilefuse.ops.propagate_labels import propagate_labels
 from tilefuse.ops.random_masking import random_masking
 from tilefuse.ops.scatter_tokens import scatter_tokens
 from tilefuse.ops.sinkhorn import sinkhorn, sinkhorn_center
+from tilefuse.tuning.budget import memory_budget, set_memory_budget
 
 __version__ = "0.1.0"
 
@@ -43,6 +44,7 @@ __all__ = [
     "knn",
     "koleo",
     "masked_mse",
+    "memory_budget",
     "nn",
     "nt_xent",
     "poly",
@@ -50,6 +52,7 @@ __all__ = [
     "random_masking",
     "reference",
     "scatter_tokens",
+    "set_memory_budget",
     "sinkhorn",
     "sinkhorn_center",
 ]

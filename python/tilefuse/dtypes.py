@@ -34,3 +34,8 @@ def promoted(first: Tensor, *others: Tensor | None) -> torch.dtype:
 def cast(x: Tensor, dtype: torch.dtype) -> Tensor:
     """`x.to(dtype)`, which takes a microsecond even to do nothing."""
     return x if x.dtype == dtype else x.to(dtype)
+
+
+def empty_float32(like: Tensor, *shape: int) -> Tensor:
+    """Room for sums or statistics, on the device of `like`."""
+    return like.new_empty(shape, dtype=torch.float32)

@@ -20,7 +20,7 @@ def rising(call):
 
 @pytest.mark.parametrize("splits", [1, 2])
 def test_prototypes_in_several_steps_and_splits(device, monkeypatch, splits):
-    monkeypatch.setattr(distillation, "group_count", lambda *_, **__: splits)
+    monkeypatch.setattr(distillation, "split_count", lambda *_, **__: splits)
     assert_accurate(rising(check.dino_loss_call(1, 8300, 2, 1)).to(device))
     assert_accurate(check.dino_head_loss_call(2, 300, 2, 2).to(device, torch.float16))
 
@@ -55,5 +55,5 @@ def test_a_gradient_of_the_logits_beyond_float16s_range(device, length, loss_sca
 
 @pytest.mark.parametrize("splits", [1, 2])
 def test_sinkhorn_in_several_steps_and_splits(device, monkeypatch, splits):
-    monkeypatch.setattr(sinkhorn, "group_count", lambda *_, **__: splits)
+    monkeypatch.setattr(sinkhorn, "split_count", lambda *_, **__: splits)
     assert_accurate(rising(check.sinkhorn_call(5, 4100, iterations=2)).to(device))

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from tilefuse import backends
 from tilefuse import reference as references
-from tilefuse.dtypes import cast, matmul_operands
+from tilefuse.dtypes import cast, empty_float32, matmul_operands
 from tilefuse.ops import checks
 from tilefuse.ops.kept_scores import worth_keeping
 from tilefuse.ops.library import Kernel, empty_gradients, with_backward
@@ -53,8 +53,8 @@ def _fake(
     (batch, rows, channels), targets = values.shape, target.shape[1]
     # The readout stays float32 because the backward pass subtracts it from numbers close to it.
     # statistics: each target's greatest score, and its sum of exponentials.
-    statistics = temperature.new_empty(2 + rows if keep else 2, batch, targets)
-    return temperature.new_empty(batch, targets, channels), statistics
+    statistics = empty_float32(target, 2 + rows if keep else 2, batch, targets)
+    return empty_float32(target, batch, targets, channels), statistics
 
 
 _backward = Kernel(

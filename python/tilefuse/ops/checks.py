@@ -94,7 +94,7 @@ def require(condition: Tensor, error: type[Exception], message: str) -> None:
         or condition.is_meta
         or type(condition) is not Tensor
     ):
-        torch._assert_async(condition.all(), message)
+        torch._assert_async(condition.all() if condition.ndim else condition, message)
     elif not condition.all():
         raise error(message)
 
@@ -110,7 +110,10 @@ def keep_in_range(keep: Tensor, length: int) -> None:
 
 
 def temperature(value: float | Tensor, like: Tensor, name: str = "temperature") -> Tensor:
-    """A positive, finite temperature as a scalar tensor on the device of `like`, float32 or wider."""
+    """A positive, finite temperature as a scalar tensor, float32 or wider.
+
+    A tensor goes to the device of `like`. A number stays on the CPU, whence GPU kernels take it by value.
+    """
     dtype = torch.float64 if like.dtype == torch.float64 else torch.float32
     if isinstance(value, Tensor):
         if value.numel() != 1 or not value.is_floating_point():
@@ -121,15 +124,15 @@ def temperature(value: float | Tensor, like: Tensor, name: str = "temperature") 
             raise ValueError(f"{name} is on {value.device}, but the other tensors are on {like.device}")
         at_hand = type(value) in (Tensor, Parameter) and value.is_cpu and backends.unobserved()
         if not (at_hand and 0 < value.item() < math.inf):
-            require((value > 0) & value.isfinite(), ValueError, f"{name} must be positive and finite")
+            require((value > 0) & (value < math.inf), ValueError, f"{name} must be positive and finite")
         return value.reshape(()).to(like.device, dtype, non_blocking=like.is_cuda)
     if not isinstance(value, (float, int, numbers.Real)):
         raise TypeError(f"{name} must be a number or a tensor; got {type(value).__name__}")
     if not _TEMPERATURES[0] <= value <= _TEMPERATURES[1]:
         raise ValueError(f"{name} must be positive and finite, from 1e-30 to 1e30; got {value}")
-    if like.is_cpu and backends.unobserved():
+    if backends.unobserved():
         return _shared_scalar(float(value), dtype)
-    return scalar(value, dtype, like.device)
+    return scalar(value, dtype, like.device if torch.compiler.is_compiling() else torch.device("cpu"))
 
 
 @functools.lru_cache(maxsize=32)

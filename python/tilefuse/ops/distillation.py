@@ -20,7 +20,7 @@ from tilefuse.ops.library import Kernel, constant, empty_gradients, with_backwar
 
 def temperatures(student: float | Tensor, teacher: float | Tensor, like: Tensor) -> tuple[Tensor, Tensor]:
     """Both temperatures as checked scalar tensors."""
-    if backends.unobserved() and like.is_cpu and type(student) is float and type(teacher) is float:
+    if backends.unobserved() and type(student) is float and type(teacher) is float:
         return _shared_temperatures(student, teacher, like.dtype)
     return _checked_temperatures(student, teacher, like)
 

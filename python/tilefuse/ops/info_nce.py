@@ -1,3 +1,4 @@
+from functools import partial
 from typing import Any
 
 import torch
@@ -5,7 +6,7 @@ from torch import Tensor
 
 from tilefuse import backends, reference
 from tilefuse.distributed import gather_pairs, gather_rows, reduce_share
-from tilefuse.dtypes import matmul_operands
+from tilefuse.dtypes import empty_float32, matmul_operands
 from tilefuse.ops import checks
 from tilefuse.ops.library import Kernel, empty_gradients, with_backward
 
@@ -117,13 +118,13 @@ def _fake(query: Tensor, key: Tensor, negatives: Tensor, temperature: Tensor, *o
     *_, with_mean, _backend = options
     batch, width = query.shape
     # The last is each query's softmax-weighted mean of the negatives, from which its gradient follows.
-    empty = temperature.new_empty
+    empty = partial(empty_float32, query)
     return empty(batch), empty(3, batch), empty(batch if with_mean else 0, width)
 
 
 def _symmetric_fake(query: Tensor, key: Tensor, temperature: Tensor, normalize: bool, backend: str) -> Any:
     batch = query.shape[0]
-    return temperature.new_empty(2, batch), temperature.new_empty(3, 2 * batch)  # the queries', the keys'
+    return empty_float32(query, 2, batch), empty_float32(query, 3, 2 * batch)  # the queries', the keys'
 
 
 _forward = Kernel(

@@ -5,8 +5,8 @@ that launches the kernel. Launchers get checked, non-empty tensors of any stride
 return new contiguous tensors. A backward launcher takes `needs`, a flag for each gradient, and returns None
 where the flag is off.
 
-The dispatcher costs more than a small CPU kernel. So native launchers are called directly where nothing could
-tell: on plain tensors, with no mode, tracer or profiler at work. They use nothing that autocast would change.
+The dispatcher costs more than a small CPU kernel, and as much as a GPU launch. So launchers are called
+directly where nothing could tell: on plain tensors, with no mode, tracer or profiler at work.
 """
 
 import functools
@@ -23,7 +23,9 @@ _library = torch.library.Library("tilefuse", "FRAGMENT")
 
 @functools.cache
 def _all_plain() -> Callable[[Sequence[Any], bool], bool]:
-    """See csrc/plain_tensors.h. It is imported on first use."""
+    """See csrc/plain_tensors.h. It is imported on first use. Without it, every call takes the dispatcher."""
+    if backends.unavailable("native", "cpu"):
+        return lambda arguments, constant: False
     return backends.launchers("native", "runtime").all_plain
 
 
@@ -41,8 +43,10 @@ class Kernel:
         self.operator = getattr(torch.ops.tilefuse, self.name).default
         self._module, self._function = launcher.split(".")
         self._autograd = autograd or self._without_derivative
-        for device_type in ("cpu", "cuda"):
-            _library.impl(self.name, self._launcher_on(device_type), device_type.upper())
+        names = [argument.name for argument in self.operator._schema.arguments]
+        self._temperatures = [index for index, name in enumerate(names) if name.endswith("temperature")]
+        for key in ("CPU", "CUDA"):
+            _library.impl(self.name, self._launch, key)
         # Not register_autograd: its wrappers cost more than a small dual stream's kernels.
         _library.impl(self.name, self._autograd, "Autograd")
         _library._register_fake(self.name, fake)
@@ -50,35 +54,30 @@ class Kernel:
     def __call__(self, *arguments: Any) -> Any:
         if torch.compiler.is_compiling():
             return self.operator(*arguments)
-        if (
-            arguments[-1] == "native"
-            and _all_plain()(arguments, torch.is_grad_enabled())
-            and backends.unobserved()
-        ):
-            return self._native(*arguments[:-1])
+        if _all_plain()(arguments, torch.is_grad_enabled()) and backends.unobserved():
+            return self._launch(*arguments)
         return self._autograd(*arguments)  # where the dispatcher would arrive, one round trip sooner
 
     def run(self, *arguments: Any) -> Any:
         """Calls the operator with no regard to gradients."""
-        direct = arguments[-1] == "native" and not torch.is_grad_enabled() and backends.unobserved()
-        if direct and _all_plain()(arguments, False):
-            return self._native(*arguments[:-1])
+        if not torch.is_grad_enabled() and backends.unobserved() and _all_plain()(arguments, False):
+            return self._launch(*arguments)
         with torch._C._AutoDispatchBelowAutograd():
             return self.operator(*arguments)
 
-    @functools.cached_property
-    def _native(self) -> Callable[..., Any]:
-        return getattr(backends.launchers("native", self._module), self._function)
-
-    def _launcher_on(self, device_type: str) -> Callable[..., Any]:
-        def launch(*arguments: Any) -> Any:
-            launcher = getattr(backends.launchers(arguments[-1], self._module), self._function)
-            if not torch.is_autocast_enabled(device_type):
-                return launcher(*arguments[:-1])
-            with torch.autocast(device_type, enabled=False):
-                return launcher(*arguments[:-1])
-
-        return launch
+    def _launch(self, *arguments: Any) -> Any:
+        *operands, backend = arguments
+        launcher = getattr(backends.launchers(backend, self._module), self._function)
+        if backend == "native":  # it uses nothing that autocast would change
+            return launcher(*operands)
+        for index in self._temperatures:
+            # One that came as a number is on the CPU. See `Scalar` in tilefuse.kernels.tiles.
+            if operands[index].is_cpu and not operands[index].requires_grad:
+                operands[index] = operands[index].item()
+        if not torch._C._is_any_autocast_enabled():
+            return launcher(*operands)
+        with torch.autocast("cuda", enabled=False), torch.autocast("cpu", enabled=False):
+            return launcher(*operands)
 
     def _without_derivative(self, *arguments: Any) -> Any:
         if not torch.is_grad_enabled():
@@ -112,7 +111,7 @@ def with_backward(
             ctx.save_for_backward(*arguments[:tensors])
         else:
             ctx.save_for_backward(*arguments[:tensors], *outputs[saves])
-            ctx.mark_non_differentiable(*outputs[1:])
+            ctx.mark_non_differentiable(*[x for x in outputs[1:] if x is not None])
         return outputs
 
     def differentiate(ctx: Any, grad: Tensor | None, *_: None) -> Any:

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from tilefuse import backends, reference
 from tilefuse.distributed import gather_rows, reduce_share
-from tilefuse.dtypes import matmul_operands
+from tilefuse.dtypes import empty_float32, matmul_operands
 from tilefuse.ops import checks
 from tilefuse.ops.info_nce import against_negatives
 from tilefuse.ops.library import Kernel, empty_gradients, with_backward
@@ -61,7 +61,7 @@ def nt_xent(
 def _fake(a: Tensor, b: Tensor | None, temperature: Tensor, reduction: str, backend: str) -> Any:
     rows = a.shape[0] if b is None else 2 * a.shape[0]
     # statistics: three numbers a row, whose meaning is between a back end's forward and backward kernels.
-    return temperature.new_empty((rows,) if reduction == "none" else ()), temperature.new_empty(3, rows)
+    return empty_float32(a, *[rows] * (reduction == "none")), empty_float32(a, 3, rows)
 
 
 _backward = Kernel(

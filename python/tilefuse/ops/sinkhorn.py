@@ -87,18 +87,18 @@ def _offsets(
 _balance = Kernel(
     "sinkhorn(Tensor logits, Tensor temperature, SymInt iterations, str backend) -> Tensor",
     "sinkhorn.balance",
-    lambda logits, temperature, iterations, backend: temperature.new_empty(logits.shape),
+    lambda logits, temperature, iterations, backend: logits.new_empty(logits.shape, dtype=torch.float32),
 )
 # The logarithms (K,) of the column sums: of exp(logits / temperature) if there are no offsets yet, else of
 # softmax(logits / temperature - offsets[0] - offsets[1]).
 _column_logs = Kernel(
     "sinkhorn_columns(Tensor logits, Tensor? offsets, Tensor temperature, str backend) -> Tensor",
     "sinkhorn.column_logs",
-    lambda logits, offsets, temperature, backend: temperature.new_empty(logits.shape[1]),
+    lambda logits, offsets, temperature, backend: logits.new_empty(logits.shape[1], dtype=torch.float32),
 )
 # That softmax.
 _assign = Kernel(
     "sinkhorn_assign(Tensor logits, Tensor offsets, Tensor temperature, str backend) -> Tensor",
     "sinkhorn.assign",
-    lambda logits, offsets, temperature, backend: temperature.new_empty(logits.shape),
+    lambda logits, offsets, temperature, backend: logits.new_empty(logits.shape, dtype=torch.float32),
 )

@@ -1,0 +1,206 @@
+"""The one way in which a kernel is launched.
+
+An op's module declares a `Table` of settings for each kernel (or several, and picks by dtype or width):
+
+    _TILES = Table(default=Settings(4, 2, ROWS=32), sm_90=Settings(8, 3, ROWS=128))
+
+    launch(_kernel, lambda s: (ceil_div(rows, s["ROWS"]),), _TILES, matrix(x), matrix(out), WIDTH=64)
+
+TILEFUSE_AUTOTUNE=1 times variations of the table's settings at a kernel's first launch with each shape. That
+runs the kernel many times, so no kernel may read a buffer that it writes.
+
+The ahead-of-time test compiles whatever the launchers launch under `recording`. An op joins it with a file
+tests/kernels/cases/<op>.py that lists calls of its launchers on meta tensors:
+
+    from tests.kernels.case import Case, empty
+
+    def step(dtype):
+        from tilefuse.kernels import poly  # here, so that the file imports without Triton
+        poly.forward(empty(1024, 128, dtype=dtype), empty(128, 4, dtype=dtype))
+
+    CASES = [Case("benchmark", step)]
+
+A tuple argument that holds tuples may hold nothing else, but for Nones at its end. Otherwise Triton 3.6 loses
+the inner tuples' constants, such as a stride of 1.
+
+See `Case` for its options. A kernel is a jit function whose name ends in `_kernel`; each must have a case.
+"""
+
+import contextlib
+import functools
+import itertools
+import math
+import os
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+import triton
+import triton.testing
+
+
+class Chip(NamedTuple):
+    architecture: str  # a table's entry
+    processors: int
+
+
+# A100, L40S and H100. sm_86 has the 99 KB of shared memory of sm_89, and shares its entry.
+CHIPS = {"sm_80": Chip("sm_80", 108), "sm_89": Chip("sm_89", 142), "sm_90": Chip("sm_90", 132)}
+_ARCHITECTURES = {(8, 0): "sm_80", (8, 6): "sm_89", (8, 9): "sm_89", (9, 0): "sm_90"}
+_INTERPRETER = Chip("sm_90", 8)  # few processors, so that small tests run both split and whole loops
+_GRID_LIMITS = (2**31 - 1, 65535, 65535)
+
+
+class Settings(dict[str, Any]):
+    """Warps a program, pipeline stages, the block sizes by their constexpr names, and perhaps `maxnreg`."""
+
+    def __init__(self, warps: int = 4, stages: int = 2, **blocks: int) -> None:
+        super().__init__(blocks, num_warps=warps, num_stages=stages)
+
+
+class Table:
+    """A kernel's settings by architecture. A missing entry is that of the next smaller shared memory.
+
+    A program may have 227 KB of it on sm_90, 163 on sm_80 and 99 on sm_89. `default` should fit in 64.
+    """
+
+    def __init__(
+        self,
+        default: Settings,
+        *,
+        sm_89: Settings | None = None,
+        sm_80: Settings | None = None,
+        sm_90: Settings | None = None,
+    ) -> None:
+        self.entries = {"default": default, "sm_89": sm_89 or default}
+        self.entries["sm_80"] = sm_80 or self.entries["sm_89"]
+        self.entries["sm_90"] = sm_90 or self.entries["sm_80"]
+
+    def on(self, device: torch.device) -> Settings:
+        """For a launcher whose buffers depend on a block size. It then pins that size: see `launch`."""
+        return self.entries[chip(device).architecture]
+
+
+class Launch(NamedTuple):
+    """`kernel[grid](*arguments, **keywords)`."""
+
+    kernel: Any
+    grid: tuple[int, ...]
+    arguments: tuple[Any, ...]
+    keywords: dict[str, Any]
+
+    def run(self) -> None:
+        self.kernel[self.grid](*self.arguments, **self.keywords)
+
+
+Grid = tuple[int, ...] | Callable[[dict[str, Any]], tuple[int, ...]]
+
+_pretence: ContextVar[tuple[Chip, list[Launch]] | None] = ContextVar("pretence", default=None)
+_tuned: dict[Any, dict[str, Any]] = {}
+
+
+def launch(kernel: Any, grid: Grid, table: Table, *arguments: Any, **constants: Any) -> None:
+    """Runs `kernel` on the current stream of the device of its first argument, a tensor or a `Matrix`.
+
+    `grid` is a tuple, or a function of the settings and `constants` in one dict. A constant overrides the
+    table's setting of that name, and is not tuned. A kernel with a PRECISION parameter gets `precision()`.
+    """
+    first = arguments[0]
+    while isinstance(first, tuple):
+        first = first[0]
+    device = first.device
+    if "PRECISION" in kernel.arg_names:
+        constants.setdefault("PRECISION", precision())
+
+    def plan(settings: dict[str, Any]) -> Launch:
+        keywords = settings | constants
+        programs = grid(keywords) if callable(grid) else grid
+        if any(count > limit for count, limit in zip(programs, _GRID_LIMITS, strict=False)):
+            raise ValueError(f"the tensors are too large for {kernel.__name__}: a grid of {programs}")
+        return Launch(kernel, programs, arguments, keywords)
+
+    planned = plan(table.on(device))
+    if (pretence := _pretence.get()) is not None:
+        pretence[1].append(planned)
+    elif device.type != "cuda":
+        with np.errstate(all="ignore"):  # the interpreter would warn of what a GPU does in masked lanes
+            planned.run()
+    else:
+        with torch.cuda.device(device):
+            if os.environ.get("TILEFUSE_AUTOTUNE") == "1":
+                planned = _tune(planned, table, plan, device)
+            planned.run()
+
+
+@contextlib.contextmanager
+def recording(architecture: str) -> Iterator[list[Launch]]:
+    """Pretends that every device is this one of `CHIPS`, and lists the launches instead of running them."""
+    launches: list[Launch] = []
+    token = _pretence.set((CHIPS[architecture], launches))
+    try:
+        yield launches
+    finally:
+        _pretence.reset(token)
+
+
+def chip(device: torch.device) -> Chip:
+    """The device's architecture and its number of multiprocessors."""
+    if (pretence := _pretence.get()) is not None:
+        return pretence[0]
+    return _cuda_chip(device) if device.type == "cuda" else _INTERPRETER
+
+
+def precision() -> str:
+    """How `tiles.dot` multiplies float32: as torch's own matrix products do."""
+    return "tf32" if torch.backends.cuda.matmul.fp32_precision == "tf32" else "ieee"
+
+
+def ceil_div(count: int, block: int) -> int:
+    """`triton.cdiv`, without the microseconds that its wrapper costs on the host."""
+    return -(-count // block)
+
+
+def block_size(count: int, most: int, least: int = 16) -> int:
+    """The power of two that holds `count`, kept within the bounds. `tiles.dot` needs 16 or more."""
+    return max(least, min(most, 1 << (count - 1).bit_length()))
+
+
+@functools.cache
+def _cuda_chip(device: torch.device) -> Chip:
+    properties = torch.cuda.get_device_properties(device)
+    capability = None if torch.version.hip else (properties.major, properties.minor)
+    return Chip(_ARCHITECTURES.get(capability or (0, 0), "default"), properties.multi_processor_count)
+
+
+def _tune(
+    planned: Launch, table: Table, plan: Callable[[dict[str, Any]], Launch], device: torch.device
+) -> Launch:
+    """The fastest of the table's block sizes, each with several counts of warps and stages."""
+    key = (planned.kernel.fn, device, _describe(planned.arguments), *planned.keywords.items())
+    if key not in _tuned:
+        if torch.cuda.is_current_stream_capturing():
+            return planned  # timing waits on the GPU, which a capture forbids
+        variations = itertools.product(table.entries.values(), (4, 8), (2, 3, 4))
+        trials = [plan(entry | Settings(warps, stages)).keywords for entry, warps, stages in variations]
+        distinct = {tuple(sorted(trial.items())): trial for trial in (planned.keywords, *trials)}
+        _tuned[key] = min(distinct.values(), key=lambda trial: _milliseconds(plan(trial)))
+    return plan(_tuned[key])
+
+
+def _describe(argument: Any) -> Any:
+    if isinstance(argument, tuple):
+        return tuple(map(_describe, argument))
+    if isinstance(argument, Tensor):
+        return argument.dtype, argument.shape
+    return None if isinstance(argument, float) else argument
+
+
+def _milliseconds(trial: Launch) -> float:
+    try:
+        return triton.testing.do_bench(trial.run, warmup=5, rep=20, return_mode="median")
+    except (triton.OutOfResources, triton.runtime.errors.PTXASError):
+        return math.inf
