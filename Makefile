@@ -44,6 +44,7 @@ bench: $(VENV)/installed-dev
 	$(BIN)/tilefuse bench --json benchmarks/results/cpu.json --markdown benchmarks/results/cpu.md \
 		--plot benchmarks/results/cpu.png
 	$(BIN)/python benchmarks/headline.py
+	$(BIN)/python -m benchmarks.pages --markdown benchmarks/results/pages.md
 
 # The ops' tests on a separate build with AddressSanitizer and UndefinedBehaviorSanitizer, for GCC on Linux.
 # Python is built with neither, so their runtime is preloaded, and its own leaks are not reported.

@@ -3,15 +3,19 @@
 pytest benchmarks [--quick] [--device cuda] [-k "not compile"]
 """
 
+import contextlib
+
 import pytest
 import torch
 
 from tilefuse.bench import select_cases
+from tilefuse.bench.allocator import pages_kept
 from tilefuse.bench.memory import peak_bytes
 from tilefuse.bench.results import OURS
 from tilefuse.bench.runner import checked_device
-from tilefuse.bench.timing import settle_allocator
 from tilefuse.bench.workload import DisagreementError, Workload, explain
+
+WARM_UP_STEPS = 5  # in which the heap grows to its size
 
 
 def pytest_addoption(parser):
@@ -35,9 +39,17 @@ def pytest_generate_tests(metafunc):
 
 
 @pytest.fixture
-def step(request, benchmark):
+def until_teardown():
+    """Enters a context manager for the rest of the test."""
+    with contextlib.ExitStack() as stack:
+        yield stack.enter_context
+
+
+@pytest.fixture
+def step(request, benchmark, until_teardown):
     """A contender's step, checked against ours. On a GPU it waits for its kernels."""
     (case, peer), device = request.param, request.config.option.device
+    until_teardown(case.precision())
     workload = Workload(case, device)
     try:
         launch = workload.peer_step(peer) if peer else workload.ours
@@ -52,5 +64,9 @@ def step(request, benchmark):
 
     benchmark.group = str(case)
     benchmark.extra_info.update(peak_bytes=peak_bytes(launch, device), output_bytes=workload.output_bytes)
-    settle_allocator()
-    return launch if device.type == "cpu" else launch_and_wait
+    if device.type == "cuda":
+        return launch_and_wait
+    benchmark.extra_info["allocator"] = until_teardown(pages_kept())
+    for _ in range(WARM_UP_STEPS):
+        launch()
+    return launch

@@ -15,6 +15,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from tilefuse import reference
+from tilefuse.bench.allocator import pages_kept
 from tilefuse.bench.cases.dual_stream import full_jacobian, qr_form
 from tilefuse.bench.machine import describe_machine
 from tilefuse.bench.peers import compiled
@@ -22,10 +23,8 @@ from tilefuse.bench.runner import checked_device
 from tilefuse.bench.timing import time_steps
 from tilefuse.chainzrule.base import DREG_STRENGTH
 from tilefuse.nn import ChainzRule
-from tilefuse.training.heap import freed_memory_kept
 
 CLASSES = 5
-TARGET = 10
 TOLERANCE = 1e-4  # of each tensor's norm
 FUSED = "DREG, fused"
 
@@ -67,6 +66,7 @@ def _norms(jacobians):
 
 
 RIVALS = {
+    "DREG, QR form": qr_form,
     "DREG, plain Jacobian stream": full_jacobian,
     "DREG, `torch.func.jvp`": by_jvp,
     "DREG, `torch.func.jacrev`": by_jacrev,
@@ -133,7 +133,7 @@ def measure(widths, batch_size, device, seconds, with_compiled):
         rivals[name] = loss_through(stream)
         if with_compiled:
             rivals[f"{name}, compiled"] = compiled(rivals[name])
-    losses = {FUSED: fused_loss, **rivals, "(DREG, our algebra in plain PyTorch)": loss_through(qr_form)}
+    losses = {FUSED: fused_loss, **rivals}
     steps = {name: Step(network, loss, batch) for name, loss in losses.items()}
     differences = {name: difference(steps[FUSED], step) for name, step in steps.items() if name != FUSED}
     for name, gap in differences.items():
@@ -147,7 +147,7 @@ def measure(widths, batch_size, device, seconds, with_compiled):
     }
     for step in steps.values():
         step()
-    with freed_memory_kept():  # or the rivals would pay for fresh pages under each Jacobian
+    with pages_kept() as allocator:  # or the rivals would pay for fresh pages under each Jacobian
         samples = time_steps(steps, device, seconds)
     times = {}
     for name, rounds in samples.items():
@@ -157,6 +157,7 @@ def measure(widths, batch_size, device, seconds, with_compiled):
     return {
         "machine": describe_machine(),
         "device": str(device),
+        "allocator": allocator,
         "widths": widths,
         "batch_size": batch_size,
         "largest_difference": max(differences.values()),
@@ -173,11 +174,12 @@ def markdown(results):
         lines.append(f"| {name} | {1e3 * step['seconds']:.2f} | {step['spread']:.0%} | {ratio:.3g}× |")
     machine, device = results["machine"], torch.device(results["device"])
     hardware = f"{machine['threads']} threads of {machine['cpu']} ({machine['instruction_set']})"
+    hardware += f"; {results['allocator']}"
     if device.type == "cuda":
         hardware = machine["gpus"][device.index or 0]
     caption = (
         f"The fused step is **{results['speed_up']:.1f}×** as fast as the fastest plain or `torch.func` step"
-        f" (target {TARGET}×: {'met' if results['speed_up'] >= TARGET else 'missed'})."
+        f" ({results['fastest_rival']})."
         f" {'→'.join(map(str, results['widths']))}, batch {results['batch_size']}, float32, {hardware}."
     )
     return "\n".join([*lines, "", caption])

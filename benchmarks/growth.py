@@ -26,6 +26,7 @@ FACTOR = 10
 CASES: dict[str, Callable[[int], Case]] = {
     "nt_xent": lambda n: cases.nt_xent.case("cpu", 1024 * n),
     "info_nce": lambda n: cases.info_nce.case("cpu", 256 * n, 65536 * n),
+    "clip_loss": lambda n: cases.clip_loss.case("cpu", 1024 * n),
     "affinity_readout": lambda n: cases.affinity_readout.case("cpu", 8, 3072 * n, 1024 * n),
     "masked_mse": lambda n: cases.masked_mse.case("cpu", 128 * n),
     "gather_tokens": lambda n: cases.gather_tokens.case("cpu", 128 * n),

@@ -1,27 +1,46 @@
-"""Draws the README's plot: a few cases of the run that `make bench` recorded.
+"""Draws the README's plot from the run that `make bench` recorded.
+
+It shows a few ops, each at its least favourable size, and gives the range of all the run's ratios.
 
 python benchmarks/headline.py
 """
 
+import statistics
 from pathlib import Path
 
 from tilefuse.bench.plot import save_plot
-from tilefuse.bench.reports import Report, load_report
+from tilefuse.bench.reports import Report, load_report, results_of
+from tilefuse.bench.tables import format_ratio
 
 RESULTS = Path(__file__).parent / "results"
-SHOWN = [
-    ("nt_xent", "B=4096 D=128"),
-    ("info_nce", "B=256 K=65536 D=128"),
-    ("masked_mse", "B=128 3×224×224 norm_pix"),
-    ("dino_loss", "V=10 G=2 B=32 K=65536"),
-    ("dual_stream", "B=128 768→128→128"),
-]
+SHOWN = ["nt_xent", "clip_loss", "info_nce", "masked_mse", "dino_head_loss", "dual_stream"]
 
 
 def headline(report: Report) -> Report:
-    entries = {(entry["op"], entry["case"]): entry for entry in report["results"]}
-    return report | {"results": [entries[case] | {"target": None} for case in SHOWN]}
+    """Raises ValueError if the run lacks one of the ops, or a time for one of their peers."""
+    cases = list(zip(results_of(report), report["results"], strict=True))
+    shown = []
+    for op in SHOWN:
+        compared = [(result, entry) for result, entry in cases if result.op == op and result.peers]
+        if not compared:
+            raise ValueError(f"the run has no case of {op} beside its peers")
+        for result, _ in compared:
+            if result.absent_peers:
+                raise ValueError(f"{result.title} has no time for {' or '.join(result.absent_peers)}")
+        _, entry = min(compared, key=lambda pair: pair[0].ratio)
+        shown.append(entry | {"target": None})
+    return report | {"results": shown}
+
+
+def note(report: Report) -> str:
+    ratios = [result.ratio for result in results_of(report) if result.ratio]
+    low, median, high = map(format_ratio, (min(ratios), statistics.median(ratios), max(ratios)))
+    return (
+        f"Each op at its least favourable size. All {len(ratios)} cases of the run: {low} to {high}, "
+        f"median {median}. Our memory leaves out up to 8 MiB of scratch a thread."
+    )
 
 
 if __name__ == "__main__":
-    save_plot(headline(load_report(RESULTS / "cpu.json")), RESULTS / "headline.png")
+    run = load_report(RESULTS / "cpu.json")
+    save_plot(headline(run), RESULTS / "headline.png", note(run))

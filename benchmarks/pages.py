@@ -1,52 +1,77 @@
-"""How much of the memory-bound ops' speed comes from kept pages and from huge pages. For Linux.
+"""What kept pages and huge pages are worth to the memory-bound ops, and to eager PyTorch. For Linux.
 
-python benchmarks/pages.py
+python -m benchmarks.pages [--markdown FILE]
 """
 
+import argparse
+import contextlib
 import ctypes
 import statistics
-from functools import partial
+from collections.abc import Iterator
+from pathlib import Path
 
 import torch
 
+from benchmarks.tables import table
 from tilefuse import _C
 from tilefuse.bench import select_cases
-from tilefuse.bench.timing import clock, settle_allocator
+from tilefuse.bench.allocator import pages_kept
+from tilefuse.bench.peers import EAGER
+from tilefuse.bench.results import OURS
+from tilefuse.bench.timing import time_steps
 from tilefuse.bench.workload import Workload
+from tilefuse.native import runtime
 
 OPS = ["masked_mse", "gather_tokens", "scatter_tokens", "dino_loss"]
 CPU = torch.device("cpu")
 PR_SET_THP_DISABLE = 41
-ROUNDS = 9
+SECONDS = 0.5
 
-
-def allocate(*, kept: bool, huge: bool) -> None:
-    _C.keep_pages(0)
-    _C.keep_pages(256 << 20 if kept else 0)
-    if ctypes.CDLL(None).prctl(PR_SET_THP_DISABLE, int(not huge), 0, 0, 0):
-        raise OSError("this system cannot turn huge pages off")
-
-
-MODES = {
-    "kept pages (the default)": partial(allocate, kept=True, huge=True),
-    "fresh huge pages": partial(allocate, kept=False, huge=True),
-    "fresh small pages": partial(allocate, kept=False, huge=False),
+MODES = {  # name -> (kept, huge)
+    "kept huge pages": (True, True),
+    "kept small pages": (True, False),
+    "fresh small pages": (False, False),
 }
 
 
+@contextlib.contextmanager
+def pages(kept: bool, huge: bool) -> Iterator[None]:
+    """The same kind of pages for our outputs and for PyTorch's tensors."""
+    prctl = ctypes.CDLL(None).prctl
+    if prctl(PR_SET_THP_DISABLE, int(not huge), 0, 0, 0):
+        raise OSError("this system cannot turn huge pages off")
+    runtime.release_pages()
+    limit = _C.keep_pages(256 << 20 if kept else 0)
+    try:
+        with pages_kept(huge=huge) if kept else contextlib.nullcontext():
+            yield
+    finally:
+        _C.keep_pages(limit)
+        prctl(PR_SET_THP_DISABLE, 0, 0, 0, 0)
+
+
 def main() -> None:
-    settle_allocator()
-    print("| op |", " | ".join(MODES), "|\n| --- |" + " ---: |" * len(MODES))
-    for case in select_cases("cpu", only=OPS, quick=False):
-        step = Workload(case, CPU).ours
-        samples: dict[str, list[float]] = {name: [] for name in MODES}
-        for _ in range(ROUNDS):
-            for name, select in MODES.items():
-                select()
-                step()
-                samples[name].append(clock(step, 3, CPU))
-        cells = (f"{1e3 * statistics.median(times):.1f} ms" for times in samples.values())
-        print(f"| `{case.op}` |", " | ".join(cells), "|")
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--markdown", type=Path)
+    options = parser.parse_args()
+    cases = select_cases("cpu", only=OPS)
+    cells: dict[tuple[str, str], list[str]] = {}
+    # Fresh pages come first: afterwards, tensors would find kept pages in the heap's free blocks.
+    for mode in reversed(MODES.values()):
+        for case in cases:
+            workload = Workload(case, CPU)
+            (eager,) = (peer for peer in case.peers if peer.name == EAGER)
+            steps = {OURS: workload.ours, EAGER: workload.peer_step(eager)}
+            with pages(*mode):
+                samples = time_steps(steps, CPU, SECONDS)
+            for name, times in samples.items():
+                cells.setdefault((f"`{case.op}`", name), []).insert(
+                    0, f"{1e3 * statistics.median(times):.1f} ms"
+                )
+    text = table(["op", "contender", *MODES], ([*key, *row] for key, row in cells.items()), words=(0, 1))
+    print(text)
+    if options.markdown:
+        options.markdown.write_text(text + "\n")
 
 
 if __name__ == "__main__":

@@ -18,9 +18,9 @@ from torch.utils._pytree import tree_map_only
 
 from benchmarks.tables import table
 from tilefuse.bench import cases
+from tilefuse.bench.allocator import pages_kept
 from tilefuse.bench.case import Case
 from tilefuse.bench.cases.vit import Vit
-from tilefuse.bench.peers import EAGER
 from tilefuse.bench.runner import run_case
 
 # (batch, width)
@@ -31,6 +31,7 @@ PATCHES = {16: 2, 50: 4, 128: 7, 131: 7, 256: 8, 1031: 14, 2048: 16}  # by width
 CASES: dict[str, Callable[[int, int], Case]] = {
     "nt_xent": lambda b, w: cases.nt_xent.case("cpu", b, width=w),
     "info_nce": lambda b, w: cases.info_nce.case("cpu", b, 16 * b, width=w),
+    "clip_loss": lambda b, w: cases.clip_loss.case("cpu", b, width=w),
     "affinity_readout": lambda b, w: cases.affinity_readout.case("cpu", 2, 3 * b, b, width=w),
     "masked_mse": lambda b, w: cases.masked_mse.case("cpu", b, vit=Vit(5, PATCHES[w])),
     "gather_tokens": lambda b, w: cases.gather_tokens.case("cpu", b, vit=Vit(5, width=w)),
@@ -68,9 +69,9 @@ Ratios = dict[str, list[float]]  # by op, one for each of SIZES
 
 
 def ratio(case: Case, setting: str, seconds: float) -> float:
-    """Eager PyTorch's time over ours."""
+    """The fastest eager peer's time over ours."""
     arguments = case.arguments
-    case = replace(case, peers=[peer for peer in case.peers if peer.name == EAGER])
+    case = replace(case, peers=[peer for peer in case.peers if peer.eager])
     if setting == "bfloat16":
         case = replace(case, dtype=case.dtype or torch.bfloat16)
     if setting == "no gradient":
@@ -125,11 +126,12 @@ def main() -> None:
         tables.append(table_of(setting, ratios))
         print(tables[-1], flush=True)
     measured = [x for x in everything if x > 0]
-    summary = (
-        f"Eager PyTorch's time over ours, by batch × width. Of {len(everything)} cases, {len(measured)} were "
-        f"timed: the median is {statistics.median(measured):.2f}, the least {min(measured):.2f}, "
-        f"and {sum(x < 1 for x in measured)} are under 1.\n"
-    )
+    with pages_kept() as allocator:  # as `run_case` had it in each setting's process
+        summary = (
+            f"The fastest eager peer's time over ours, by batch × width ({allocator}). Of {len(everything)} "
+            f"cases, {len(measured)} were timed: the median is {statistics.median(measured):.2f}, the least "
+            f"{min(measured):.2f}, and {sum(x < 1 for x in measured)} are under 1.\n"
+        )
     print(summary)
     if options.markdown:
         options.markdown.write_text("\n".join([summary, *tables]))

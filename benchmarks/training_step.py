@@ -19,6 +19,7 @@ from benchmarks.steps.lightly_recipes import RECIPES
 from benchmarks.steps.trial import prepare_to_fork, run_trial
 from benchmarks.steps.variants import VARIANTS, losses
 from benchmarks.tables import table
+from tilefuse.bench.allocator import pages_kept
 from tilefuse.bench.machine import describe_machine
 from tilefuse.data import open_data, ordered_batches
 from tilefuse.methods.presets import Settings, settings_for
@@ -76,9 +77,9 @@ def markdown(results: dict) -> str:
     machine = results["machine"]
     caption = (
         f"Tiny presets in {results['precision']} on {results['cores']} cores of {machine['cpu']}, with torch"
-        f" {machine['versions']['torch']} and lightly {machine['versions']['lightly']}. The last three"
-        " factors multiply to the speed-up. Memory is sampled. It includes the workers', and leaves out the"
-        " imports and the images."
+        f" {machine['versions']['torch']} and lightly {machine['versions']['lightly']};"
+        f" {results['allocator']}. The last three factors multiply to the speed-up. Memory is sampled. It"
+        " includes the workers', and leaves out the imports and the images."
     )
     of_gains = ["method", "encoder", "batch", "speed-up", "method's code", "views", "fused ops"]
     of_steps = ["method", "variant", "workers", "threads", "images/s", "peak MiB"]
@@ -137,7 +138,8 @@ def main(command_line: list[str] | None = None) -> None:
     }
     methods = {name: compare(name, settings, pixels, **terms) for name, settings in presets.items()}
     machine = describe_machine() | {"threads": cores}
-    results = {"machine": machine, **terms, "methods": methods}
+    with pages_kept() as allocator:  # as every variant had it
+        results = {"machine": machine, "allocator": allocator, **terms, "methods": methods}
     arguments.json.write_text(json.dumps(results, indent=1) + "\n")
     arguments.markdown.write_text(markdown(results), encoding="utf-8")
     print(markdown(results), end="")

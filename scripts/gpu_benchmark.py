@@ -1,27 +1,55 @@
-"""The last stage of gpu_proof.py. It saves after each op, so that a time limit keeps those that are done."""
+"""The last stage of gpu_proof.py. It saves after each case, so a time limit keeps those that are done."""
 
+import argparse
 import json
 import sys
+from collections import Counter
 from pathlib import Path
 
+import torch
+
 from tilefuse import bench
+from tilefuse.bench.case import Case, Target
+from tilefuse.bench.reports import results_of
 
-SECONDS_A_CONTENDER = 0.3
+SECONDS_A_CONTENDER = 0.15  # for its loop, and as much again for its kernels
+LEVEL = Target(ratio=1)  # what every case with a peer should reach
 
 
-def main(out: Path) -> int:
-    cases = bench.select_cases("cuda")
-    # The ops with a speed to reach come first.
-    ops = dict.fromkeys(case.op for case in sorted(cases, key=lambda case: case.target is None))
-    results: list[bench.Result] = []
-    for op in ops:
-        results += bench.run_cases(device="cuda", only=[op], seconds=SECONDS_A_CONTENDER, on_start=print)
-        draft = out.with_suffix(".draft")
+def in_order(cases: list[Case]) -> list[Case]:
+    """First the cases that should beat their peers, then those with other targets of their own.
+
+    The rest take turns by op, so that a run that is cut short has seen every op.
+    """
+    seen: Counter[str] = Counter()
+
+    def rank(case: Case) -> tuple[int, int]:
+        if case.target not in (None, LEVEL):
+            return (0 if (case.target.ratio or 1) > 1 else 1), 0
+        seen[case.op] += 1
+        return 2, seen[case.op]
+
+    return sorted(cases, key=rank)
+
+
+def main(command_line: list[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("out", type=Path, help="the report, as JSON")
+    parser.add_argument("--resume", action="store_true", help="skip the cases that the report already has")
+    options = parser.parse_args(command_line)
+    results = results_of(bench.load_report(options.out)) if options.resume and options.out.exists() else []
+    done = {result.title for result in results}
+    for case in in_order(bench.select_cases("cuda")):
+        if str(case) in done:
+            continue
+        print(case, flush=True)
+        results.append(bench.run_case(case, torch.device("cuda"), seconds=SECONDS_A_CONTENDER))
+        draft = options.out.with_suffix(".draft")
         draft.write_text(json.dumps(bench.report(results)), encoding="utf-8")
-        draft.replace(out)
+        draft.replace(options.out)
     print(bench.markdown(bench.report(results)))
     return int(any(result.faulty for result in results))
 
 
 if __name__ == "__main__":
-    sys.exit(main(Path(sys.argv[1])))
+    sys.exit(main())

@@ -11,10 +11,10 @@ from torch.utils.data import DataLoader, Dataset, RandomSampler
 
 import tilefuse
 from benchmarks.steps.lightly_recipes import RECIPES, transform_like
+from tilefuse.bench.allocator import pages_kept
 from tilefuse.data import open_data, training_batches
 from tilefuse.methods import Method, Settings
 from tilefuse.training import Recipe, train
-from tilefuse.training.heap import freed_memory_kept
 
 # Each differs from the one before in one thing.
 VARIANTS = {
@@ -63,7 +63,7 @@ def losses(
 
     recipe = Recipe.from_settings(settings, _STEPS)
     backend = contextlib.nullcontext() if variant == "tilefuse" else tilefuse.backend("reference")
-    with backend, freed_memory_kept():
+    with backend, pages_kept():
         yield from train(method, batches, recipe, torch.Generator())
 
 

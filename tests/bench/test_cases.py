@@ -3,10 +3,11 @@ from dataclasses import replace
 
 import pytest
 import torch
+from torch.utils._pytree import tree_leaves
 
 from tilefuse import check
 from tilefuse.bench import quick_results, select_cases
-from tilefuse.bench.case import Draw
+from tilefuse.bench.case import Draw, Target
 from tilefuse.bench.cases import (
     CASES,
     DEMO_OPS,
@@ -14,12 +15,14 @@ from tilefuse.bench.cases import (
     affinity_readout,
     dual_stream,
     ema_update,
+    info_nce,
     propagate_labels,
 )
 from tilefuse.bench.peers import COMPILED, EAGER, pytorch
 from tilefuse.bench.workload import Workload
 
-CPU = torch.device("cpu")
+CPU, META = torch.device("cpu"), torch.device("meta")
+PACKAGES = {"lightly": "lightly", "faiss flat": "faiss", "open_clip": "open_clip"}
 
 
 @pytest.mark.parametrize("suite", ["cpu", "cuda", "quick"])
@@ -30,18 +33,69 @@ def test_every_op_has_cases_with_their_own_names_and_one_kind_of_work(suite):
     assert all(bool(case.flops) != bool(case.traffic) for case in cases)
 
 
-@pytest.mark.parametrize("case", select_cases(quick=True), ids=lambda case: case.op)
+@pytest.mark.parametrize(
+    "case",
+    [
+        *select_cases(quick=True),
+        info_nce.in_batch_case("quick", 37, 20),
+        dual_stream.case("quick", 5, (12, 6, 7, 4)),
+        dual_stream.case("quick", 5, (3, 6)),
+        propagate_labels.case("quick", 5, 13, 29, 3, width=96),  # tiles that the borders cut
+    ],
+    ids=str,
+)
 def test_every_peer_computes_what_we_do(case, monkeypatch):
     monkeypatch.setattr(torch, "compile", lambda function, **_: function)  # its formula, without the wait
     workload = Workload(case, CPU)
     steps = []
     for peer in case.peers:
-        if package := {"lightly": "lightly", "faiss flat": "faiss"}.get(peer.name):
+        if package := PACKAGES.get(peer.name):
             pytest.importorskip(package)
         steps.append(workload.peer_step(peer))  # raises if it disagrees
     for step in steps:
         _, gradients = step()
-        assert bool(gradients) == bool(check.sample(case.op).differentiable())
+        assert bool(gradients) == bool(
+            check.sample({"clip_loss": "info_nce"}.get(case.op, case.op)).differentiable()
+        )
+
+
+@pytest.mark.usefixtures("unforced")
+@pytest.mark.parametrize("case", select_cases("cuda"), ids=str)
+def test_a_gpu_case_and_its_eager_peers_run_on_the_meta_device(case):
+    arguments = case.arguments(Draw(META, case.dtype))
+    with case.precision():
+        ours, *peers = (
+            [x.shape for x in tree_leaves(function(*arguments)) if x is not None]
+            for function in [case.ours, *(peer.build(*arguments) for peer in case.peers if peer.eager)]
+        )
+    assert peers == [ours] * len(peers)
+    assert all(
+        x.is_meta for x in tree_leaves(arguments) if isinstance(x, torch.Tensor) and x.is_floating_point()
+    )
+
+
+def test_every_gpu_case_with_a_peer_should_at_least_match_it():
+    targets = {str(case): case.target for case in select_cases("cuda") if case.peers}
+    assert all(target.ratio >= 1 for target in targets.values())
+    assert targets["clip_loss B=32768 D=768"] == Target(ratio=1.2, memory_share=0.25)
+    assert targets["gather_tokens B=4096 L=196 K=49 D=768"] == Target(ratio=1, ceiling_share=0.8)
+
+
+@pytest.mark.parametrize("before", ["highest", "high", "medium"])
+@pytest.mark.parametrize("tf32", [False, True])
+def test_a_cases_precision_holds_inside_the_block_alone(before, tf32):
+    def settings():
+        matmul = torch.backends.cuda.matmul
+        return matmul.allow_tf32, matmul.fp32_precision, torch.get_float32_matmul_precision()
+
+    case = CASES[0].in_tf32() if tf32 else CASES[0].in_float32()
+    with CASES[0].precision():  # undoes this test's own setting
+        torch.set_float32_matmul_precision(before)
+        outside = settings()
+        with case.precision():
+            assert settings() == ((True, "tf32", "high") if tf32 else (False, "ieee", "highest"))
+        assert settings() == outside
+    assert case.dtype == torch.float32
 
 
 def test_a_compiled_peer_asks_for_one_static_graph(monkeypatch):
@@ -87,10 +141,11 @@ def test_cases_are_selected_by_op_and_by_name():
         select_cases(only=["poly:B=7"])
 
 
-def test_quick_results_time_each_op_against_eager_alone():
+def test_quick_results_time_each_op_against_its_eager_peers():
     results = quick_results()
     assert [result.op for result in results] == list(DEMO_OPS)
-    assert all(result.seconds > 0 and list(result.peer_seconds) == [EAGER] for result in results)
+    assert all(result.seconds > 0 and EAGER in result.peer_seconds for result in results)
+    assert list(results[DEMO_OPS.index("dual_stream")].peer_seconds) == [EAGER, "QR form"]
 
 
 def test_quick_results_raise_where_a_time_is_missing(monkeypatch):

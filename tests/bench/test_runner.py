@@ -1,12 +1,14 @@
+import contextlib
 import importlib
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
 
-from tilefuse.bench import ceilings, run_case, timing
+from tilefuse.bench import allocator, ceilings, run_case, timing
 from tilefuse.bench.case import Case, Target
-from tilefuse.bench.peers import Peer, plain, pytorch
+from tilefuse.bench.peers import Peer, plain, plain_and_compiled, pytorch
 
 CPU = torch.device("cpu")
 SQUARE = Case(
@@ -86,6 +88,7 @@ def test_a_peer_that_cannot_run_is_kept_with_the_reason():
     result = run(
         peers=[
             *pytorch(torch.square),
+            *plain_and_compiled("product", lambda x: x * x),
             Peer("optional", lambda x: importlib.import_module("no_such_peer")),
             Peer("outdated", lambda x: importlib.import_module("json.newer")),
             plain("greedy", lambda x: torch.empty(2**60, dtype=torch.uint8)),
@@ -95,6 +98,8 @@ def test_a_peer_that_cannot_run_is_kept_with_the_reason():
     assert {peer.name: peer.absence for peer in result.peers} == {
         "eager": None,
         "torch.compile": "skipped",
+        "product": None,
+        "product, torch.compile": "skipped",
         "optional": "no_such_peer is not installed",
         "outdated": "ModuleNotFoundError: No module named 'json.newer'",
         "greedy": "out of memory",
@@ -124,3 +129,54 @@ def test_steps_are_timed_in_interleaved_rounds_and_a_slow_one_once(monkeypatch):
 def test_long_rounds_are_fewer(monkeypatch):
     monkeypatch.setattr(timing, "clock", lambda *_: 4.0)
     assert timing.time_steps({"a": None, "b": None}, CPU, 0) == {"a": [4.0] * 3, "b": [4.0] * 3}
+
+
+def test_a_sample_in_which_the_process_grew_is_taken_again(monkeypatch):
+    resident, samples = [0], iter([1.0, 5.0, 4.0, *[1.0] * 7])
+
+    def clock(step, repeats, device):
+        seconds = next(samples)
+        resident[0] += 2**24 * (seconds > 1)
+        return seconds
+
+    monkeypatch.setattr(timing, "clock", clock)
+    monkeypatch.setattr(timing, "_resident_bytes", lambda: resident[0])
+    assert timing.time_steps({"a": None}, CPU, 0) == {"a": [1.0] * 7}
+
+
+@pytest.mark.parametrize("keep_pages", [True, False])
+def test_steps_are_timed_with_the_allocator_that_the_result_names(monkeypatch, keep_pages):
+    in_force, seen = [allocator.DEFAULT], set()
+
+    @contextlib.contextmanager
+    def pages_kept():
+        in_force.append(allocator.KEPT)
+        yield allocator.KEPT
+        in_force.pop()
+
+    monkeypatch.setattr("tilefuse.bench.runner.pages_kept", pages_kept)
+    monkeypatch.setattr(timing, "clock", lambda *_: seen.add(in_force[-1]) or 1.0)
+    monkeypatch.setattr("tilefuse.bench.runner.peak_bytes", lambda *_: len(in_force))
+    result = run_case(SQUARE, CPU, seconds=0, keep_pages=keep_pages)
+    assert seen == {result.allocator} == {allocator.KEPT if keep_pages else allocator.DEFAULT}
+    assert result.ours.peak_bytes == 1  # memory is measured outside
+
+
+def test_every_step_runs_in_the_cases_precision():
+    seen = set()
+
+    def square(x):
+        seen.add(torch.backends.cuda.matmul.fp32_precision)
+        return x * x
+
+    result = run(ours=square, peers=[plain("peer", square)], tf32=True)
+    assert (seen, result.precision) == ({"tf32"}, "TF32")
+
+
+def test_one_function_compiles_for_more_shapes_than_the_recompile_limit(monkeypatch):
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="eager"))
+    peers = pytorch(lambda x: x * x)
+    with torch._dynamo.config.patch(recompile_limit=1):
+        for size in (2, 3):
+            case = replace(SQUARE, arguments=lambda draw, size=size: (draw.normal(size),), peers=peers)
+            assert run_case(case, CPU, seconds=0, time_alone=True).absent_peers == []

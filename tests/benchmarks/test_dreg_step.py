@@ -9,20 +9,21 @@ SMALL = ["--widths", "12", "6", "5", "--batch-size=4", "--seconds=0", "--no-comp
 
 
 @pytest.mark.filterwarnings("ignore:.*jit.script")  # torch.func's forward mode uses it
-def test_the_speed_up_is_over_the_fastest_rival(tmp_path, monkeypatch, capsys):
+@pytest.mark.parametrize("fastest", ["DREG, `torch.func.jacrev`", "DREG, QR form"])
+def test_the_speed_up_is_over_the_fastest_rival(fastest, tmp_path, monkeypatch, capsys):
     def made_up_times(steps, device, seconds):
         return {name: [0.001 * place] * 3 for place, name in enumerate(steps, 1)} | {
-            "DREG, `torch.func.jacrev`": [0.0014, 0.0015, 0.1],
+            fastest: [0.0014, 0.0015, 0.1],
             "MLP, no penalty": [0.0001] * 3,
         }
 
     monkeypatch.setattr(dreg_step, "time_steps", made_up_times)
     dreg_step.main([*SMALL, f"--json={tmp_path / 'step.json'}"])
     results = json.loads((tmp_path / "step.json").read_text())
-    assert (results["fastest_rival"], results["speed_up"]) == ("DREG, `torch.func.jacrev`", 1.5)
+    assert (results["fastest_rival"], results["speed_up"]) == (fastest, 1.5)
     table = capsys.readouterr().out
     assert "| MLP, no penalty | 0.10 | 0% | 0.1× |" in table
-    assert "(target 10×: missed)" in table
+    assert "**1.5×** as fast as the fastest" in table
 
 
 def test_a_step_that_drops_the_penaltys_gradient_is_not_timed(tmp_path, monkeypatch):

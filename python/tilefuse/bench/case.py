@@ -1,7 +1,8 @@
 """What a benchmark case is made of."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import torch
@@ -24,14 +25,19 @@ class Target:
     ceiling_share: float | None = None  # at least
     peak_bytes: int | None = None  # at most, beyond the inputs
     scratch_bytes: int | None = None  # at most, beyond the inputs, the outputs and the gradients
+    memory_share: float | None = None  # at most: our peak over the leanest peer's
 
 
 class Draw:
-    """Seeded inputs on one device, by default in the dtype in which that device is benchmarked."""
+    """Seeded inputs on one device, by default in the dtype in which that device is benchmarked.
+
+    The meta device stands for a GPU, and gives the shapes alone.
+    """
 
     def __init__(self, device: torch.device, dtype: torch.dtype | None = None) -> None:
-        self.device, self.dtype = device, dtype or DTYPES[device.type]
-        self.generator = torch.Generator(device).manual_seed(0)
+        meta = device.type == "meta"
+        self.device, self.dtype = device, dtype or DTYPES["cuda" if meta else device.type]
+        self.generator = None if meta else torch.Generator(device).manual_seed(0)
 
     def normal(self, *shape: int, scale: float = 1.0, grad: bool = False) -> Tensor:
         values = torch.empty(shape, dtype=self.dtype, device=self.device)
@@ -65,6 +71,29 @@ class Case:
     target: Target | None = None
     dtype: torch.dtype | None = None  # where the device's usual one will not do
     in_place: bool = False
+    tf32: bool = False  # float32 matrices are multiplied in TF32, and not exactly
 
     def __str__(self) -> str:
         return f"{self.op} {self.name}"
+
+    def in_float32(self) -> "Case":
+        return replace(self, name=f"{self.name} float32", dtype=torch.float32)
+
+    def in_tf32(self) -> "Case":
+        return replace(self, name=f"{self.name} TF32", dtype=torch.float32, tf32=True)
+
+    @contextlib.contextmanager
+    def precision(self) -> Iterator[None]:
+        """Turns TF32 on or off, as the case asks. Every step of every contender must run inside it."""
+        libraries: list[Any] = [torch.backends.cuda.matmul, torch.backends.mkldnn.matmul]  # type: ignore[attr-defined]
+        previous, level = [x.fp32_precision for x in libraries], "highest"
+        with contextlib.suppress(RuntimeError):  # raised if the program has set `fp32_precision` itself
+            level = torch.get_float32_matmul_precision()
+        # This sets `fp32_precision` and the older `allow_tf32` together. PyTorch raises where they differ.
+        torch.set_float32_matmul_precision("high" if self.tf32 else "highest")
+        try:
+            yield
+        finally:
+            torch.set_float32_matmul_precision(level)
+            for library, setting in zip(libraries, previous, strict=True):
+                library.fp32_precision = setting

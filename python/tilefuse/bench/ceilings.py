@@ -1,24 +1,33 @@
 """The most that a device can compute and move in a second."""
 
+import functools
 from collections.abc import Callable
 
 import torch
 
-from tilefuse.bench.case import DTYPES, MIB
+from tilefuse.bench.case import MIB, Draw
 from tilefuse.bench.timing import clock
 
 
-def flops_per_second(device: torch.device) -> float | None:
-    """The CPU's FMA peak (None without the native back end), or a GPU's rate on a large matrix product."""
+def flops_per_second(device: torch.device, dtype: torch.dtype, tf32: bool) -> float | None:
+    """The CPU's FMA peak (None without the native back end), or a GPU's rate on a large matrix product.
+
+    `tf32` says whether the caller has turned TF32 on.
+    """
     if device.type == "cuda":
-        side = 8192
-        matrix = torch.randn(side, side, dtype=DTYPES["cuda"], device=device)
-        return 2 * side**3 / _best_seconds(lambda: matrix @ matrix.T, device)
+        return _matmul_rate(device, dtype, tf32)
     try:
         from tilefuse.native import runtime
     except ImportError:
         return None
     return runtime.fma_peak()
+
+
+@functools.cache  # a GPU's rate is steady, and takes seconds to measure in exact float32
+def _matmul_rate(device: torch.device, dtype: torch.dtype, tf32: bool) -> float:
+    side = 8192
+    matrix = Draw(device, dtype).normal(side, side)
+    return 2 * side**3 / _best_seconds(lambda: matrix @ matrix.T, device)
 
 
 def bytes_per_second(device: torch.device) -> float:

@@ -11,6 +11,7 @@ import torch
 
 import tilefuse
 from tilefuse import backends
+from tilefuse.bench.allocator import huge_page_mode
 
 
 def describe_machine() -> dict[str, Any]:
@@ -38,7 +39,7 @@ def describe_machine() -> dict[str, Any]:
         "threads": torch.get_num_threads(),
         "instruction_set": in_use,
         "instruction_sets": available,
-        "huge_pages": _find(r"\[(\w+)\]", "/sys/kernel/mm/transparent_hugepage/enabled"),
+        "huge_pages": huge_page_mode(),
         "gpus": gpus,
         "backends": obstacles,
         "forced_backend": backends.forced(),

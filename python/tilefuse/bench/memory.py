@@ -1,10 +1,11 @@
 """The most memory that a step holds at once, beyond what was held before it."""
 
-import ctypes
 from collections.abc import Callable
 from pathlib import Path
 
 import torch
+
+from tilefuse.bench.allocator import pages_returned
 
 
 def peak_bytes(step: Callable[[], object], device: torch.device) -> int | None:
@@ -22,11 +23,11 @@ def _resident_peak(step: Callable[[], object]) -> int:
     from tilefuse.native import runtime
 
     runtime.release_pages()
-    ctypes.CDLL(None).malloc_trim(0)  # or the step would reuse resident pages unseen
-    Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
-    before = _high_water_mark()
-    results = step()  # held, so that the mark is read with them resident
-    peak = _high_water_mark()
+    with pages_returned():
+        Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
+        before = _high_water_mark()
+        results = step()  # held, so that the mark is read with them resident
+        peak = _high_water_mark()
     del results
     return max(peak - before, 0)
 

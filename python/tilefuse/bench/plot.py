@@ -15,7 +15,8 @@ _OURS, _PEER, _SLOWER, _INK = "#2a6fbb", "#b4b9c0", "#d1603d", "#30343a"
 _LEAST_MIB = 0.05  # where the logarithmic bars start
 
 
-def save_plot(report: Report, path: Path) -> None:
+def save_plot(report: Report, path: Path, note: str = "") -> None:
+    """`note` goes above the caption."""
     results = results_of(report)
     figure = Figure(figsize=(11, 1.5 + 0.42 * len(results)), layout="constrained")
     speed, memory = figure.subplots(1, 2, sharey=True)
@@ -31,7 +32,7 @@ def save_plot(report: Report, path: Path) -> None:
         axes.grid(axis="x", color="#e8eaed")
         axes.set_axisbelow(True)
     figure.legend(loc="outside upper right", ncols=4, frameon=False, fontsize=8.5)
-    figure.supxlabel(caption(report), fontsize=8, color="#6b7078")
+    figure.supxlabel(f"{note}\n{caption(report)}".strip(), fontsize=8, color="#6b7078")
     figure.savefig(path, dpi=150)
 
 
@@ -59,10 +60,7 @@ def _draw_speed(axes: Axes, results: list[Result]) -> None:
 
 
 def _draw_memory(axes: Axes, results: list[Result]) -> None:
-    leanest = [
-        min((x.peak_bytes for x in result.peers if x.in_ratio and x.peak_bytes is not None), default=None)
-        for result in results
-    ]
+    leanest = [result.leanest_peer_bytes for result in results]
     ours = [result.ours.peak_bytes for result in results]
     highest = 1.0
     for name, color, offset, peaks in ((OURS, _OURS, -0.18, ours), ("leanest peer", _PEER, 0.18, leanest)):

@@ -16,7 +16,7 @@ from tilefuse.bench.results import Measurement, Result
 Report = dict[str, Any]
 
 # Saved for whoever reads the file. A loaded result computes them anew.
-_DERIVED = ("ratio", "ratios", "absent_peers", "ceiling_share", "met")
+_DERIVED = ("ratio", "ratios", "kernel_ratio", "absent_peers", "ceiling_share", "met")
 
 
 def report(results: Sequence[Result]) -> Report:
@@ -41,16 +41,18 @@ def results_of(report: Report) -> list[Result]:
 
 def caption(report: Report) -> str:
     """Where and how a run was made, in one line."""
-    machine, first = report["machine"], report["results"][0]
-    versions, device = machine["versions"], torch.device(first["device"])
+    machine, results = report["machine"], results_of(report)
+    versions, device = machine["versions"], torch.device(results[0].device)
     if device.type == "cuda":
         parts = [machine["gpus"][device.index or 0], f"Triton {versions['triton']}"]
     else:
         threads = f"{machine['threads']} thread{'s' * (machine['threads'] != 1)}"
         huge_pages = machine["huge_pages"] and f"huge pages: {machine['huge_pages']}"
         parts = [machine["cpu"], threads, machine["instruction_set"], huge_pages]
+        parts += dict.fromkeys(x.allocator for x in results if x.ours.seconds)
+    parts += dict.fromkeys(x.precision for x in results)
     forced = machine["forced_backend"] and f"back end forced to {machine['forced_backend']}"
-    parts += [first["dtype"], f"torch {versions['torch']}", f"tilefuse {versions['tilefuse']}", forced]
+    parts += [f"torch {versions['torch']}", f"tilefuse {versions['tilefuse']}", forced]
     return ", ".join(filter(None, [*parts, report["date"]]))
 
 
@@ -58,7 +60,7 @@ def load_report(path: Path) -> Report:
     """A saved report. Any other file raises ValueError."""
     try:
         loaded = json.loads(path.read_text(encoding="utf-8"))
-        results_of(loaded), caption(loaded)
+        caption(loaded)  # which reads every result
     except (ValueError, LookupError, TypeError, AttributeError, RuntimeError) as error:
         raise ValueError(f"{path} is not a benchmark report ({type(error).__name__}: {error})") from error
     return loaded

@@ -1,8 +1,9 @@
 """What was measured for a case, and what follows from it."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import InitVar, dataclass, field
 
+from tilefuse.bench.allocator import DEFAULT
 from tilefuse.bench.case import Target
 
 OURS = "tilefuse"
@@ -13,13 +14,15 @@ class Measurement:
     """One contender's step. If it has no `seconds`, `absence` says why."""
 
     name: str
-    in_ratio: bool = True
-    seconds: float | None = None  # the median of the rounds
+    in_ratio: InitVar[bool] = True  # accepted and ignored: every peer counts
+    seconds: float | None = None  # the median of the rounds of a Python loop
     spread: float | None = None  # their interquartile range, as a share of the median
     rounds: int = 0
     peak_bytes: int | None = None  # beyond the inputs
     absence: str | None = None
     disagrees: bool = False
+    kernel_seconds: float | None = None  # on a GPU, without the host's time
+    kernel_timer: str | None = None  # "CUDA graph" or "profiler"
 
 
 @dataclass(frozen=True)
@@ -35,10 +38,16 @@ class Result:
     work: int = 0  # what our algorithm needs, in `work_unit`
     work_unit: str = "FLOP"  # or "B"
     ceiling: float | None = None  # the most work that the device can do in a second
+    tf32: bool = False
+    allocator: str = DEFAULT  # how the peers' CPU tensors got their pages while they were timed
 
     @property
     def title(self) -> str:
         return f"{self.op} {self.case}"
+
+    @property
+    def precision(self) -> str:
+        return "TF32" if self.tf32 else self.dtype
 
     @property
     def contenders(self) -> list[Measurement]:
@@ -60,7 +69,7 @@ class Result:
 
     @property
     def fastest_peer(self) -> Measurement | None:
-        timed = [peer for peer in self.peers if peer.in_ratio and peer.seconds]
+        timed = [peer for peer in self.peers if peer.seconds]
         return min(timed, key=lambda peer: self.peer_seconds[peer.name], default=None)
 
     @property
@@ -68,9 +77,30 @@ class Result:
         return self.ratios[self.fastest_peer.name] if self.fastest_peer else None
 
     @property
+    def kernel_ratios(self) -> dict[str, float]:
+        """As `ratios`, for the kernels' own times."""
+        ours = self.ours.kernel_seconds
+        return {peer.name: peer.kernel_seconds / ours for peer in self.peers if ours and peer.kernel_seconds}
+
+    @property
+    def kernel_ratio(self) -> float | None:
+        """To the peer with the fastest kernels, which need not be `fastest_peer`."""
+        return min(self.kernel_ratios.values(), default=None)
+
+    @property
+    def leanest_peer_bytes(self) -> int | None:
+        return min((peer.peak_bytes for peer in self.peers if peer.peak_bytes is not None), default=None)
+
+    @property
+    def memory_share(self) -> float | None:
+        """Our peak over the leanest peer's."""
+        ours, leanest = self.ours.peak_bytes, self.leanest_peer_bytes
+        return ours / leanest if ours is not None and leanest else None
+
+    @property
     def absent_peers(self) -> list[str]:
         """Those that the ratio should have counted, but that have no time."""
-        return [peer.name for peer in self.peers if peer.in_ratio and peer.absence]
+        return [peer.name for peer in self.peers if peer.absence]
 
     @property
     def ceiling_share(self) -> float | None:
@@ -97,6 +127,8 @@ class Result:
             held.append(_ordered(self.ours.peak_bytes, self.target.peak_bytes))
         if self.target.scratch_bytes is not None:
             held.append(_ordered(self.scratch_bytes, self.target.scratch_bytes))
+        if self.target.memory_share is not None:
+            held.append(_ordered(self.memory_share, self.target.memory_share))
         return False if False in held else None if None in held else True
 
     @property

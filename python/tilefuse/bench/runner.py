@@ -1,5 +1,7 @@
 """Runs cases: checks each contender against ours, times them all, then measures their memory."""
 
+import contextlib
+import gc
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -8,10 +10,12 @@ import numpy as np
 import torch
 
 from tilefuse.bench import ceilings
+from tilefuse.bench.allocator import DEFAULT, pages_kept
 from tilefuse.bench.case import DTYPES, Case
 from tilefuse.bench.cases import DEMO_OPS, select_cases
+from tilefuse.bench.kernel_time import kernel_seconds
 from tilefuse.bench.memory import peak_bytes
-from tilefuse.bench.peers import COMPILED, EAGER, Peer
+from tilefuse.bench.peers import Peer
 from tilefuse.bench.results import OURS, Measurement, Result
 from tilefuse.bench.timing import time_steps
 from tilefuse.bench.workload import DisagreementError, Step, Workload, explain
@@ -24,15 +28,18 @@ def run_cases(
     quick: bool = False,
     compiled: bool = True,
     seconds: float | None = None,
+    keep_pages: bool = True,
     on_start: Callable[[Case], object] = lambda case: None,
 ) -> list[Result]:
     """Runs a device's cases. A contender that fails is recorded with the reason, and the run goes on.
 
     Args:
-        device: the CPU, in float32, or a CUDA device, in bfloat16.
+        device: the CPU, in float32, or a CUDA device, in bfloat16 unless a case's name says otherwise.
         only, quick: which cases, as for `select_cases`.
         compiled: whether to run the torch.compile peers, which take long to build.
         seconds: about how long to time each contender. By default 2, or 0.2 if `quick`.
+        keep_pages: whether the peers keep their pages on the CPU, as we do. If not, they get PyTorch's
+            default allocator, and pay for fresh pages under each large tensor.
         on_start: called before each case, to show progress.
     """
     device = checked_device(device)
@@ -40,8 +47,8 @@ def run_cases(
     results = []
     for case in select_cases(device.type, only=only, quick=quick):
         on_start(case)
-        results.append(run_case(case, device, seconds=seconds, compiled=compiled))
-    return _under_highest_ceilings(results)
+        results.append(run_case(case, device, seconds=seconds, compiled=compiled, keep_pages=keep_pages))
+    return _under_highest_ceilings(results) if device.type == "cpu" else results
 
 
 def _under_highest_ceilings(results: list[Result]) -> list[Result]:
@@ -53,10 +60,10 @@ def _under_highest_ceilings(results: list[Result]) -> list[Result]:
 
 
 def quick_results() -> list[Result]:
-    """A modest case of each of DEMO_OPS against eager PyTorch on the CPU. It measures time alone."""
+    """A modest case of each of DEMO_OPS against its eager peers on the CPU. It measures time alone."""
     results = []
     for case in select_cases("cpu", only=DEMO_OPS, quick=True):
-        eager = [peer for peer in case.peers if peer.name == EAGER]
+        eager = [peer for peer in case.peers if peer.eager]
         result = run_case(replace(case, peers=eager), torch.device("cpu"), seconds=0.1, time_alone=True)
         for contender in result.contenders:
             if contender.absence:
@@ -66,9 +73,15 @@ def quick_results() -> list[Result]:
 
 
 def run_case(
-    case: Case, device: torch.device, *, seconds: float, compiled: bool = True, time_alone: bool = False
+    case: Case,
+    device: torch.device,
+    *,
+    seconds: float,
+    compiled: bool = True,
+    time_alone: bool = False,
+    keep_pages: bool = True,
 ) -> Result:
-    """One case, as `run_cases` runs it. `time_alone` leaves out the memory and the ceiling."""
+    """One case, as `run_cases` runs it. `time_alone` leaves out the memory, kernel times and ceiling."""
     dtype = case.dtype or DTYPES[device.type]
     result = partial(
         Result,
@@ -79,19 +92,33 @@ def run_case(
         target=case.target,
         work=case.flops or case.traffic * dtype.itemsize,
         work_unit="FLOP" if case.flops else "B",
+        tf32=case.tf32,
     )
-    try:
-        workload = Workload(case, device)
-        steps, contenders = _enter(workload, case.peers, compiled)
-        for name, samples in time_steps(steps, device, seconds).items():
-            peak = None if time_alone else peak_bytes(steps[name], device)
-            contenders[name] = _measured(contenders[name], samples, peak)
-    except Exception as error:  # the other cases' figures are still of use
-        return result(Measurement(OURS, absence=explain(error)))
+    pages = pages_kept() if keep_pages and device.type == "cpu" else contextlib.nullcontext(DEFAULT)
+    with case.precision():
+        try:
+            workload = Workload(case, device)
+            steps, contenders = _enter(workload, case.peers, compiled)
+            with pages as allocator:
+                timings = time_steps(steps, device, seconds)
+            for name, samples in timings.items():
+                peak = None if time_alone else peak_bytes(steps[name], device)
+                contenders[name] = _measured(contenders[name], samples, peak)
+            if device.type == "cuda" and not time_alone:
+                gc.collect()  # an old autograd graph would tie the gradients to a stream outside the capture
+                for name, step in steps.items():
+                    kernels, timer = kernel_seconds(step, device, seconds)
+                    contenders[name] = replace(contenders[name], kernel_seconds=kernels, kernel_timer=timer)
+        except Exception as error:  # the other cases' figures are still of use
+            return result(Measurement(OURS, absence=explain(error)))
+        if time_alone:
+            ceiling = None
+        elif case.flops:
+            ceiling = ceilings.flops_per_second(device, dtype, case.tf32)
+        else:
+            ceiling = ceilings.bytes_per_second(device)
     ours, *peers = contenders.values()
-    measure_ceiling = ceilings.flops_per_second if case.flops else ceilings.bytes_per_second
-    ceiling = None if time_alone else measure_ceiling(device)
-    return result(ours, peers, output_bytes=workload.output_bytes, ceiling=ceiling)
+    return result(ours, peers, output_bytes=workload.output_bytes, ceiling=ceiling, allocator=allocator)
 
 
 def _enter(
@@ -101,14 +128,14 @@ def _enter(
     steps, contenders = {OURS: workload.ours}, {OURS: Measurement(OURS)}
     for peer in peers:
         absence, disagrees = None, False
-        if peer.name == COMPILED and not compiled:
+        if peer.compiles and not compiled:
             absence = "skipped"
         else:
             try:
                 steps[peer.name] = workload.peer_step(peer)
             except Exception as error:
                 absence, disagrees = explain(error), isinstance(error, DisagreementError)
-        contenders[peer.name] = Measurement(peer.name, peer.in_ratio, absence=absence, disagrees=disagrees)
+        contenders[peer.name] = Measurement(peer.name, absence=absence, disagrees=disagrees)
     return steps, contenders
 
 

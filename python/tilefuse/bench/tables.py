@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from tilefuse.bench.case import MIB
+from tilefuse.bench.kernel_time import PROFILER
 from tilefuse.bench.reports import Report, caption, results_of
 from tilefuse.bench.results import Measurement, Result
 
@@ -13,7 +14,16 @@ LEGEND = (
     "gradients take. The ceiling is the device's measured arithmetic peak or memory bandwidth, whichever "
     "bounds the op."
 )
-FIGURES = {"time", "±", "ratio", "memory", "outputs"}  # columns that align to the right
+FIGURES = {
+    "time",
+    "±",
+    "ratio",
+    "kernels",
+    "their ratio",
+    "memory",
+    "outputs",
+}  # columns that align to the right
+_KERNEL_COLUMNS = ["kernels", "their ratio"]
 
 
 @dataclass(frozen=True)
@@ -25,19 +35,24 @@ class Table:
 def summary(results: list[Result]) -> Table:
     """A row a case."""
     header = ["case", "time", "fastest peer", "ratio", "target", "share of ceiling"]
-    return Table(header, [_summary_row(result) for result in results])
+    rows = [_summary_row(result) for result in results]
+    if _has_kernel_times(results):
+        header[4:4] = _KERNEL_COLUMNS
+        for row, result in zip(rows, results, strict=True):
+            row[4:4] = _kernel_time(result.ours), format_ratio(result.kernel_ratio)
+    return Table(header, rows)
 
 
 def details(results: list[Result]) -> Table:
     """A row a contender, under a heading a case."""
-    rows = []
+    rows, kernels = [], _has_kernel_times(results)
     for result in results:
-        rows += [[result.title], *(_detail_row(result, contender) for contender in result.contenders)]
-    return Table(["contender", "time", "±", "ratio", "memory", "outputs"], rows)
+        rows += [[result.title], *(_detail_row(result, x, kernels) for x in result.contenders)]
+    return Table(["contender", "time", "±", "ratio", *_KERNEL_COLUMNS * kernels, "memory", "outputs"], rows)
 
 
 def notes(results: list[Result]) -> list[str]:
-    """What the cells have no room for: why a contender has no time, and which ones the ratio ignores."""
+    """What the cells have no room for: why a contender has no time, and how the kernels were timed."""
     cases: dict[tuple[str, str], list[str]] = {}
     for result in results:
         for contender in result.contenders:
@@ -48,9 +63,17 @@ def notes(results: list[Result]) -> list[str]:
         lines.append(
             f"{name} has no time in {where[0] if len(where) == 1 else f'{len(where)} cases'}: {absence}."
         )
-    if any(not peer.in_ratio for result in results for peer in result.peers):
-        lines.append("A peer in brackets is our algorithm in plain PyTorch. The summary does not count it.")
+    if _has_kernel_times(results):
+        lines.append(
+            "Time is a Python loop's, which the targets bound. Kernels is the replay of a CUDA graph, or "
+            "with * the profiler's sum of kernels, for a step that cannot be captured. Each ratio in the "
+            "summary is to the peer that is fastest by that measure."
+        )
     return lines
+
+
+def _has_kernel_times(results: list[Result]) -> bool:
+    return any(x.kernel_seconds for result in results for x in result.contenders)
 
 
 def markdown(report: Report) -> str:
@@ -78,13 +101,15 @@ def _summary_row(result: Result) -> list[str]:
     ]
 
 
-def _detail_row(result: Result, contender: Measurement) -> list[str]:
+def _detail_row(result: Result, contender: Measurement, kernels: bool) -> list[str]:
     ours = contender is result.ours
+    kernel_cells = [_kernel_time(contender), format_ratio(result.kernel_ratios.get(contender.name))]
     return [
-        contender.name if contender.in_ratio else f"({contender.name})",
+        contender.name,
         _time(contender),
         "" if contender.spread is None else f"{contender.spread / 2:.0%}",
         format_ratio(result.ratios.get(contender.name)),
+        *kernel_cells * kernels,
         "" if contender.absence else format_bytes(contender.peak_bytes),
         format_bytes(result.output_bytes) if ours and not contender.absence else "",
     ]
@@ -94,12 +119,14 @@ def _verdict(result: Result) -> str:
     target = result.target
     if target is None:
         return ""
+    share = "not measured" if result.memory_share is None else f"{result.memory_share:.0%}"
     bounds = [
         target.ratio and f"{target.ratio:g}×",
         target.ceiling_share and f"{target.ceiling_share:.0%} of ceiling",
         target.peak_bytes and f"{format_bytes(result.ours.peak_bytes)} of {format_bytes(target.peak_bytes)}",
         target.scratch_bytes
         and f"{format_bytes(result.scratch_bytes)} of {format_bytes(target.scratch_bytes)} beyond outputs",
+        target.memory_share and f"{target.memory_share:.0%} of the leanest peer's memory ({share})",
     ]
     verdict = {True: "met", False: "missed", None: "unknown"}[result.met]
     if result.met and target.ratio and result.absent_peers:
@@ -117,11 +144,17 @@ def _share_of_ceiling(result: Result) -> str:
 def _time(contender: Measurement) -> str:
     if contender.seconds is None:
         return "disagrees" if contender.disagrees else "not run"
-    return (
-        f"{_figure(contender.seconds)} s"
-        if contender.seconds >= 10
-        else f"{_figure(contender.seconds * 1e3)} ms"
-    )
+    return _duration(contender.seconds)
+
+
+def _kernel_time(contender: Measurement) -> str:
+    if contender.kernel_seconds is None:
+        return ""
+    return _duration(contender.kernel_seconds) + "*" * (contender.kernel_timer == PROFILER)
+
+
+def _duration(seconds: float) -> str:
+    return f"{_figure(seconds)} s" if seconds >= 10 else f"{_figure(seconds * 1e3)} ms"
 
 
 def format_ratio(ratio: float | None) -> str:

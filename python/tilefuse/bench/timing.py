@@ -1,9 +1,11 @@
 """Times steps in interleaved rounds, so that a machine whose speed drifts treats them all alike."""
 
 import itertools
+import mmap
 import time
 import timeit
 from collections.abc import Callable, Mapping
+from pathlib import Path
 
 import torch
 
@@ -12,6 +14,8 @@ _LEAST_LONG_ROUNDS = 3
 _LONG_ROUND_SECONDS = 5.0
 _SAMPLES = 40  # into which a step's share of the time is cut, if the step is short enough
 _SLOW_SECONDS = 8.0  # a step this long is timed once
+_MOST_RETRIES = 3
+_GROWTH_BYTES = 2**21
 
 
 def clock(step: Callable[[], object], repeats: int, device: torch.device) -> float:
@@ -54,8 +58,28 @@ def time_steps(
             break
         # Back and forth, so that no step always inherits the same neighbour's caches.
         for name in names[:: -1 if done % 2 else 1]:
-            samples[name].append(clock(steps[name], repeats[name], device))
+            samples[name].append(_steady_clock(steps[name], repeats[name], device))
     return samples
+
+
+def _steady_clock(step: Callable[[], object], repeats: int, device: torch.device) -> float:
+    """Takes a sample again if the process grew during it.
+
+    A heap that keeps its pages goes on growing for some rounds as it fragments, which a long run pays once.
+    """
+    for _ in range(1 + _MOST_RETRIES):
+        before = _resident_bytes()
+        seconds = clock(step, repeats, device)
+        if _resident_bytes() - before < _GROWTH_BYTES:
+            break
+    return seconds
+
+
+def _resident_bytes() -> int:
+    try:
+        return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
+    except OSError:
+        return 0
 
 
 def settle_allocator() -> None:

@@ -15,6 +15,7 @@ Step = Callable[[], tuple[Any, Sequence[Tensor]]]  # -> the outputs and the grad
 
 # Of a tensor's norm. The tests judge rounding; this catches a peer that computes something else.
 _TOLERANCES = {torch.float32: 1e-3, torch.bfloat16: 5e-2}
+_TF32_TOLERANCE = 1e-2  # it has three bits more than bfloat16
 
 
 class DisagreementError(Exception):
@@ -25,11 +26,13 @@ class Workload:
     """Draws the inputs and runs our step once. The peers' steps are checked against that run.
 
     A step of a case that works in place changes the inputs, so make all the steps before running any.
+    Make and run them inside `case.precision()`.
     """
 
     def __init__(self, case: Case, device: torch.device) -> None:
         self._draw = Draw(device, case.dtype)
-        self._tolerance = _TOLERANCES[self._draw.dtype]
+        self._tolerance = _TF32_TOLERANCE if case.tf32 else _TOLERANCES[self._draw.dtype]
+        self._has_compiled = False
         self._in_place = case.in_place
         self._arguments = case.arguments(self._draw)
         self._leaves = [x for x in tree_leaves(self._arguments) if isinstance(x, Tensor) and x.requires_grad]
@@ -39,6 +42,10 @@ class Workload:
         self.output_bytes = 0 if case.in_place else sum(x.nbytes for x in self._expected.values())
 
     def peer_step(self, peer: Peer) -> Step:
+        if peer.compiles and not self._has_compiled:
+            # Earlier cases' graphs would count toward the recompile limit, and add guards to each call.
+            torch.compiler.reset()
+            self._has_compiled = True
         step, results = self._prepare(peer.build(*self._arguments))
         for name, expected in self._expected.items():
             difference = _relative_difference(results[name], expected)

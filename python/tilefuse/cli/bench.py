@@ -20,12 +20,19 @@ def bench(
         list[str] | None,
         typer.Argument(metavar="OP[:CASE]", help="Such as `nt_xent` or `nt_xent:B=256`. By default all."),
     ] = None,
-    device: Annotated[str, typer.Option(help="cpu, in float32, or cuda, in bfloat16.")] = "cpu",
+    device: Annotated[str, typer.Option(help="cpu, in float32, or cuda, mostly in bfloat16.")] = "cpu",
     threads: Annotated[int | None, typer.Option(min=1, help="CPU threads. By default PyTorch's.")] = None,
     quick: Annotated[
         bool, typer.Option("--quick", help="One small case of each op, with no target.")
     ] = False,
     no_compile: Annotated[bool, typer.Option("--no-compile", help="Skip the torch.compile peers.")] = False,
+    default_allocator: Annotated[
+        bool,
+        typer.Option(
+            "--default-allocator",
+            help="Leave the peers PyTorch's default allocator, with fresh pages each step.",
+        ),
+    ] = False,
     seconds: Annotated[
         float | None, typer.Option(help="How long to time each contender. By default 2, or 0.2 if quick.")
     ] = None,
@@ -45,7 +52,8 @@ def bench(
     from tilefuse.bench.reports import caption, results_of
     from tilefuse.bench.runner import checked_device
 
-    if saved and (only or device != "cpu" or threads or quick or no_compile or seconds or list_cases):
+    run_options = only, device != "cpu", threads, quick, no_compile, default_allocator, seconds, list_cases
+    if saved and any(run_options):
         raise RefusalError("--from shows a whole saved run, and takes only --json, --markdown and --plot")
     if seconds is not None and not 0 < seconds < math.inf:
         raise RefusalError(f"--seconds must be positive and finite; got {seconds}")
@@ -68,6 +76,7 @@ def bench(
             quick=quick,
             compiled=not no_compile,
             seconds=seconds,
+            keep_pages=not default_allocator,
             # Plain lines: a spinner's thread would take turns with the steps being timed.
             on_start=lambda case: print(f"{cases.index(case) + 1}/{len(cases)} {case}", file=sys.stderr),
         )

@@ -2,8 +2,9 @@
 
 import importlib
 from collections.abc import Sequence
+from dataclasses import replace
 
-from tilefuse.bench.case import Case
+from tilefuse.bench.case import Case, Target
 
 # Those that the demo times.
 DEMO_OPS = (
@@ -19,6 +20,7 @@ DEMO_OPS = (
 )
 OPS = (
     *DEMO_OPS,
+    "clip_loss",
     "dino_loss",
     "dino_head_loss",
     "ibot_loss",
@@ -29,8 +31,20 @@ OPS = (
     "knn",
     "propagate_labels",
 )
+
+
+def _with_gpu_target(case: Case) -> Case:
+    """On a GPU, every case that has a peer should be at least as fast as the fastest."""
+    if case.suite != "cuda" or not case.peers:
+        return case
+    target = case.target or Target()
+    return replace(case, target=replace(target, ratio=target.ratio or 1))
+
+
 CASES: list[Case] = [
-    case for op in OPS for case in importlib.import_module(f"{__name__}.{op.rstrip('_')}").CASES
+    _with_gpu_target(case)
+    for op in OPS
+    for case in importlib.import_module(f"{__name__}.{op.rstrip('_')}").CASES
 ]
 
 

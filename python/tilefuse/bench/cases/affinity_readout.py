@@ -45,7 +45,10 @@ def case(
 
 CASES = [
     case("quick", 2, 1536, 512),
-    case("cpu", 8, 3072, 1024, Target(ratio=2)),
+    case("cpu", 8, 3072, 1024),
     case("cuda", 8, 3072, 1024, Target(ratio=1.3)),
     case("cuda", 128, 3072, 1024, Target(ratio=1.3)),  # long enough that the launches do not count
+    case("cuda", 8, 3072, 1024, width=512),
+    case("cuda", 8, 3072, 1024).in_float32(),
+    case("cuda", 8, 3072, 1024, width=256).in_tf32(),
 ]

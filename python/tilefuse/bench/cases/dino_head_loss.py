@@ -7,7 +7,7 @@ from tilefuse.bench.cases.distillation import (
     TEACHER_VIEWS,
     VIEWS,
     WIDTH,
-    after_linear_layers,
+    from_features,
     head_arguments,
     head_flops,
 )
@@ -21,7 +21,7 @@ def case(suite: Suite, batch: int, count: int, target: Target | None = None, wid
         suite,
         lambda draw: head_arguments(draw, (VIEWS, batch), (TEACHER_VIEWS, batch), count, width),
         tilefuse.dino_head_loss,
-        pytorch(after_linear_layers(eager), after_linear_layers(to_compile)),
+        pytorch(from_features(eager), from_features(to_compile)),
         flops=head_flops(VIEWS * batch, TEACHER_VIEWS * batch, count, width),
         target=target,
     )
@@ -30,5 +30,8 @@ def case(suite: Suite, batch: int, count: int, target: Target | None = None, wid
 CASES = [
     case("quick", 8, 4096),
     case("cpu", 64, 65536, Target(ratio=1, scratch_bytes=64 * MIB)),
+    case("cuda", 64, 65536),
     case("cuda", 256, 65536),
+    case("cuda", 64, 65536).in_float32(),
+    case("cuda", 256, 65536, width=384).in_tf32(),
 ]

@@ -3,6 +3,7 @@
 A student's logits are (V, B, K), or (N, K) for iBOT. Only the student and its prototypes get gradients.
 """
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -35,19 +36,31 @@ def head_arguments(
     return *rows, draw.normal(count, scale=SPREAD / 4)
 
 
-def sharpened(teacher: Tensor, center: Tensor) -> Tensor:
-    return (teacher.float() - center).div_(TEACHER_TEMPERATURE).softmax(-1)
+def from_logits(loss: Function) -> Function:
+    """Turns `loss(student logits / temperature, teacher probabilities)` into one with the op's arguments."""
+
+    def with_temperatures(student: Tensor, teacher: Tensor, center: Tensor) -> Tensor:
+        targets = (teacher.float() - center).div_(TEACHER_TEMPERATURE).softmax(-1)
+        return loss(student.float() / STUDENT_TEMPERATURE, targets)
+
+    return with_temperatures
 
 
-def after_linear_layers(loss: Function) -> Function:
-    """A loss of logits as one of features and prototypes, which returns the teacher's mean logits too."""
+def from_features(loss: Function) -> Function:
+    """As `from_logits`, for the head losses, which return the teacher's mean logits too.
+
+    The temperatures, the centre and the mean are applied on the narrow side of the products.
+    """
 
     def with_head(
         student: Tensor, teacher: Tensor, student_weight: Tensor, teacher_weight: Tensor, center: Tensor
     ) -> tuple[Tensor, Tensor]:
-        teacher_logits = F.linear(teacher, teacher_weight)
-        mean = teacher_logits.flatten(0, -2).float().mean(0)
-        return loss(F.linear(student, student_weight), teacher_logits, center), mean
+        teacher_logits = F.linear(
+            teacher / TEACHER_TEMPERATURE, teacher_weight, center / -TEACHER_TEMPERATURE
+        )
+        logits = F.linear(student / STUDENT_TEMPERATURE, student_weight)
+        mean = teacher_weight @ teacher.flatten(0, -2).mean(0)
+        return loss(logits.float(), teacher_logits.softmax(-1, dtype=torch.float32)), mean.float()
 
     return with_head
 

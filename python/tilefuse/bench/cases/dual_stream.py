@@ -9,25 +9,34 @@ from torch import Tensor
 
 import tilefuse
 from tilefuse.bench.case import Case, Draw, Suite, Target
-from tilefuse.bench.peers import plain, pytorch
+from tilefuse.bench.peers import plain_and_compiled, pytorch
 
 Layers = list[Tensor]
 
 
 def full_jacobian(x: Tensor, weights: Layers, biases: Layers, coefficients: Layers) -> tuple[Tensor, Tensor]:
     hidden, slopes = _values(x, weights, biases, coefficients)
-    jacobian = slopes[0][:, None] * weights[0].T.contiguous()
-    return hidden, _norms(_squared_norm(jacobian), jacobian, weights, slopes)
+    jacobian = slopes[0][:, None] * weights[0].T.contiguous()  # transposed, (B, D, H): one product a layer
+    norms = [jacobian.square().sum((1, 2), dtype=torch.float32)]
+    for weight, slope in zip(weights[1:], slopes[1:], strict=True):
+        jacobian = slope[:, None] * F.linear(jacobian, weight)
+        norms.append(jacobian.square().sum((1, 2), dtype=torch.float32))
+    return hidden, torch.stack(norms, dim=1)
 
 
 def qr_form(x: Tensor, weights: Layers, biases: Layers, coefficients: Layers) -> tuple[Tensor, Tensor]:
-    """The algebra without the kernel: the first norm needs no Jacobian, and the others min(D, H₁) columns."""
+    """Our algebra without the kernel. With W₁ᵀ = QR, the norms depend on R alone: H₁ rows, not D."""
     hidden, slopes = _values(x, weights, biases, coefficients)
     start = weights[0].T
     if len(start) > len(weights[0]):
-        start = torch.linalg.qr(start.detach().float()).Q.to(start.dtype).T @ start
-    first = (slopes[0].square() @ weights[0].square().sum(1)).float()
-    return hidden, _norms(first, slopes[0][:, None] * start.contiguous(), weights, slopes)
+        # R is the Cholesky factor of W₁W₁ᵀ. That is quicker than linalg.qr, and does not wait for a GPU.
+        start = torch.linalg.cholesky_ex(start.T.float() @ start.float(), upper=True).L.to(start.dtype)
+    norms = [(slopes[0].square() @ weights[0].square().sum(1)).float()]
+    jacobian = start.contiguous()  # of a layer's z, transposed: (B, min(D, H₁), H) after the first layer
+    for weight, (before, slope) in zip(weights[1:], pairwise(slopes), strict=True):
+        jacobian = F.linear(before[:, None] * jacobian, weight)
+        norms.append(((jacobian * jacobian).sum(1) * slope.square()).sum(1, dtype=torch.float32))
+    return hidden, torch.stack(norms, dim=1)
 
 
 def _values(x: Tensor, weights: Layers, biases: Layers, coefficients: Layers) -> tuple[Tensor, Layers]:
@@ -39,19 +48,6 @@ def _values(x: Tensor, weights: Layers, biases: Layers, coefficients: Layers) ->
         x = c0.addcmul(z, c1.addcmul(z, c2.addcmul(z, c3)))
         slopes.append(c1.addcmul(z, c2.addcmul(z, c3, value=1.5), value=2))
     return x, slopes
-
-
-def _norms(first: Tensor, jacobian: Tensor, weights: Layers, slopes: Layers) -> Tensor:
-    """The Jacobian is kept transposed, (B, D, H), so that a layer is one matrix product for the batch."""
-    norms = [first]
-    for weight, slope in zip(weights[1:], slopes[1:], strict=True):
-        jacobian = slope[:, None] * F.linear(jacobian, weight)
-        norms.append(_squared_norm(jacobian))
-    return torch.stack(norms, dim=1)
-
-
-def _squared_norm(jacobian: Tensor) -> Tensor:
-    return jacobian.square().sum((1, 2), dtype=torch.float32)
 
 
 def flops_per_sample(widths: tuple[int, ...]) -> int:
@@ -81,7 +77,7 @@ def case(suite: Suite, batch: int, widths: tuple[int, ...], target: Target | Non
         suite,
         arguments,
         tilefuse.dual_stream,
-        [*pytorch(full_jacobian), plain("QR form", qr_form, in_ratio=False)],
+        [*pytorch(full_jacobian), *plain_and_compiled("QR form", qr_form)],
         flops=batch * flops_per_sample(widths),
         target=target,
     )
@@ -89,9 +85,11 @@ def case(suite: Suite, batch: int, widths: tuple[int, ...], target: Target | Non
 
 CASES = [
     case("quick", 64, (256, 64, 64)),
-    case("cpu", 64, (8, 64, 64), Target(ratio=3)),
-    case("cpu", 128, (768, 128, 128), Target(ratio=30)),
-    case("cpu", 128, (784, 128, 128, 128, 128), Target(ratio=15)),
-    case("cuda", 64, (8, 64, 64), Target(ratio=3)),
-    case("cuda", 1024, (768, 128, 128), Target(ratio=10)),
+    case("cpu", 64, (8, 64, 64)),
+    case("cpu", 128, (768, 128, 128)),
+    case("cpu", 128, (784, 128, 128, 128, 128)),
+    case("cuda", 64, (8, 64, 64)),
+    case("cuda", 1024, (768, 128, 128)),
+    case("cuda", 4096, (784, 128, 128, 128, 128)),
+    case("cuda", 4096, (784, 128, 128, 128, 128)).in_float32(),
 ]

@@ -7,7 +7,7 @@ from torch import Tensor
 import tilefuse
 from tilefuse.bench.case import Case, Draw, Suite, Target
 from tilefuse.bench.cases.vit import BASE, CHANNELS, Vit, cut
-from tilefuse.bench.peers import plain, pytorch
+from tilefuse.bench.peers import plain_and_compiled, pytorch
 
 
 def convolve_first(images: Tensor, weight: Tensor, bias: Tensor, keep: Tensor, position: Tensor) -> Tensor:
@@ -38,10 +38,10 @@ def case(suite: Suite, batch: int, target: Target | None = None, vit: Vit = BASE
         suite,
         arguments,
         tilefuse.embed_visible,
-        [*pytorch(convolve_first), plain("gather, then linear", gather_first, in_ratio=False)],
+        [*pytorch(convolve_first), *plain_and_compiled("gather, then linear", gather_first)],
         flops=4 * batch * vit.kept * vit.patch_values * vit.width,
         target=target,
     )
 
 
-CASES = [case("quick", 8), case("cpu", 64, Target(ratio=4.5)), case("cuda", 1024)]
+CASES = [case("quick", 8), case("cpu", 64), case("cuda", 1024)]

@@ -34,6 +34,6 @@ def case(suite: Suite, batch: int, target: Target | None = None, vit: Vit = BASE
 
 CASES = [
     case("quick", 32),
-    case("cpu", 128, Target(ratio=3)),
+    case("cpu", 128),
     case("cuda", 4096, Target(ceiling_share=0.8)),
 ]

@@ -1,9 +1,10 @@
 """The prototype layers and iBOT's loss. The peers are a linear layer, then those of `ibot_loss`."""
 
+import torch.nn.functional as F
+
 import tilefuse
 from tilefuse.bench.case import Case, Suite
-from tilefuse.bench.cases.distillation import WIDTH, after_linear_layers, head_arguments, head_flops
-from tilefuse.bench.cases.ibot_loss import eager
+from tilefuse.bench.cases.distillation import WIDTH, from_features, head_arguments, head_flops
 from tilefuse.bench.peers import pytorch
 
 
@@ -14,9 +15,15 @@ def case(suite: Suite, patches: int, count: int, width: int = WIDTH) -> Case:
         suite,
         lambda draw: head_arguments(draw, (patches,), (patches,), count, width),
         tilefuse.ibot_head_loss,
-        pytorch(after_linear_layers(eager)),
+        pytorch(from_features(F.cross_entropy)),
         flops=head_flops(patches, patches, count, width),
     )
 
 
-CASES = [case("quick", 128, 2048), case("cpu", 2048, 8192), case("cuda", 16384, 8192)]
+CASES = [
+    case("quick", 128, 2048),
+    case("cpu", 2048, 8192),
+    case("cuda", 16384, 8192),
+    case("cuda", 4096, 65536, width=384),
+    case("cuda", 4096, 8192).in_float32(),
+]

@@ -6,12 +6,8 @@ from torch import Tensor
 
 import tilefuse
 from tilefuse.bench.case import Case, Suite
-from tilefuse.bench.cases.distillation import STUDENT_TEMPERATURE, logit_arguments, sharpened
+from tilefuse.bench.cases.distillation import from_logits, logit_arguments
 from tilefuse.bench.peers import Function, Peer, pytorch
-
-
-def eager(student: Tensor, teacher: Tensor, center: Tensor) -> Tensor:
-    return F.cross_entropy(student.float() / STUDENT_TEMPERATURE, sharpened(teacher, center))
 
 
 def lightly(student: Tensor, teacher: Tensor, center: Tensor) -> Function:
@@ -30,7 +26,7 @@ def case(suite: Suite, patches: int, count: int) -> Case:
         suite,
         lambda draw: logit_arguments(draw, (patches,), (patches,), count),
         tilefuse.ibot_loss,
-        [*pytorch(eager), Peer("lightly", lightly)],
+        [*pytorch(from_logits(F.cross_entropy)), Peer("lightly", lightly)],
         traffic=5 * patches * count,  # each pass reads both sides' logits, and the second writes the gradient
     )
 

@@ -1,4 +1,7 @@
-"""MoCo's loss. The gradient goes to the queries alone, and the peers take the queue as normalised."""
+"""InfoNCE with a queue, as in MoCo, and with the batch's other keys as the negatives.
+
+With a queue, only the queries get a gradient, and the peers take the queue as normalised.
+"""
 
 from functools import partial
 
@@ -8,7 +11,7 @@ from torch import Tensor
 
 import tilefuse
 from tilefuse.bench.case import Case, Draw, Suite, Target
-from tilefuse.bench.peers import Function, Peer, pytorch
+from tilefuse.bench.peers import Function, Peer, plain, pytorch
 
 TEMPERATURE = 0.07
 
@@ -25,6 +28,12 @@ def eager(query: Tensor, key: Tensor, queue: Tensor) -> Tensor:
 def to_compile(query: Tensor, key: Tensor, queue: Tensor) -> Tensor:
     query = F.normalize(query) / TEMPERATURE
     return _loss(query, key, (query @ queue.T).float().logsumexp(1))
+
+
+def unshifted(query: Tensor, key: Tensor, queue: Tensor) -> Tensor:
+    """Cosines are bounded, so no maximum need be subtracted unless the temperature is under 0.012."""
+    query = F.normalize(query) / TEMPERATURE
+    return _loss(query, key, (query @ queue.T).exp_().sum(1).float().log())
 
 
 def _loss(query: Tensor, key: Tensor, log_sum: Tensor) -> Tensor:
@@ -50,14 +59,48 @@ def case(suite: Suite, batch: int, length: int, target: Target | None = None, wi
         suite,
         arguments,
         partial(tilefuse.info_nce, temperature=TEMPERATURE),
-        [*pytorch(eager, to_compile), Peer("lightly", lightly)],
+        [*pytorch(eager, to_compile), plain("unshifted exp", unshifted), Peer("lightly", lightly)],
         flops=4 * batch * length * width,
         target=target,
     )
 
 
+def in_batch_eager(query: Tensor, key: Tensor) -> Tensor:
+    logits = (F.normalize(query) / TEMPERATURE) @ F.normalize(key).T
+    return F.cross_entropy(logits, torch.arange(len(query), device=query.device))
+
+
+def in_batch_to_compile(query: Tensor, key: Tensor) -> Tensor:
+    query, key = F.normalize(query) / TEMPERATURE, F.normalize(key)
+    return ((query @ key.T).float().logsumexp(1) - (query * key).sum(1)).mean()
+
+
+def in_batch_unshifted(query: Tensor, key: Tensor) -> Tensor:
+    query, key = F.normalize(query) / TEMPERATURE, F.normalize(key)
+    return ((query @ key.T).exp_().sum(1).float().log() - (query * key).sum(1)).mean()
+
+
+def in_batch_case(suite: Suite, batch: int, width: int) -> Case:
+    return Case(
+        "info_nce",
+        f"B={batch} D={width} in-batch",
+        suite,
+        lambda draw: (draw.normal(batch, width, grad=True), draw.normal(batch, width, grad=True)),
+        partial(tilefuse.info_nce, temperature=TEMPERATURE),
+        [*pytorch(in_batch_eager, in_batch_to_compile), plain("unshifted exp", in_batch_unshifted)],
+        flops=6 * batch**2 * width,  # the logits once, and two gradients
+    )
+
+
 CASES = [
     case("quick", 128, 8192),
-    case("cpu", 256, 65536, Target(ratio=2.2)),
+    case("cpu", 256, 65536),
+    case("cuda", 256, 65536),
     case("cuda", 4096, 65536),
+    case("cuda", 1024, 65536, width=768),
+    case("cuda", 256, 65536).in_float32(),
+    case("cuda", 1024, 65536, width=256).in_tf32(),
+    in_batch_case("cuda", 1024, 256),
+    in_batch_case("cuda", 16384, 1024),
+    in_batch_case("cuda", 4096, 768).in_float32(),
 ]

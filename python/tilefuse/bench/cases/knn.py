@@ -49,4 +49,10 @@ def case(suite: Suite, queries: int, rows: int, target: Target | None = None, wi
     )
 
 
-CASES = [case("quick", 256, 2048), case("cpu", 10000, 50000, Target(ratio=1)), case("cuda", 50000, 200000)]
+CASES = [
+    case("quick", 256, 2048),
+    case("cpu", 10000, 50000, Target(ratio=1)),
+    case("cuda", 50000, 200000),
+    case("cuda", 10000, 50000, width=768).in_float32(),
+    case("cuda", 10000, 50000, width=768).in_tf32(),
+]

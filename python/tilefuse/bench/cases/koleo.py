@@ -37,4 +37,10 @@ def case(suite: Suite, batch: int, width: int = 384) -> Case:
     )
 
 
-CASES = [case("quick", 256), case("cpu", 1024), case("cuda", 8192)]
+CASES = [
+    case("quick", 256),
+    case("cpu", 1024),
+    case("cuda", 256),
+    case("cuda", 8192),
+    case("cuda", 2048, width=1024).in_float32(),
+]

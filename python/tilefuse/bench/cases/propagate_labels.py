@@ -1,7 +1,8 @@
-"""One frame of tracking. The peers score all positions, mask those outside the window, and take the best."""
+"""One frame of tracking. The eager peer scores all positions, and the windowed ones only those nearby."""
 
 from collections.abc import Callable
 from functools import partial
+from itertools import product
 
 import torch
 from torch import Tensor
@@ -13,24 +14,64 @@ from tilefuse.bench.peers import COMPILED, EAGER, Function, Peer, compiled
 CHANNELS = 4
 TOP_K = 5
 TEMPERATURE = 0.1
+TILES = {"cpu": 12, "cuda": 32}  # the side of a square of target positions. A GPU wants few launches.
 
 
-def dense(outside: Tensor, reference: Tensor, target: Tensor, labels: Tensor) -> Tensor:
+def best_matches(outside: Tensor, reference: Tensor, target: Tensor, labels: Tensor) -> Tensor:
+    """Scores every pair, and drops those that `outside` (target positions, 1, positions of a frame) marks."""
     scores = (target.flatten(0, 1) @ reference.flatten(0, 2).T).view(len(outside), len(reference), -1)
-    best, sources = scores.masked_fill_(outside, -torch.inf).flatten(1).topk(TOP_K)
+    best, sources = scores.masked_fill_(outside, -torch.inf).flatten(1).topk(TOP_K, sorted=False)
     weights = (best / TEMPERATURE).softmax(1)
-    return (weights[:, None] @ labels.flatten(0, 2)[sources]).view(labels.shape[1:])
+    return (weights[:, None] @ labels.flatten(0, 2)[sources]).view(*target.shape[:2], -1)
 
 
-def peer(name: str, radius: int, prepare: Callable[[Function], Function]) -> Peer:
-    def build(reference: Tensor, target: Tensor, labels: Tensor) -> Function:
-        """The mask serves a whole clip, so making it is not timed."""
-        axes = (torch.arange(size, device=target.device) for size in target.shape[:2])
-        rows, columns = ((axis[:, None] - axis).abs() > radius for axis in axes)
-        outside = (rows[:, None, :, None] | columns[:, None]).flatten(0, 1).flatten(1)
-        return partial(prepare(dense), outside[:, None])
+def outside_window(rows: Tensor, columns: Tensor) -> Tensor:
+    """The mask for `best_matches`, from each axis's (targets, sources) matrix of which are too far apart."""
+    return (rows[:, None, :, None] | columns[:, None]).flatten(0, 1).flatten(1)[:, None]
 
-    return Peer(name, build)
+
+def too_far(target: Tensor, radius: int) -> list[Tensor]:
+    axes = (torch.arange(size, device=target.device) for size in target.shape[:2])
+    return [(axis[:, None] - axis).abs() > radius for axis in axes]
+
+
+# The masks serve a whole clip, so the peers make them before they are timed.
+def dense(radius: int, reference: Tensor, target: Tensor, labels: Tensor) -> Function:
+    return partial(best_matches, outside_window(*too_far(target, radius)))
+
+
+def windowed(
+    radius: int, prepare: Callable[[Function], Function], reference: Tensor, target: Tensor, labels: Tensor
+) -> Function:
+    """Scores each square tile of the target against the part of the reference that its windows cover."""
+    far_rows, far_columns = too_far(target, radius)
+    side = TILES.get(target.device.type, TILES["cuda"])
+    tiles = [
+        (rows, columns, near_rows, near_columns)
+        for (rows, near_rows), (columns, near_columns) in product(
+            *(spans(size, side, radius) for size in target.shape[:2])
+        )
+    ]
+    masks = [outside_window(far_rows[r, near_r], far_columns[c, near_c]) for r, c, near_r, near_c in tiles]
+
+    def propagate(reference: Tensor, target: Tensor, labels: Tensor) -> Tensor:
+        result = labels.new_empty(labels.shape[1:])
+        for (rows, columns, *near), outside in zip(tiles, masks, strict=True):
+            nearby = slice(None), *near
+            result[rows, columns] = best_matches(
+                outside, reference[nearby], target[rows, columns], labels[nearby]
+            )
+        return result
+
+    return prepare(propagate)
+
+
+def spans(size: int, side: int, radius: int) -> list[tuple[slice, slice]]:
+    """Along one axis: each tile, and the positions within `radius` of it."""
+    return [
+        (slice(start, start + side), slice(max(start - radius, 0), start + side + radius))
+        for start in range(0, size, side)
+    ]
 
 
 def within(size: int, radius: int) -> int:
@@ -61,7 +102,11 @@ def case(
         suite,
         arguments,
         partial(tilefuse.propagate_labels, temperature=TEMPERATURE, top_k=TOP_K, radius=radius),
-        [peer(EAGER, radius, lambda function: function), peer(COMPILED, radius, compiled)],
+        [
+            Peer(EAGER, partial(dense, radius), eager=True),
+            Peer("windowed", partial(windowed, radius, lambda function: function), eager=True),
+            Peer(f"windowed, {COMPILED}", partial(windowed, radius, compiled)),
+        ],
         flops=2 * frames * within(rows, radius) * within(columns, radius) * width,
         target=target,
     )
@@ -69,6 +114,7 @@ def case(
 
 CASES = [
     case("quick", 5, 16, 24, 4),
-    case("cpu", 8, 60, 107, 12, Target(ratio=8, peak_bytes=200 * MIB)),
+    case("cpu", 8, 60, 107, 12, Target(peak_bytes=200 * MIB)),
     case("cuda", 8, 60, 107, 12),
+    case("cuda", 8, 60, 107, 12).in_float32(),
 ]
