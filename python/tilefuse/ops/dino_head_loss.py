@@ -2,7 +2,7 @@ import torch
 from torch import Tensor
 
 from tilefuse import backends, reference
-from tilefuse.distributed import whole_mean
+from tilefuse.distributed import mean_share, whole_mean
 from tilefuse.dtypes import matmul_operands
 from tilefuse.ops import checks, distillation
 from tilefuse.ops.library import constant
@@ -59,11 +59,17 @@ def dino_head_loss(
             group=group,
         )
     teacher_views, batch, _ = teacher.shape
-    divisor = batch * pair_count(student.shape[0], teacher_views) if group is None else None
-    teaching = teacher, teacher_weight, constant(center), *temperatures
-    loss, teacher_mean = distillation.from_features(
-        student, student_weight, *teaching, True, divisor, backend
-    )
-    if group is not None:
-        loss = mean_over_pairs(loss, student.shape[0], teacher_views, group)
+    terms = batch * pair_count(student.shape[0], teacher_views)
+    tensors = student, student_weight, teacher, teacher_weight, constant(center), *temperatures
+    if backend == "triton":
+        divisor = terms if group is None else 1
+        loss, teacher_mean = distillation.weighted_from_features(*tensors, None, True, divisor)
+        if group is not None:
+            loss = mean_share(loss, terms, group)
+    else:
+        loss, teacher_mean = distillation.from_features(
+            *tensors, True, terms if group is None else None, backend
+        )
+        if group is not None:
+            loss = mean_over_pairs(loss, student.shape[0], teacher_views, group)
     return loss, whole_mean(teacher_mean, teacher_views * batch, group)

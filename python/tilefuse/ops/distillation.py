@@ -3,7 +3,10 @@
 With `skip_same`, the teacher's view i is not paired with the student's view i. A student's view with no pair
 is not read, and its gradient is 0. The sums are (B,), or with a `divisor` their total over it, which spares a
 small call two more operators each way. `statistics` holds two numbers for each row, the student's rows first;
-their meaning is between a back end's forward and backward kernels.
+each back end decides what they mean.
+
+The head losses have two forms. The native back end computes the logits again going backward
+(`from_features`). Triton forms the gradients in the forward pass (`weighted_from_features`).
 """
 
 from functools import lru_cache, partial
@@ -13,6 +16,7 @@ import torch
 from torch import Tensor
 
 from tilefuse import backends
+from tilefuse.dtypes import empty_float32
 from tilefuse.ops import checks
 from tilefuse.ops.kept_scores import worth_keeping
 from tilefuse.ops.library import Kernel, constant, empty_gradients, with_backward
@@ -71,6 +75,16 @@ def from_features(
     return (_from_features_keeping if keep else _from_features)(*features, *rest)[:2]
 
 
+def weighted_from_features(student: Tensor, student_weight: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+    """The weighted total over `divisor`, and the mean of the teacher's logits (K,), on Triton.
+
+    The arguments are those of distill_head_fused, up to `divisor`. `sample_weights` (B,) lie in [0, 1].
+    """
+    tracked = torch.is_grad_enabled()
+    needs = [tracked and student.requires_grad, tracked and student_weight.requires_grad]
+    return _fused(student, student_weight, *rest, needs, "triton")[:2]
+
+
 def _fake(student: Tensor, teacher: Tensor, divisor: int | None, kept: int = 0) -> tuple[Tensor, Tensor]:
     views, batch, _ = student.shape
     statistics = student.new_empty(2 + kept, views + teacher.shape[0], batch, dtype=torch.float32)
@@ -80,6 +94,16 @@ def _fake(student: Tensor, teacher: Tensor, divisor: int | None, kept: int = 0) 
 def _from_features_fake(student: Tensor, weight: Tensor, teacher: Tensor, *rest: Any, keep: bool) -> Any:
     sums, statistics = _fake(student, teacher, rest[-2], weight.shape[0] if keep else 0)
     return sums, sums.new_empty(weight.shape[0]), statistics
+
+
+def _fused_fake(student: Tensor, weight: Tensor, *rest: Any) -> Any:
+    (views, batch, width), needs = student.shape, rest[-2]
+    return (
+        empty_float32(student),
+        empty_float32(student, weight.shape[0]),
+        empty_float32(student, batch * views, width) if needs[0] else None,
+        empty_float32(student, *weight.shape) if needs[1] else None,
+    )
 
 
 _TEACHING = "Tensor center, Tensor student_temperature, Tensor teacher_temperature"
@@ -116,4 +140,26 @@ _from_features, _from_features_keeping = (
         saves=slice(2, None),
     )
     for suffix in ("", "_keeping")
+)
+_fused_backward = Kernel(
+    f"distill_head_fused_backward(Tensor grad, {_FEATURES}, Tensor? sample_weights, Tensor? grad_rows,"
+    " Tensor? grad_weight, bool skip_same, SymInt divisor, bool[] foreseen, bool[] needs, str backend)"
+    " -> (Tensor?, Tensor?)",
+    "dino_head_loss.scale_gradients",
+    lambda grad, *arguments: empty_gradients(arguments[:2], needs=arguments[-2]),
+)
+_fused = with_backward(
+    f"distill_head_fused({_FEATURES}, Tensor? sample_weights, bool skip_same, SymInt divisor, bool[] needs,"
+    " str backend) -> (Tensor, Tensor, Tensor?, Tensor?)",
+    "dino_head_loss.forward_with_gradients",
+    _fused_fake,
+    _fused_backward,
+    gradients=2,
+    saves=slice(2, None),
+)
+# mask (B, ...) -> for each of its masked patches, 1 / (its image's count of them * divisor). Triton only.
+patch_weights = Kernel(
+    "patch_weights(Tensor mask, SymInt patches, SymInt divisor, str backend) -> Tensor",
+    "ibot_loss.patch_weights",
+    lambda mask, patches, *_: empty_float32(mask, patches),
 )

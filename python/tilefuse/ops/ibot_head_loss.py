@@ -2,7 +2,7 @@ import torch
 from torch import Tensor
 
 from tilefuse import backends, reference
-from tilefuse.distributed import whole_mean
+from tilefuse.distributed import mean_share, whole_mean
 from tilefuse.dtypes import matmul_operands
 from tilefuse.ops import checks, distillation
 from tilefuse.ops.library import constant
@@ -59,11 +59,19 @@ def ibot_head_loss(
             teacher_temperature=temperatures[1],
             group=group,
         )
-    divisor = student.shape[0] if mask is None and group is None else None
-    teaching = teacher[None], teacher_weight, constant(center), *temperatures
-    loss, teacher_mean = distillation.from_features(
-        student[None], student_weight, *teaching, False, divisor, backend
-    )
-    if divisor is None:
-        loss = mean_over_images(loss, mask, group)
-    return loss, whole_mean(teacher_mean, teacher.shape[0], group)
+    patches = student.shape[0]
+    tensors = student[None], student_weight, teacher[None], teacher_weight, constant(center), *temperatures
+    if backend == "triton":
+        terms = patches if mask is None else mask.shape[0]
+        weights = None if mask is None else distillation.patch_weights(constant(mask), patches, 1, backend)
+        loss, teacher_mean = distillation.weighted_from_features(
+            *tensors, weights, False, terms if group is None else 1
+        )
+        if group is not None:
+            loss = mean_share(loss, terms, group)
+    else:
+        divisor = patches if mask is None and group is None else None
+        loss, teacher_mean = distillation.from_features(*tensors, False, divisor, backend)
+        if divisor is None:
+            loss = mean_over_images(loss, mask, group)
+    return loss, whole_mean(teacher_mean, patches, group)

@@ -53,4 +53,8 @@ def ibot_loss(
     divisor = student.shape[0] if mask is None and group is None else None
     teaching = constant(teacher)[None], constant(center), *temperatures
     losses, _ = distillation.from_logits(student[None], *teaching, False, divisor, backend)
+    if backend == "triton" and mask is not None and group is None:  # in a third of the launches
+        return losses.dot(
+            distillation.patch_weights(constant(mask), student.shape[0], mask.shape[0], backend)
+        )
     return mean_over_images(losses, mask, group) if divisor is None else losses
