@@ -1,28 +1,25 @@
 """A ChainzRule network's values and its Jacobians' squared norms, and their gradients.
 
 The Jacobians depend on a sample only through the slopes p'(z). So `dual_values` runs the layers and keeps the
-slopes, and `dual_jacobians` turns them into norms. The backward pass runs the layers again, takes the norms'
+slopes, and `dual_norms` turns them into norms. The backward pass runs the layers again, takes the norms'
 gradient back to the slopes and weights, and finishes through the layers.
 
-Where the input is wider than the first layer, the network is "factored": with J = A W1 and G = W1 W1ᵀ,
-‖J‖² = tr(A G Aᵀ), and no matrix as wide as the input is formed for any sample.
+Where the input is wider than the first layer, the network is "factored": with J = A W1 and the Gram matrix
+G = W1 W1ᵀ, ‖J‖² = tr(A G Aᵀ), and no matrix as wide as the input is formed for any sample.
 """
 
 import torch
 from torch import Tensor
 
-from tilefuse.kernels import dual_jacobians, dual_values
+from tilefuse.kernels import dual_norms, dual_values
+from tilefuse.kernels.tiles import matrix
 
 
 def forward(
     x: Tensor, weights: list[Tensor], biases: list[Tensor], coefficients: list[Tensor]
 ) -> tuple[Tensor, Tensor]:
-    norm_parts = dual_jacobians.new_norm_parts(len(x), weights)
-    layers = dual_values.forward(x, weights, biases, coefficients, norm_parts)
-    dual_jacobians.forward(_network(layers), norm_parts)
-    # Detached, because autograd forbids changing a custom function's output in place if it is a view.
-    norms = norm_parts[..., 0].detach() if norm_parts.shape[2] == 1 else norm_parts.sum(2)
-    return layers[-1].hidden, norms
+    network, _, hidden = dual_values.forward(x, weights, biases, coefficients, for_backward=False)
+    return hidden, dual_norms.forward(network)
 
 
 def backward(
@@ -34,22 +31,15 @@ def backward(
     coefficients: list[Tensor],
     needs_x: bool,
 ) -> list[Tensor]:
-    layers = dual_values.forward(
-        x, weights, biases, coefficients, dual_jacobians.new_norm_parts(len(x), weights)
-    )
-    grad_slopes, through_jacobians = dual_jacobians.backward(_network(layers), grad_norms)
-    grad, weight_above = grad_hidden, None
+    network, layers, _ = dual_values.forward(x, weights, biases, coefficients, for_backward=True)
+    grad, norm_grads = matrix(grad_hidden), matrix(grad_norms)
+    weight_above = None
     by_layer = []
-    for depth, layer in reversed(list(enumerate(layers))):
-        grad, *grad_parameters = dual_values.backward(
-            layer, grad, weight_above, grad_norms, grad_slopes[depth], through_jacobians[depth]
-        )
+    for layer, through_norms in zip(
+        layers[::-1], dual_norms.backward(network, norm_grads)[::-1], strict=True
+    ):
+        grad, grad_parameters = dual_values.backward(layer, grad, weight_above, norm_grads, through_norms)
         weight_above = layer.weight
         by_layer.append(grad_parameters)
-    by_kind = [gradient for kind in zip(*reversed(by_layer), strict=True) for gradient in kind]
-    return [torch.mm(grad, weights[0]), *by_kind] if needs_x else by_kind
-
-
-def _network(layers: list[dual_values.Layer]) -> dual_jacobians.Network:
-    weights, slopes = [layer.weight for layer in layers], [layer.slopes for layer in layers]
-    return dual_jacobians.Network(weights, slopes, layers[0].gram, start=int(layers[0].row_norms is not None))
+    by_kind = [gradient for kind in zip(*by_layer[::-1], strict=True) for gradient in kind]
+    return [torch.mm(grad.data, weights[0]), *by_kind] if needs_x else by_kind

@@ -25,14 +25,14 @@ def forward(z: Tensor, coefficients: Tensor) -> Tensor:
 def backward(
     grad: Tensor, z: Tensor, coefficients: Tensor, needs: Sequence[bool]
 ) -> tuple[Tensor | None, Tensor | None]:
-    groups, across, shape = _tiling(z, 1024)  # small, as a thread holds four sums for each of its elements
+    splits, across, shape = _tiling(z, 1024)  # small, as each element needs four accumulators
     grad_z = z.new_empty(z.shape) if needs[0] else None
     partials = None
     if needs[1]:
-        groups = split_count(groups, across, z.device, resident=4)
-        partials = z.new_empty(groups, *coefficients.shape, dtype=torch.float32)
+        splits = split_count(splits, across, z.device, resident=4)
+        partials = z.new_empty(splits, *coefficients.shape, dtype=torch.float32)
     operands = map(optional_matrix, (grad, z, coefficients, grad_z, partials))
-    launch(_poly_backward_kernel, (groups * across,), _TILES, *operands, groups, **shape)
+    launch(_poly_backward_kernel, (splits * across,), _TILES, *operands, splits, **shape)
     return grad_z, sum_partials(partials, coefficients.dtype)
 
 
@@ -40,7 +40,7 @@ def _tiling(z: Tensor, elements: int) -> tuple[int, int, dict[str, int]]:
     """The number of tiles down and across, and their shape."""
     columns = block_size(z.shape[1], 128, least=4)
     rows = elements // columns
-    return ceil_div(z.shape[0], rows), ceil_div(z.shape[1], columns), {"ROWS": rows, "COLUMNS": columns}
+    return ceil_div(z.shape[0], rows), ceil_div(z.shape[1], columns), {"BLOCK_M": rows, "BLOCK_N": columns}
 
 
 @triton.jit
@@ -79,15 +79,15 @@ def column_sums(first: tl.tensor, second: tl.tensor, third: tl.tensor, fourth: t
 
 @triton.jit
 def _poly_kernel(
-    z: Matrix, cubics: Matrix, values: Matrix, ROWS: tl.constexpr, COLUMNS: tl.constexpr
+    z: Matrix, cubics: Matrix, values: Matrix, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr
 ) -> None:
-    across = tl.cdiv(z.columns, COLUMNS)
+    across = tl.cdiv(z.columns, BLOCK_N)
     rows, neurons = (
-        block_range(to_int64(tl.program_id(0) // across), ROWS),
-        block_range(tl.program_id(0) % across, COLUMNS),
+        block_range(to_int64(tl.program_id(0) // across), BLOCK_M),
+        block_range(tl.program_id(0) % across, BLOCK_N),
     )
-    point = load(z, rows, neurons).to(tl.float32)
-    store(values, rows, neurons, value(point, load_cubic(cubics, neurons)))
+    z_tile = load(z, rows, neurons).to(tl.float32)
+    store(values, rows, neurons, value(z_tile, load_cubic(cubics, neurons)))
 
 
 @triton.jit
@@ -97,23 +97,23 @@ def _poly_backward_kernel(
     cubics: Matrix,
     grad_z: Matrix | None,
     partials: Matrix | None,
-    groups: tl.tensor,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
+    splits: tl.tensor,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
 ) -> None:
-    across = tl.cdiv(z.columns, COLUMNS)
-    group, neurons = tl.program_id(0) // across, block_range(tl.program_id(0) % across, COLUMNS)
+    across = tl.cdiv(z.columns, BLOCK_N)
+    split, neurons = tl.program_id(0) // across, block_range(tl.program_id(0) % across, BLOCK_N)
     cubic = load_cubic(cubics, neurons)
-    constant = tl.zeros((ROWS, COLUMNS), tl.float32)
+    constant = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
     linear, square, cube = constant, constant, constant
-    for block in tl.range(group, tl.cdiv(to_int64(z.rows), ROWS), groups, num_stages=3):
-        rows = block_range(to_int64(block), ROWS)
-        upstream, point = load(grad, rows, neurons).to(tl.float32), load(z, rows, neurons).to(tl.float32)
+    for block in tl.range(split, tl.cdiv(to_int64(z.rows), BLOCK_M), splits, num_stages=3):
+        rows = block_range(to_int64(block), BLOCK_M)
+        grad_tile, z_tile = load(grad, rows, neurons).to(tl.float32), load(z, rows, neurons).to(tl.float32)
         if grad_z is not None:
-            store(grad_z, rows, neurons, upstream * slope(point, cubic))
-        constant += upstream
-        linear += upstream * point
-        square += upstream * point * point
-        cube += upstream * point * point * point
+            store(grad_z, rows, neurons, grad_tile * slope(z_tile, cubic))
+        constant += grad_tile
+        linear += grad_tile * z_tile
+        square += grad_tile * z_tile * z_tile
+        cube += grad_tile * z_tile * z_tile * z_tile
     if partials is not None:
-        store(partials, neurons, tl.arange(0, 4), column_sums(constant, linear, square, cube), group)
+        store(partials, neurons, tl.arange(0, 4), column_sums(constant, linear, square, cube), split)

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from tilefuse import _cuda
 
-# Going backward, each block sums its samples' gradients in a row of its own, and a last kernel adds the rows.
-# Their count follows from the shapes alone, so every call adds in the same order.
+# In the backward pass each block writes a partial of the parameters' gradients, and a last kernel adds them.
+# The number of blocks depends on the shapes alone, so every call adds in the same order.
 MAX_BLOCKS = 256  # an H100 runs them all at once
 MAX_PARTIAL_SUMS = 2**23  # 32 MiB
 
@@ -47,5 +47,5 @@ def backward(
 
 
 def _current_stream(x: Tensor) -> int:
-    # torch.cuda.current_stream builds a Stream object, and these calls are bound by such overheads.
+    # torch.cuda.current_stream builds a Stream object, and host time dominates these calls.
     return torch._C._cuda_getCurrentRawStream(x.get_device())

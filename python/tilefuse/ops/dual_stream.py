@@ -39,7 +39,7 @@ def dual_stream(
 
 
 def _is_ready(x: Tensor, weights: Sequence[Any], biases: Sequence[Any], coefficients: Sequence[Any]) -> bool:
-    """Whether a call needs no error, cast or filling in. The full checks cost a tenth of a small step."""
+    """Whether the arguments are valid and need no cast or zero bias. The full checks are slower."""
     if not isinstance(x, Tensor) or x.ndim != 2 or not 0 < len(weights) == len(biases) == len(coefficients):
         return False
     inputs, dtype, device = x.shape[1], x.dtype, x.device
@@ -90,7 +90,7 @@ def _check_layers(
 
 
 def _by_kind(parameters: Sequence[Tensor]) -> tuple[Sequence[Tensor], ...]:
-    """One flat sequence, as autograd needs it -> the weights, the biases and the coefficients."""
+    """Splits autograd's flat sequence into the weights, the biases and the coefficients."""
     layers = len(parameters) // 3
     return parameters[:layers], parameters[layers : 2 * layers], parameters[2 * layers :]
 
