@@ -1,6 +1,6 @@
 """Draws the README's plot from the run that `make bench` recorded.
 
-It shows a few ops, each at its least favourable size, and gives the range of all the run's ratios.
+It shows a few ops, each in the case with its lowest ratio, and gives the range of all the run's ratios.
 
 python benchmarks/headline.py
 """
@@ -36,7 +36,7 @@ def note(report: Report) -> str:
     ratios = [result.ratio for result in results_of(report) if result.ratio]
     low, median, high = map(format_ratio, (min(ratios), statistics.median(ratios), max(ratios)))
     return (
-        f"Each op at its least favourable size. All {len(ratios)} cases of the run: {low} to {high}, "
+        f"Each op at its lowest ratio. All {len(ratios)} cases of the run: {low} to {high}, "
         f"median {median}. Our memory leaves out up to 8 MiB of scratch a thread."
     )
 

@@ -39,7 +39,8 @@ def run_cases(
         compiled: whether to run the torch.compile peers, which take long to build.
         seconds: about how long to time each contender. By default 2, or 0.2 if `quick`.
         keep_pages: whether the peers keep their pages on the CPU, as we do. If not, they get PyTorch's
-            default allocator, and pay for fresh pages under each large tensor.
+            default allocator, and pay for fresh pages under each large tensor. Measure that in a new
+            process: a run that kept pages leaves free blocks in the heap, which tensors then reuse.
         on_start: called before each case, to show progress.
     """
     device = checked_device(device)

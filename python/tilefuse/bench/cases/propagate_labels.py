@@ -1,6 +1,5 @@
 """One frame of tracking. The eager peer scores all positions, and the windowed ones only those nearby."""
 
-from collections.abc import Callable
 from functools import partial
 from itertools import product
 
@@ -9,7 +8,7 @@ from torch import Tensor
 
 import tilefuse
 from tilefuse.bench.case import MIB, Case, Draw, Suite, Target
-from tilefuse.bench.peers import COMPILED, EAGER, Function, Peer, compiled
+from tilefuse.bench.peers import COMPILED, EAGER, Function, Peer
 
 CHANNELS = 4
 TOP_K = 5
@@ -40,9 +39,7 @@ def dense(radius: int, reference: Tensor, target: Tensor, labels: Tensor) -> Fun
     return partial(best_matches, outside_window(*too_far(target, radius)))
 
 
-def windowed(
-    radius: int, prepare: Callable[[Function], Function], reference: Tensor, target: Tensor, labels: Tensor
-) -> Function:
+def windowed(radius: int, match: Function, reference: Tensor, target: Tensor, labels: Tensor) -> Function:
     """Scores each square tile of the target against the part of the reference that its windows cover."""
     far_rows, far_columns = too_far(target, radius)
     side = TILES.get(target.device.type, TILES["cuda"])
@@ -58,12 +55,15 @@ def windowed(
         result = labels.new_empty(labels.shape[1:])
         for (rows, columns, *near), outside in zip(tiles, masks, strict=True):
             nearby = slice(None), *near
-            result[rows, columns] = best_matches(
-                outside, reference[nearby], target[rows, columns], labels[nearby]
-            )
+            result[rows, columns] = match(outside, reference[nearby], target[rows, columns], labels[nearby])
         return result
 
-    return prepare(propagate)
+    return propagate
+
+
+def windowed_compiled(radius: int, *arguments: Tensor) -> Function:
+    # One graph for tiles of every shape. The whole loop, unrolled, would take minutes to compile.
+    return windowed(radius, torch.compile(best_matches, fullgraph=True, dynamic=True), *arguments)
 
 
 def spans(size: int, side: int, radius: int) -> list[tuple[slice, slice]]:
@@ -104,8 +104,8 @@ def case(
         partial(tilefuse.propagate_labels, temperature=TEMPERATURE, top_k=TOP_K, radius=radius),
         [
             Peer(EAGER, partial(dense, radius), eager=True),
-            Peer("windowed", partial(windowed, radius, lambda function: function), eager=True),
-            Peer(f"windowed, {COMPILED}", partial(windowed, radius, compiled)),
+            Peer("windowed", partial(windowed, radius, best_matches), eager=True),
+            Peer(f"windowed, {COMPILED}", partial(windowed_compiled, radius)),
         ],
         flops=2 * frames * within(rows, radius) * within(columns, radius) * width,
         target=target,
