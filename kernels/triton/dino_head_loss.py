@@ -108,8 +108,9 @@ def scale_gradients(
 ) -> tuple[Tensor | None, Tensor | None]:
     if (needs[0] and not foreseen[0]) or (needs[1] and not foreseen[1]):  # a graph traced with no gradients
         inputs = student, student_weight, teacher, teacher_weight, center
-        options = student_temperature, teacher_temperature, sample_weights, skip_same, divisor, needs
-        _, _, grad_rows, grad_weight = forward_with_gradients(*inputs, *options)
+        _, _, grad_rows, grad_weight = forward_with_gradients(
+            *inputs, student_temperature, teacher_temperature, sample_weights, skip_same, divisor, needs
+        )
     views, copies = student.shape[0], []
     student_result = weight_result = None
     if needs[0] and grad_rows is not None:
