@@ -43,6 +43,7 @@ CASES: dict[str, Callable[[int], Case]] = {
     "ema_update_": lambda n: cases.ema_update.case("cpu", 384, 12 * n),
     "knn": lambda n: cases.knn.case("cpu", 1000 * n, 50000),
     "propagate_labels": lambda n: cases.propagate_labels.case("cpu", 8 * n, 60, 107, 12),
+    "render_views": lambda n: cases.render_views.case("cpu", "SimCLR", 16 * n),
 }
 
 

@@ -54,9 +54,8 @@ def test_every_peer_computes_what_we_do(case, monkeypatch):
         steps.append(workload.peer_step(peer))  # raises if it disagrees
     for step in steps:
         _, gradients = step()
-        assert bool(gradients) == bool(
-            check.sample({"clip_loss": "info_nce"}.get(case.op, case.op)).differentiable()
-        )
+        op = {"clip_loss": "info_nce"}.get(case.op, case.op)
+        assert bool(gradients) == (op != "render_views" and bool(check.sample(op).differentiable()))
 
 
 @pytest.mark.usefixtures("unforced")

@@ -1,5 +1,6 @@
-"""The kernel and its reference, on settings that are already drawn."""
+"""The kernels and their reference, on settings that are already drawn."""
 
+import dataclasses
 import itertools
 
 import pytest
@@ -7,9 +8,11 @@ import torch
 
 import tilefuse
 from tests.support.calls import Launches
+from tests.support.interpreter import INTERPRETED
 from tests.views.oracle import torchvision_views
 from tilefuse.ops.render_views import render_views
 from tilefuse.reference.render_views import Draws
+from tilefuse.tuning.designs import forced_design
 from tilefuse.views import View
 
 # A float32 position near 50 is within 2e-6, noise changes by up to 1 a pixel, the jitter's three factors
@@ -24,16 +27,21 @@ def noise(*shape):
 
 
 def drawn(view, pixels, copies=1, sizes=None):
-    return view.draw(pixels, torch.Generator().manual_seed(1), sizes, copies)
+    with tilefuse.backend("reference"):  # a forced back end may not run on these pixels' device
+        return view.draw(pixels, torch.Generator().manual_seed(1), sizes, copies)
 
 
-def rendered(pixels, draws, view):
-    return render_views(pixels, draws, view.size, view.interpolation, view.mean, view.std)
+def rendered(pixels, draws, view, dtype=None):
+    return render_views(pixels, draws, view.size, view.interpolation, view.mean, view.std, dtype=dtype)
+
+
+def on(device, draws):
+    return Draws(*(field.to(device) for field in draws))
 
 
 def check_with_torchvision(pixels, draws, view, device):
     wanted = torchvision_views(pixels, draws, view).float()
-    pixels, draws = pixels.to(device), Draws(*(field.to(device) for field in draws))
+    pixels, draws = pixels.to(device), on(device, draws)
     views = rendered(pixels, draws, view)
     assert views.is_contiguous(memory_format=torch.channels_last)
     torch.testing.assert_close(views.cpu(), wanted, **CLOSE)
@@ -49,13 +57,32 @@ def check_with_reference(pixels, draws, view):
     return views
 
 
+def check_rounded(pixels, draws, view, dtype):
+    """Half a unit in the last place, past what the steps before the rounding may differ by."""
+    with tilefuse.backend("reference"):
+        wanted = rendered(pixels, draws, view)
+    views = rendered(pixels, draws, view, dtype)
+    assert views.dtype == dtype
+    assert views.is_contiguous(memory_format=torch.channels_last)
+    error = CLOSE["atol"]
+    if dtype != torch.float32 and tilefuse.backends.forced() == "triton":
+        error += 2**-17 * 5.8 * 4.5  # the cache's 16 bits
+        if dtype == torch.bfloat16:  # a blur rounds its pixels and its weights to float16, along each axis
+            error = error + (draws.sigma > 0)[:, None, None, None] * 2 * (2**-12 + 2**-11) * 4.5
+    excess = (views - wanted).abs() - torch.finfo(dtype).eps / 2 * wanted.abs() - error
+    assert excess.max() <= 0
+
+
 @pytest.mark.parametrize("interpolation", ["bilinear", "bicubic"])
 @pytest.mark.parametrize(
     ("height", "width", "size"), [(32, 32, 32), (37, 45, 7), (9, 20, 35), (1, 1, 3), (6, 5, 1), (50, 3, 18)]
 )
 def test_each_view_is_torchvisions(device, interpolation, height, width, size):
-    pixels, view = noise(5, 3, height, width), View(size, interpolation=interpolation, **BUSY)
-    check_with_torchvision(pixels, drawn(view, pixels, copies=3), view, device)
+    pixels, view = (
+        noise(2 if INTERPRETED else 5, 3, height, width),
+        View(size, interpolation=interpolation, **BUSY),
+    )
+    check_with_torchvision(pixels, drawn(view, pixels, copies=1 if INTERPRETED else 3), view, device)
 
 
 def test_each_order_of_the_jitter_is_torchvisions_also_on_pure_and_grey_colours(device):
@@ -73,14 +100,66 @@ def test_the_reference_leaves_out_only_the_steps_that_a_view_never_takes(step):
     torch.testing.assert_close(views, torchvision_views(pixels, drawn(view, pixels), view).float(), **CLOSE)
 
 
+@pytest.mark.parametrize("steps", [{}, {"jitter": 1}, {"blur": 1}, {"grey": 1, "solarize": 1}], ids=str)
+def test_the_kernel_leaves_out_only_the_steps_that_a_view_never_takes(device, steps):
+    pixels, view = noise(2, 3, 8, 8), View(6, **steps)
+    draws = drawn(view, pixels)
+    views = view.render(pixels.to(device), on(device, draws))
+    torch.testing.assert_close(views.cpu(), torchvision_views(pixels, draws, view).float(), **CLOSE)
+
+
+@pytest.mark.parametrize(
+    ("size", "sigma"), [(40, 2.7), (17, 1e3), pytest.param(45, 8.0, marks=pytest.mark.big)]
+)
+def test_a_wide_blur_is_torchvisions(device, size, sigma):
+    pixels, view = noise(1, 3, 9, 9), View(size, blur=1, sigma=(sigma, sigma))
+    check_with_torchvision(pixels, drawn(view, pixels), view, device)
+
+
+@pytest.mark.big
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_views_of_many_tiles_agree_with_the_reference(device, dtype):
+    pixels = torch.nn.functional.interpolate(noise(4, 3, 32, 32) / 255, 256, mode="bilinear")
+    pixels, view = (255 * pixels).byte().to(device), View(224, interpolation="bicubic", **BUSY)
+    check_rounded(pixels, drawn(view, pixels, copies=3), view, dtype)
+
+
+@pytest.mark.parametrize("design", ["cache", "recompute"])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_half_precision_views_are_the_float32_ones_rounded(device, dtype, design):
+    pixels, view = noise(2, 3, 30, 20).to(device), View(35, **BUSY)
+    draws = drawn(view, pixels, copies=1 if INTERPRETED else 12)
+    draws.sigma[:2] = torch.tensor([0, 1.9])
+    with forced_design(design):
+        check_rounded(pixels, draws, view, dtype)
+
+
+@forced_design("cache")
+def test_half_precision_views_take_the_jitter_in_any_order(device):
+    pixels, view = noise(24, 3, 5, 5).to(device), View(5, **BUSY | {"jitter": 1, "blur": 0})
+    orders = torch.tensor(list(itertools.permutations(range(4))), device=device)
+    check_rounded(pixels, drawn(view, pixels)._replace(order=orders), view, torch.float16)
+
+
+@pytest.mark.only_on("triton")
+def test_one_nan_fills_its_view_as_in_the_reference(device):
+    pixels, view = noise(3, 3, 6, 6).to(device) / 255, View(33, scale=(1, 1), ratio=(1, 1))
+    draws = drawn(dataclasses.replace(view, jitter=1), pixels)
+    pixels[0, 1, 0, 0] = draws.factors[1, 0] = torch.nan
+    assert rendered(pixels, draws, view).isnan().flatten(1).float().mean(1).tolist() == [1, 1, 0]
+    assert view.render(pixels[:1], drawn(view, noise(1, 3, 6, 6).to(device))).isnan().all()
+
+
 @pytest.mark.parametrize("dtype", [torch.uint8, torch.float32, torch.bfloat16, torch.float16], ids=str)
 def test_any_dtype_and_layout_gives_the_same_views(device, dtype):
-    pixels, view = noise(3, 3, 11, 23), View(9, **BUSY)
+    pixels = noise(2, 3, 6, 7) if INTERPRETED else noise(3, 3, 11, 23)
+    view = View(7 if INTERPRETED else 9, **BUSY | {"blur": 0 if INTERPRETED else 0.5})
+    copies = 1 if INTERPRETED else 2
     pixels = pixels if dtype == torch.uint8 else (pixels / 255).to(dtype)
-    check_with_torchvision(pixels, drawn(view, pixels, copies=2), view, device)
+    check_with_torchvision(pixels, drawn(view, pixels, copies), view, device)
 
     pixels = pixels.to(device)
-    draws = drawn(view, pixels, copies=2)
+    draws = drawn(view, pixels, copies)
     spaced = Draws(*(torch.stack([field, field], dim=-1)[..., 1] for field in draws))
     layouts = [
         pixels.contiguous(memory_format=torch.channels_last),
@@ -98,40 +177,39 @@ def test_any_dtype_and_layout_gives_the_same_views(device, dtype):
 def test_boxes_between_pixels_agree_with_the_reference(device, interpolation):
     pixels, view = noise(4, 3, 24, 24).to(device), View(17, interpolation=interpolation, **BUSY)
     sizes = torch.tensor([[375, 500], [7, 9], [4000, 3000], [1, 900]])
-    check_with_reference(pixels, drawn(view, pixels, copies=8, sizes=sizes), view)
+    check_with_reference(pixels, drawn(view, pixels, copies=1 if INTERPRETED else 8, sizes=sizes), view)
 
 
-@pytest.mark.only_on("native")
 @pytest.mark.parametrize("interpolation", ["bilinear", "bicubic"])
-def test_no_box_or_sigma_reads_beyond_the_image(target, interpolation):
+def test_no_box_or_sigma_reads_beyond_the_image(device, interpolation):
     odd = torch.tensor([torch.nan, torch.inf, -torch.inf, -3, 0, 1e-40, 2.5, 6, 7, 3e38])
     spans = torch.cartesian_prod(odd, odd)
     boxes = torch.stack([spans, spans.roll(37, 0)], dim=2).flatten(1)
-    framed = torch.full((3, 5, 16, 17), torch.nan)
+    framed = torch.full((3, 5, 16, 17), torch.nan, device=device)
     pixels = framed[1:2, 1:4, 5:11, 5:12].copy_(noise(1, 3, 6, 7) / 255)
     draws = Draws.only_crop(boxes)._replace(sigma=odd.repeat(10))
+    draws = Draws(*(field[:: 7 if INTERPRETED else 1].to(device) for field in draws))
     view = View(5, interpolation=interpolation)
     assert check_with_reference(pixels, draws, view).isfinite().all()
-    check_with_reference(noise(1, 3, 6, 7), draws, view)
+    check_with_reference(noise(1, 3, 6, 7).to(device), draws, view)
 
 
-@pytest.mark.only_on("native")
-def test_the_kernel_passes_over_an_unknown_kind_of_jitter(target):
-    pixels, view = noise(2, 3, 4, 4), View(4, jitter=1)
+def test_the_kernel_passes_over_an_unknown_kind_of_jitter(device):
+    pixels, view = noise(2, 3, 4, 4).to(device), View(4, jitter=1)
     draws = drawn(view, pixels)
-    unknown = draws._replace(order=torch.tensor([-1, 4, 2**40, -(2**63)]).expand(2, 4))
+    unknown = draws._replace(order=torch.tensor([-1, 4, 2**40, -(2**63)], device=device).expand(2, 4))
     neutral = draws._replace(factors=Draws.only_crop(draws.boxes).factors)
     assert torch.equal(rendered(pixels, unknown, view), rendered(pixels, neutral, view))
 
 
-@pytest.mark.only_on("native")
-@pytest.mark.parametrize("size", [7, 20])
-def test_nan_pixels_spoil_their_own_views_alone(target, size):
-    pixels, view = noise(2, 3, 9, 9) / 255, View(size, **BUSY)
-    draws = drawn(view, pixels, copies=12)
-    clean = rendered(pixels, draws, view)
+@pytest.mark.parametrize(("size", "dtype"), [(7, None), (20, None), (7, torch.bfloat16)], ids=str)
+@forced_design("cache")
+def test_nan_pixels_spoil_their_own_views_alone(device, size, dtype):
+    pixels, view = noise(2, 3, 9, 9).to(device) / 255, View(size, **BUSY)
+    draws = drawn(view, pixels, copies=3 if INTERPRETED else 12)
+    clean = rendered(pixels, draws, view, dtype)
     pixels[0] = torch.nan
-    views = rendered(pixels, draws, view)
+    views = rendered(pixels, draws, view, dtype)
     assert views[0::2].isnan().all()
     assert torch.equal(views[1::2], clean[1::2])
 
@@ -149,11 +227,14 @@ def test_the_bits_do_not_depend_on_the_threads(target):
         torch.set_num_threads(threads)
 
 
-@pytest.mark.only_on("native")
 @pytest.mark.unpoisoned
-def test_pixels_past_two_to_the_31_are_found(target):
-    pixels, view = noise(2, 3, 4, 4), View(4, **BUSY)
-    apart = torch.empty(2**31 + 64, dtype=torch.uint8).as_strided(pixels.shape, (2**31 + 8, 16, 4, 1))
+@pytest.mark.parametrize(
+    "strides",
+    [(2**31 + 8, 16, 4, 1), (16, 2**30, 4, 1), (12, 4, 715827883, 1), (12, 4, 1, 715827883)],
+)
+def test_pixels_past_two_to_the_31_are_found(device, strides):
+    pixels, view = noise(2, 3, 4, 4).to(device), View(4, scale=(1, 1), ratio=(1, 1), **BUSY)
+    apart = torch.empty(2**31 + 64, dtype=torch.uint8, device=device).as_strided(pixels.shape, strides)
     draws = drawn(view, pixels)
     assert torch.equal(rendered(apart.copy_(pixels), draws, view), rendered(pixels, draws, view))
 
@@ -168,15 +249,26 @@ def test_the_kernel_runs_unless_another_back_end_or_a_gradient_is_asked_for():
     pixels = noise(2, 3, 4, 4)
     assert launches(pixels) == launches(pixels / 255) == ["native"]
     assert launches(pixels.double() / 255) == launches((pixels / 255).requires_grad_()) == []
-    for name in ("reference", "triton"):
-        with tilefuse.backend(name):
-            assert launches(pixels) == []
+    with tilefuse.backend("reference"):
+        assert launches(pixels) == []
+    with tilefuse.backend("triton"):  # which draws and renders, if it can run
+        assert launches(pixels) == (["triton"] * 2 if INTERPRETED else [])
+        assert launches(pixels.double() / 255) == []
+
+
+@pytest.mark.above_kernels
+def test_rendering_compiles_to_one_graph(device):
+    pixels, view = noise(1, 3, 4, 4).to(device), View(3, **BUSY)
+    draws, compiled = drawn(view, pixels), torch.compile(view.render, fullgraph=True, backend="aot_eager")
+    wanted = view.render(pixels, draws, dtype=torch.bfloat16)
+    assert torch.equal(compiled(pixels, draws, dtype=torch.bfloat16), wanted)
 
 
 @pytest.mark.usefixtures("unforced")
 def test_the_operator_describes_its_output():
     pixels = noise(2, 3, 4, 5)
-    arguments = pixels, list(drawn(View(3), pixels, copies=2)), 3, True, [0.0] * 3, [1.0] * 3, "native"
+    arguments = pixels, list(drawn(View(3), pixels, copies=2)), 3, True, [0.0] * 3, [1.0] * 3
+    arguments += torch.bfloat16, True, True, "native"
     torch.library.opcheck(torch.ops.tilefuse.render_views, arguments, test_utils="test_faketensor")
 
 

@@ -195,6 +195,7 @@ def test_a_wrong_option_is_named(option):
         ({"sizes": torch.ones(3, 2)}, ValueError),
         ({"sizes": torch.zeros(2, 2)}, ValueError),
         ({"copies": 0}, ValueError),
+        ({"dtype": torch.uint8}, TypeError),
     ],
 )
 def test_a_wrong_argument_is_named(argument, error):

@@ -19,6 +19,10 @@ class Method(nn.Module):
     not optimised. Where torch.distributed is initialised, a method shares its negatives and centres itself.
     """
 
+    # Autocast's dtype while the loop calls `views` on a GPU, else None. Views that go straight into an
+    # encoder can be made in it, which spares a cast. Targets and colour conversions need float32.
+    view_dtype: torch.dtype | None = None
+
     def views(self, batch: Batch, generator: torch.Generator) -> Batch:
         """The arguments of `forward`. By default, the batch itself."""
         return batch

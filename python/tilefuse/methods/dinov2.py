@@ -54,6 +54,10 @@ class DINOv2(SelfDistillation):
         mask = order.flip(1).argsort(1) < ratios[:, None] * order.shape[1]
         return mask.unflatten(1, self.grid), *crops
 
+    def _crop_dtype(self) -> torch.dtype | None:
+        """A frozen teacher resizes the crops and normalises them again, which needs float32."""
+        return super()._crop_dtype() if self.frozen_teacher is None else None
+
     def forward(self, mask: Tensor, large: Tensor, *small: Tensor) -> Tensor:
         with torch.no_grad():
             images, patches = self._teacher_features(large)

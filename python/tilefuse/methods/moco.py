@@ -14,7 +14,7 @@ from tilefuse.data.images import log
 from tilefuse.distributed import gather_rows, or_world
 from tilefuse.encoders import create_encoder
 from tilefuse.methods.base import Batch, Method
-from tilefuse.methods.parts import augmented, follower, jittered_crop
+from tilefuse.methods.parts import augmented, follower, input_dtype, jittered_crop
 from tilefuse.methods.settings import Settings
 from tilefuse.nn import Queue
 from tilefuse.views import Augmentation
@@ -49,7 +49,7 @@ class MoCo(Method):
         self.groups = batch_norm_groups if has_batch_norm else 1
 
     def views(self, batch: Batch, generator: torch.Generator) -> Batch:
-        return augmented(self.augment, batch, generator, copies=2).chunk(2)
+        return augmented(self.augment, batch, generator, copies=2, dtype=input_dtype(self)).chunk(2)
 
     def forward(self, query_views: Tensor, key_views: Tensor) -> Tensor:
         queries, keys = self.queries(query_views), self.keys(key_views)

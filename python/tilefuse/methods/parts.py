@@ -9,7 +9,8 @@ from timm.layers import DropPath, convert_sync_batchnorm
 from torch import Tensor, nn
 
 from tilefuse.distributed import or_world
-from tilefuse.methods.base import Batch
+from tilefuse.encoders.channels import ChannelEncoder
+from tilefuse.methods.base import Batch, Method
 from tilefuse.views import Augmentation, View
 
 Network = TypeVar("Network", bound=nn.Module)
@@ -20,9 +21,22 @@ def sizes_of(batch: Batch) -> Tensor | None:
     return batch[1] if len(batch) > 1 else None
 
 
-def augmented(augment: Augmentation, batch: Batch, generator: torch.Generator, copies: int = 1) -> Tensor:
-    """Views of a batch's images: all the first ones, then all the second."""
+def augmented(
+    augment: Augmentation,
+    batch: Batch,
+    generator: torch.Generator,
+    copies: int = 1,
+    dtype: torch.dtype | None = None,
+) -> Tensor:
+    """Views of a batch's images: all the first ones, then all the second. Only a plain View takes `dtype`."""
+    if type(augment) is View:
+        return augment(batch[0], generator, sizes_of(batch), copies, dtype=dtype)
     return augment(batch[0], generator, sizes_of(batch), copies)
+
+
+def input_dtype(method: Method) -> torch.dtype | None:
+    """The dtype for views that only the encoder reads. A ChannelEncoder converts them to Lab first."""
+    return None if isinstance(method.encoder, ChannelEncoder) else method.view_dtype
 
 
 def jittered_crop(

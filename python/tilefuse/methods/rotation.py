@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from tilefuse.data import Images
 from tilefuse.encoders import create_encoder
 from tilefuse.methods.base import Batch
-from tilefuse.methods.parts import augmented, with_global_batch_norm
+from tilefuse.methods.parts import augmented, input_dtype, with_global_batch_norm
 from tilefuse.methods.pretext import Quiz, each_tile, hidden_layer
 from tilefuse.methods.settings import Settings
 from tilefuse.pictures.guesses import marked_sheet
@@ -36,7 +36,7 @@ class Rotation(Quiz):
 
     def views(self, batch: Batch, generator: torch.Generator) -> Batch:
         """Every image at all four angles (B, 4, C, H, W), and their classes (B, 4)."""
-        turned = _turned(augmented(self.augment, batch, generator))
+        turned = _turned(augmented(self.augment, batch, generator, dtype=input_dtype(self)))
         return turned, torch.arange(TURNS, device=turned.device).expand(len(turned), -1)
 
     def logits(self, *questions: Tensor) -> Tensor:

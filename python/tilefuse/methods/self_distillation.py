@@ -12,8 +12,16 @@ from torch import Tensor, nn
 
 from tilefuse.encoders.creation import check_size, create_encoder, is_vit
 from tilefuse.methods.base import Batch, Method
-from tilefuse.methods.parts import augmented, follower, jittered_crop, with_global_batch_norm
+from tilefuse.methods.parts import (
+    augmented,
+    follower,
+    input_dtype,
+    jittered_crop,
+    sizes_of,
+    with_global_batch_norm,
+)
 from tilefuse.methods.settings import Settings
+from tilefuse.views import View, cat_views
 
 _WATCHED_ROWS = 512  # bounds the logits that the entropies are taken from
 _GRACE = 0.1  # the share of a run in which the teacher may still tell no images apart
@@ -110,10 +118,17 @@ class SelfDistillation(Method):
 
     def crops(self, batch: Batch, generator: torch.Generator) -> Batch:
         """The global crops (2B, C, H, W) and, if there are any, the local ones (local_crops·B, C, h, w)."""
-        large = torch.cat([augmented(view, batch, generator) for view in (self.first_view, self.second_view)])
+        pair, dtype = (self.first_view, self.second_view), self._crop_dtype()
+        if all(type(view) is View for view in pair):
+            large = cat_views(pair, batch[0], generator, sizes_of(batch), dtype=dtype)
+        else:
+            large = torch.cat([augmented(view, batch, generator) for view in pair])
         if not self.settings.local_crops:
             return (large,)
-        return large, augmented(self.local_view, batch, generator, self.settings.local_crops)
+        return large, augmented(self.local_view, batch, generator, self.settings.local_crops, dtype)
+
+    def _crop_dtype(self) -> torch.dtype | None:
+        return input_dtype(self)
 
     def before_step(self, progress: float) -> None:
         self.progress = progress

@@ -10,7 +10,7 @@ from tilefuse import cached_backward, nt_xent
 from tilefuse.distributed import or_world
 from tilefuse.encoders import create_encoder
 from tilefuse.methods.base import Batch, Method
-from tilefuse.methods.parts import augmented, jittered_crop, with_global_batch_norm
+from tilefuse.methods.parts import augmented, input_dtype, jittered_crop, with_global_batch_norm
 from tilefuse.methods.settings import Settings
 from tilefuse.ops import checks
 from tilefuse.views import Augmentation
@@ -46,7 +46,7 @@ class SimCLR(Method):
             self.head.append(nn.Linear(width, projection_width))
 
     def views(self, batch: Batch, generator: torch.Generator) -> Batch:
-        return (augmented(self.augment, batch, generator, copies=2),)
+        return (augmented(self.augment, batch, generator, copies=2, dtype=input_dtype(self)),)
 
     def forward(self, views: Tensor, project_only: bool = False) -> Tensor:
         """The loss of `views` (2B, C, H, W), in which rows k and B + k show the same image."""

@@ -9,8 +9,16 @@ from tilefuse.ops.library import Kernel
 from tilefuse.reference import render_views as reference
 from tilefuse.reference.render_views import Draws
 
-_DTYPES = torch.float32, torch.bool, torch.float32, torch.int64, torch.bool, torch.float32, torch.bool
-_COLUMNS = (4,), (), (4,), (4,), (), (), ()
+# For each field of Draws: its dtype, and its shape after N.
+FIELDS = (
+    (torch.float32, (4,)),
+    (torch.bool, ()),
+    (torch.float32, (4,)),
+    (torch.int64, (4,)),
+    (torch.bool, ()),
+    (torch.float32, ()),
+    (torch.bool, ()),
+)
 
 
 def render_views(
@@ -21,18 +29,24 @@ def render_views(
     mean: Sequence[float],
     std: Sequence[float],
     unused: Collection[str] = (),
+    dtype: torch.dtype | None = None,
 ) -> Tensor:
     """The views that `draws` describe, normalised: (N, 3, size, size), channels last.
 
-    They are float32, or float64 from float64 pixels. A box is cut to the image, and NaN in it counts as 0.
-    `unused` names OPTIONAL_STEPS that no view has drawn, which spares the reference their passes.
+    A box is cut to the image, and NaN in it counts as 0. `unused` names OPTIONAL_STEPS that no view has
+    drawn, which spares their passes. Without a `dtype` the views are float32, or float64 from float64 pixels.
     """
     check_pixels(pixels)
     check_output(size, interpolation, mean, std)
     _check_draws(draws, pixels)
-    if _backend(pixels, draws) == "reference":
-        return reference.render_views(pixels, draws, size, interpolation, mean, std, unused)
-    views = _render(pixels, list(draws), size, interpolation == "bicubic", list(mean), list(std), "native")
+    if dtype is not None and dtype not in backends.KERNEL_DTYPES:
+        raise TypeError(f"dtype must be float32, bfloat16, float16 or None; got {dtype}")
+    backend = _backend(pixels, draws)
+    if backend == "reference":
+        views = reference.render_views(pixels, draws, size, interpolation, mean, std, unused)
+        return views if dtype is None else views.to(dtype)
+    output = size, interpolation == "bicubic", list(mean), list(std), dtype or torch.float32
+    views = _render(pixels, list(draws), *output, "jitter" not in unused, "blur" not in unused, backend)
     return views.permute(0, 3, 1, 2)
 
 
@@ -56,7 +70,7 @@ def check_output(size: int, interpolation: str, mean: Sequence[float], std: Sequ
 def _check_draws(draws: Draws, pixels: Tensor) -> None:
     arguments = checks.Arguments()
     arguments.tensor("pixels", pixels, *pixels.shape)
-    for name, field, dtype, columns in zip(Draws._fields, draws, _DTYPES, _COLUMNS, strict=True):
+    for name, field, (dtype, columns) in zip(Draws._fields, draws, FIELDS, strict=True):
         arguments.tensor(name, field, "N", *columns)
         if field.dtype != dtype:
             raise TypeError(f"{name} must be {dtype}; got {field.dtype}")
@@ -65,18 +79,33 @@ def _check_draws(draws: Draws, pixels: Tensor) -> None:
         raise ValueError(f"the {count} views must be a whole number of copies of the {batch} images")
 
 
+def runs_on_triton(pixels: Tensor) -> bool:
+    """Views never refuse a forced back end: what it cannot run goes to the reference."""
+    forced = backends.forced()
+    return (
+        (forced == "triton" or (forced is None and pixels.is_cuda))
+        and (pixels.dtype == torch.uint8 or pixels.dtype in backends.KERNEL_DTYPES)
+        and len(pixels) > 0
+        and not backends.unavailable("triton", pixels.device.type)
+        and not backends.transforms_active()
+    )
+
+
 def _backend(pixels: Tensor, draws: Draws) -> str:
-    """Only the CPU has a kernel, and only the reference a gradient."""
-    if backends.forced() not in (None, "native") or not pixels.is_cpu:
-        return "reference"
     if pixels.requires_grad and torch.is_grad_enabled():
+        return "reference"  # the kernels have no gradient
+    if runs_on_triton(pixels) and len(draws.boxes):
+        return "triton"
+    if backends.forced() not in (None, "native") or not pixels.is_cpu:
         return "reference"
     return backends.choose("render_views", draws.boxes, pixels if pixels.is_floating_point() else None)
 
 
 _render = Kernel(
     "render_views(Tensor pixels, Tensor[] draws, SymInt size, bool bicubic, float[] mean, float[] std, "
-    "str backend) -> Tensor",
+    "ScalarType dtype, bool jitters, bool blurs, str backend) -> Tensor",
     "render_views.render",
-    lambda pixels, draws, size, *_: draws[0].new_empty((draws[0].shape[0], size, size, 3)),
+    lambda pixels, draws, size, bicubic, mean, std, dtype, *_: pixels.new_empty(
+        (draws[0].shape[0], size, size, 3), dtype=dtype
+    ),
 )

@@ -22,6 +22,7 @@ from tilefuse.training.step import Learner
 
 T = TypeVar("T")
 PRECISIONS = ("auto", "fp32", "bf16", "fp16")
+_AUTOCAST_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 class Hardware:
@@ -60,7 +61,12 @@ class Hardware:
             replica = accelerator.prepare_model(method)
         accelerator.unwrap_model(replica, keep_fp32_wrapper=False)  # the step opens autocast itself
         return Learner(
-            method, recipe, replica=replica, autocast=accelerator.autocast, scaler=accelerator.scaler
+            method,
+            recipe,
+            replica=replica,
+            autocast=accelerator.autocast,
+            scaler=accelerator.scaler,
+            view_dtype=_AUTOCAST_DTYPES.get(precision) if self.device.type == "cuda" else None,
         )
 
     def gather(self, value: T) -> list[T]:

@@ -24,8 +24,10 @@ class Learner:
         replica: Callable[..., Tensor] | None = None,
         autocast: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext,
         scaler: torch.amp.GradScaler | None = None,
+        view_dtype: torch.dtype | None = None,
     ) -> None:
         self.method, self.recipe, self.autocast, self.scaler = method, recipe, autocast, scaler
+        self.view_dtype = view_dtype  # see `Method.view_dtype`
         self.replica = method if replica is None else replica
         self.optimizer = create_optimizer(method, recipe)
         self.parameters = [x for x in method.parameters() if x.requires_grad]
@@ -36,7 +38,11 @@ class Learner:
             self.method.train()
         self.optimizer.zero_grad()
         self.method.before_step(position / self.recipe.steps)
-        views = self.method.views(batch, generator)
+        self.method.view_dtype = self.view_dtype
+        try:
+            views = self.method.views(batch, generator)
+        finally:
+            self.method.view_dtype = None  # other callers of `views` are not under autocast
         with self.autocast():
             loss = self.method.backward(self.replica, views, self.scaler)
         if self.scaler is not None:

@@ -2,7 +2,7 @@
 
 from tilefuse.views.augmentation import Augmentation, compose
 from tilefuse.views.simple import Tone, Warp, read_at, uniform
-from tilefuse.views.view import MEAN, STD, View, center_view
+from tilefuse.views.view import MEAN, STD, View, cat_views, center_view
 
 __all__ = [
     "MEAN",
@@ -11,6 +11,7 @@ __all__ = [
     "Tone",
     "View",
     "Warp",
+    "cat_views",
     "center_view",
     "compose",
     "read_at",

@@ -14,7 +14,7 @@ class Augmentation(Protocol):
 
         Args:
             pixels: (B, C, H, W), uint8 or floats from 0 to 1.
-            generator: the only source of chance.
+            generator: the only source of random numbers.
             sizes: (B, 2), the height and width that each image had before it was squeezed onto H×W.
         """
 

@@ -1,16 +1,17 @@
 """The views of colour photographs that self-supervised methods train on, and the one they are judged on."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from numbers import Real
 
 import torch
 from torch import Tensor
 
-from tilefuse.ops import checks
-from tilefuse.ops.render_views import check_output, check_pixels, render_views
+from tilefuse.ops.draw_views import check_batch, draw_views, float_sizes, moved
+from tilefuse.ops.render_views import check_output, check_pixels, render_views, runs_on_triton
+from tilefuse.reference.draw_views import Distribution, squeezed
 from tilefuse.reference.render_views import OPTIONAL_STEPS, Draws
-from tilefuse.views.boxes import CHANCES, between, center_boxes, random_boxes, squeezed
 
 Color = tuple[float, float, float]
 
@@ -27,7 +28,7 @@ class View:
 
     size: int
     _: KW_ONLY
-    scale: tuple[float, float] = (0.08, 1.0)  # the crop's share of the area
+    scale: tuple[float, float] = (0.08, 1.0)  # the crop's fraction of the area
     ratio: tuple[float, float] = (3 / 4, 4 / 3)  # its width over its height
     interpolation: str = "bilinear"  # or "bicubic"
     flip: float = 0.5
@@ -56,43 +57,69 @@ class View:
                 raise ValueError(f"{name} must be two positive numbers, the smaller first; got {pair}")
 
     def __call__(
-        self, pixels: Tensor, generator: torch.Generator, sizes: Tensor | None = None, copies: int = 1
+        self,
+        pixels: Tensor,
+        generator: torch.Generator,
+        sizes: Tensor | None = None,
+        copies: int = 1,
+        *,
+        dtype: torch.dtype | None = None,
     ) -> Tensor:
-        """(copies·B, 3, size, size), channels last, from RGB pixels. The arguments are an Augmentation's."""
-        return self.render(pixels, self.draw(pixels, generator, sizes, copies))
+        """(copies·B, 3, size, size), channels last, from RGB pixels.
 
-    def render(self, pixels: Tensor, draws: Draws) -> Tensor:
+        The arguments are an Augmentation's. Without a `dtype` the views are float32, or float64 from float64
+        pixels, under autocast too.
+        """
+        draws = self.draw(pixels, generator, sizes, copies)
+        # A subclass's `render` may take no dtype.
+        return self.render(pixels, draws) if dtype is None else self.render(pixels, draws, dtype=dtype)
+
+    def render(self, pixels: Tensor, draws: Draws, *, dtype: torch.dtype | None = None) -> Tensor:
         """The views that this view's `draws` describe."""
-        unused = [step for step in OPTIONAL_STEPS if not getattr(self, step)]
-        return render_views(pixels, draws, self.size, self.interpolation, self.mean, self.std, unused)
+        return _render([self], pixels, draws, dtype)
 
     def draw(self, pixels: Tensor, generator: torch.Generator, sizes: Tensor | None, copies: int) -> Draws:
         """All that is random about the views, with a row for each."""
-        checks.whole_number("copies", copies, least=1)
-        sizes = _checked_sizes(pixels, sizes).repeat(copies, 1)
-        parts = [CHANCES, 4, 4, 6]
-        chances = torch.rand(
-            len(sizes), sum(parts), generator=generator, device=generator.device, dtype=torch.float32
-        )
-        box, strengths, ranks, others = _moved(chances, pixels).split(parts, dim=1)
-        flip, jitter, grey, blur, sigma, solarize = others.unbind(1)
+        return draw_views(pixels, generator, sizes, copies, [self._distribution()])
 
-        spreads = self.brightness, self.contrast, self.saturation
-        ranges = [*((max(1 - spread, 0), 1 + spread) for spread in spreads), (-self.hue, self.hue)]
-        jittered = jitter < self.jitter
-        factors = [
-            between(*bounds, strength).where(jittered, neutral)
-            for bounds, strength, neutral in zip(ranges, strengths.unbind(1), (1, 1, 1, 0), strict=True)
-        ]
-        return Draws(
-            boxes=squeezed(random_boxes(sizes, self.scale, self.ratio, box), sizes, *pixels.shape[2:]),
-            flip=flip < self.flip,
-            factors=torch.stack(factors, dim=1),
-            order=ranks.argsort(dim=1),
-            grey=grey < self.grey,
-            sigma=between(*self.sigma, sigma).where(blur < self.blur, 0),
-            solarize=solarize < self.solarize,
+    def _distribution(self) -> Distribution:
+        def around_one(spread: float) -> tuple[float, float]:
+            return max(1 - spread, 0), 1 + spread
+
+        return Distribution(
+            scale=self.scale,
+            ratio=self.ratio,
+            brightness=around_one(self.brightness),
+            contrast=around_one(self.contrast),
+            saturation=around_one(self.saturation),
+            hue=(-self.hue, self.hue),
+            sigma=self.sigma,
+            flip=self.flip,
+            jitter=self.jitter,
+            grey=self.grey,
+            blur=self.blur,
+            solarize=self.solarize,
         )
+
+
+def cat_views(
+    views: Sequence[View],
+    pixels: Tensor,
+    generator: torch.Generator,
+    sizes: Tensor | None = None,
+    *,
+    dtype: torch.dtype | None = None,
+) -> Tensor:
+    """`torch.cat([view(pixels, generator, sizes, dtype=dtype) for view in views])`.
+
+    On a GPU, views that share their size, interpolation, mean and std are rendered together, with no copy.
+    """
+    outputs = {(x.size, x.interpolation, *x.mean, *x.std) for x in views}
+    check_pixels(pixels)
+    if len(outputs) != 1 or not runs_on_triton(pixels):
+        return torch.cat([view(pixels, generator, sizes, dtype=dtype) for view in views])
+    draws = draw_views(pixels, generator, sizes, 1, [view._distribution() for view in views])
+    return _render(views, pixels, draws, dtype)
 
 
 def center_view(
@@ -109,31 +136,26 @@ def center_view(
     check_output(size, interpolation, mean, std)
     if not 0 < crop <= 1:
         raise ValueError(f"crop must be above 0 and at most 1; got {crop}")
-    sizes = _checked_sizes(pixels, sizes)
-    boxes = squeezed(center_boxes(sizes, size, crop), sizes, *pixels.shape[2:])
+    check_batch(pixels, sizes)
+    sizes = float_sizes(pixels, sizes)
+    boxes = squeezed(_center_boxes(sizes, size, crop), sizes, *pixels.shape[2:])
     return render_views(pixels, Draws.only_crop(boxes), size, interpolation, mean, std, OPTIONAL_STEPS)
 
 
 def mean_and_std(images: Tensor, mean: Color = MEAN, std: Color = STD) -> tuple[Tensor, Tensor]:
     """Each (3, 1, 1), in the dtype and on the device of `images`."""
-    both = _moved(torch.tensor([mean, std], dtype=images.dtype, device="cpu"), images)[..., None, None]
+    both = moved(torch.tensor([mean, std], dtype=images.dtype, device="cpu"), images)[..., None, None]
     return both[0], both[1]
 
 
-def _checked_sizes(pixels: Tensor, sizes: Tensor | None) -> Tensor:
-    """Checks a batch, and returns its sizes (B, 2) in float32, on the pixels' device."""
-    check_pixels(pixels)
-    if pixels.is_floating_point() and len(pixels):
-        least, most = pixels.detach().aminmax()
-        wrong = (least < -0.5) | (most > 1.5)  # a resize may overshoot a little
-        checks.require(~wrong, ValueError, "pixels must be from 0 to 1 if they are floats")
-    if sizes is None:
-        sizes = torch.tensor(pixels.shape[2:], device="cpu").expand(len(pixels), 2)
-    checks.Arguments(B=len(pixels)).tensor("sizes", sizes, "B", 2)
-    checks.require(sizes >= 1, ValueError, "sizes must hold heights and widths of at least 1")
-    return _moved(sizes.float(), pixels)
+def _render(views: Sequence[View], pixels: Tensor, draws: Draws, dtype: torch.dtype | None) -> Tensor:
+    first = views[0]
+    unused = [step for step in OPTIONAL_STEPS if not any(getattr(view, step) for view in views)]
+    return render_views(pixels, draws, first.size, first.interpolation, first.mean, first.std, unused, dtype)
 
 
-def _moved(tensor: Tensor, pixels: Tensor) -> Tensor:
-    """A blocking copy would wait for all that the GPU has queued."""
-    return tensor.to(pixels.device, non_blocking=pixels.is_cuda)
+def _center_boxes(sizes: Tensor, size: int, crop: float) -> Tensor:
+    """What is left by resizing the shorter side to `size / crop` and keeping the central size×size."""
+    resized = (sizes * math.floor(size / crop) / sizes.amin(1, keepdim=True)).floor()
+    corners = ((resized - size) / 2).round()
+    return torch.cat([corners * sizes / resized, size * sizes / resized], dim=1)

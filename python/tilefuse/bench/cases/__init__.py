@@ -30,6 +30,7 @@ OPS = (
     "ema_update_",
     "knn",
     "propagate_labels",
+    "render_views",
 )
 
 
