@@ -1,4 +1,4 @@
-"""KoLeo in exact float32: unit rows, each one's nearest other by a running top-1, and the distance to it."""
+"""KoLeo in exact float32: normalises the rows, finds each one's nearest neighbour, and takes the distance."""
 
 from typing import Any
 
@@ -7,95 +7,119 @@ from torch import Tensor
 
 import triton
 import triton.language as tl
-from tilefuse.kernels.tiles import Matrix, block_range, load, matrix, store
-from tilefuse.kernels.top_k import best_keys, scores_and_indices
+from tilefuse.dtypes import empty_float32
+from tilefuse.kernels import top_k, top_k_slabs
+from tilefuse.kernels.tiles import Matrix, block_range, load, matrix, store, to_int64
+from tilefuse.kernels.top_k_keys import unpack
 from tilefuse.kernels.unit_rows import launch_on_rows
+from tilefuse.tuning.designs import designs
 
-SCAN = 512  # how many rows' neighbours a program looks through at once
+SCAN = 512  # how many entries of `nearest` the backward kernel compares at once
+
+_designs = designs("koleo")(top_k_slabs.design_costs)
 
 
-def forward(x: Tensor, start: int, count: int, eps: float) -> tuple[Tensor, Tensor]:
-    units, _ = _units(x, eps)
+def forward(x: Tensor, start: int, count: int, eps: float, mean: bool) -> tuple[Tensor, Tensor]:
+    nearest, losses = x.new_empty(count, dtype=torch.int64), empty_float32(x, count)
     if count == 0:  # a rank with no rows of its own
-        return units.new_zeros(()), units.new_empty(0, dtype=torch.int64)
-    keys = best_keys(units[start : start + count], units, 1, start, PRECISION="ieee")
-    nearest, losses = scores_and_indices(keys[:, 0])[1], units.new_empty(count)
-    launch_on_rows(_distances_kernel, count, x.shape[1], matrix(units), nearest, start, count, eps, losses)
-    return losses.sum(), nearest
+        return losses.sum(), nearest
+    units, _ = _normalize(x, eps)
+    queries = units[start : start + count]
+    if _designs(units, count, *x.shape)[0] == "slabs":
+        keys = top_k_slabs.best_keys(queries, units, 1, start)
+    else:
+        # With TF32 on, cuBLAS would round the rows, and only a flag of the whole process could stop it.
+        keys = top_k.best_keys(queries, units, 1, start, PRECISION="ieee")
+    launch_on_rows(_losses_kernel, count, x.shape[1], matrix(units), keys, start, count, eps, nearest, losses)
+    return losses.mean() if mean else losses.sum(), nearest
 
 
-def backward(grad: Tensor, x: Tensor, nearest: Tensor, start: int, eps: float) -> Tensor:
-    if len(nearest) == 0:
+def backward(grad: Tensor, x: Tensor, nearest: Tensor, start: int, eps: float, mean: bool) -> Tensor:
+    count = len(nearest)
+    if count == 0:
         return x.new_zeros(x.shape)
-    units, lengths = _units(x, eps)
-    gradient = x.new_empty(x.shape)
-    arguments = matrix(units), lengths, nearest.contiguous(), start, len(nearest), eps, grad, matrix(gradient)
-    launch_on_rows(_repel_kernel, *x.shape, *arguments, SCAN=SCAN)
-    return gradient
+    units, norms = _normalize(x, eps)
+    grad_x, grad_scale = x.new_empty(x.shape), 1 / count if mean else 1.0
+    arguments = (
+        matrix(units),
+        norms,
+        nearest.contiguous(),
+        start,
+        count,
+        eps,
+        grad,
+        grad_scale,
+        matrix(grad_x),
+    )
+    launch_on_rows(_backward_kernel, *x.shape, *arguments, SCAN=SCAN)
+    return grad_x
 
 
-def _units(x: Tensor, eps: float) -> tuple[Tensor, Tensor]:
-    """Stored, and not computed where they are used: equal rows must have units of equal bits."""
-    units, lengths = x.new_empty(x.shape, dtype=torch.float32), x.new_empty(len(x), dtype=torch.float32)
-    launch_on_rows(_units_kernel, *x.shape, matrix(x), eps, matrix(units), lengths)
-    return units, lengths
+def _normalize(x: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    """The unit rows and the norms. One kernel stores them for all others, so equal rows get equal bits."""
+    units, norms = empty_float32(x, *x.shape), empty_float32(x, len(x))
+    launch_on_rows(_units_kernel, *x.shape, matrix(x), eps, matrix(units), norms)
+    return units, norms
 
 
 @triton.jit
 def _units_kernel(
-    x: Matrix, eps: float, units: Matrix, lengths: tl.tensor, ROWS: tl.constexpr, WIDTH: tl.constexpr
+    x: Matrix, eps: float, units: Matrix, norms: tl.tensor, ROWS: tl.constexpr, WIDTH: tl.constexpr
 ) -> None:
     rows, columns = block_range(tl.program_id(0), ROWS), tl.arange(0, WIDTH)
-    # Near rows' units cancel in their gap, which leaves their roundings: let each be rounded only once.
+    # In float64, so that a unit row is rounded once. The difference of two near rows is mostly that rounding.
     tile = load(x, rows, columns).to(tl.float32).to(tl.float64)
-    length = tl.sqrt(tl.sum(tile * tile, 1))
-    store(units, rows, columns, tile * (1.0 / tl.where(length < eps, eps, length))[:, None])
-    tl.store(lengths + rows, length.to(tl.float32), mask=rows < x.rows)
+    norm = tl.sqrt(tl.sum(tile * tile, 1))
+    store(units, rows, columns, tile * (1.0 / tl.where(norm < eps, eps, norm))[:, None])
+    tl.store(norms + rows, norm.to(tl.float32), mask=rows < x.rows)
 
 
 @triton.jit
-def _separation(gaps: tl.tensor, width: int, eps: float) -> Any:
-    """`gaps + eps`, and its length."""
-    shifted = tl.where(tl.arange(0, gaps.shape[1])[None, :] < width, gaps + eps, 0.0)
+def _pairwise_distance(difference: tl.tensor, width: int, eps: float) -> Any:
+    """`difference + eps`, and its norm."""
+    shifted = tl.where(tl.arange(0, difference.shape[1])[None, :] < width, difference + eps, 0.0)
     return shifted, tl.sqrt_rn(tl.sum(shifted * shifted, 1))
 
 
 @triton.jit
-def _distances_kernel(
+def _losses_kernel(
     units: Matrix,
-    nearest: tl.tensor,
+    keys: tl.tensor,
     start: int,
     count: int,
     eps: float,
+    nearest: tl.tensor,
     losses: tl.tensor,
     ROWS: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
-    places, columns = block_range(tl.program_id(0), ROWS), tl.arange(0, WIDTH)
-    others = tl.load(nearest + places, mask=places < count, other=0)
-    gaps = load(units, start + places, columns) - load(units, others, columns)
-    _, distance = _separation(gaps, units.columns, eps)
-    tl.store(losses + places, -tl.log(distance + eps), mask=places < count)
+    rows, columns = block_range(tl.program_id(0), ROWS), tl.arange(0, WIDTH)
+    _, neighbours, _ = unpack(tl.load(keys + rows, mask=rows < count, other=0))
+    difference = load(units, start + rows, columns) - load(units, neighbours, columns)
+    _, distance = _pairwise_distance(difference, units.columns, eps)
+    tl.store(nearest + rows, to_int64(neighbours), mask=rows < count)
+    tl.store(losses + rows, -tl.log(distance + eps), mask=rows < count)
 
 
 @triton.jit
-def _push(gaps: tl.tensor, present: tl.tensor, width: int, eps: float) -> tl.tensor:
-    """The slope of log(distance + eps) in the gaps. Equal rows have no direction in which to part."""
-    shifted, distance = _separation(gaps, width, eps)
-    apart = present & (tl.max((gaps != 0).to(tl.int32), 1) > 0) & (distance != 0)
-    return tl.where(apart[:, None], shifted * tl.div_rn(1.0, distance * (distance + eps))[:, None], 0.0)
+def _log_distance_grad(difference: tl.tensor, mask: tl.tensor, width: int, eps: float) -> tl.tensor:
+    """The gradient of log(distance + eps) by the difference. It is 0 for equal rows, and outside `mask`."""
+    shifted, distance = _pairwise_distance(difference, width, eps)
+    distinct = mask & (tl.max((difference != 0).to(tl.int32), 1) > 0) & (distance != 0)
+    return tl.where(distinct[:, None], shifted * tl.div_rn(1.0, distance * (distance + eps))[:, None], 0.0)
 
 
 @triton.jit
-def _repel_kernel(
+def _backward_kernel(
     units: Matrix,
-    lengths: tl.tensor,
+    norms: tl.tensor,
     nearest: tl.tensor,
     start: int,
     count: int,
     eps: float,
     grad: tl.tensor,
-    gradient: Matrix,
+    grad_scale: float,
+    grad_x: Matrix,
     SCAN: tl.constexpr,
     ROWS: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -103,21 +127,23 @@ def _repel_kernel(
     rows, columns = block_range(tl.program_id(0), ROWS), tl.arange(0, WIDTH)
     unit = load(units, rows, columns)
     has_loss = (rows >= start) & (rows < start + count)
-    others = tl.load(nearest + (rows - start), mask=has_loss, other=0)
-    total = -_push(unit - load(units, others, columns), has_loss, units.columns, eps)
+    neighbours = tl.load(nearest + (rows - start), mask=has_loss, other=0)
+    grad_unit = -_log_distance_grad(unit - load(units, neighbours, columns), has_loss, units.columns, eps)
 
-    # Each row looks for those whose nearest it is, and adds their pushes in order: no atomics.
+    # A row also gets a gradient from each row that has it as its neighbour. It searches `nearest` for those
+    # and adds them in order, which needs no atomics.
     for step in range(tl.cdiv(count, SCAN)):
-        places = block_range(step, SCAN)
-        chosen = tl.load(nearest + places, mask=places < count, other=-1)
-        waiting = tl.where(chosen[None, :] == rows[:, None], places[None, :], count)
-        first = tl.min(waiting, 1)
-        while tl.min(first, 0) < count:
-            total += _push(load(units, start + first, columns) - unit, first < count, units.columns, eps)
-            waiting = tl.where(waiting == first[:, None], count, waiting)
-            first = tl.min(waiting, 1)
+        offsets = block_range(step, SCAN)
+        targets = tl.load(nearest + offsets, mask=offsets < count, other=-1)
+        pending = tl.where(targets[None, :] == rows[:, None], offsets[None, :], count)
+        source = tl.min(pending, 1)
+        while tl.min(source, 0) < count:
+            difference = load(units, start + source, columns) - unit
+            grad_unit += _log_distance_grad(difference, source < count, units.columns, eps)
+            pending = tl.where(pending == source[:, None], count, pending)
+            source = tl.min(pending, 1)
 
-    total *= tl.load(grad)
-    length = tl.load(lengths + rows, mask=rows < units.rows, other=1.0)[:, None]
-    along = tl.where(length < eps, 0.0, tl.sum(total * unit, 1, keep_dims=True))
-    store(gradient, rows, columns, (total - along * unit) / tl.where(length < eps, eps, length))
+    grad_unit *= tl.load(grad) * grad_scale
+    norm = tl.load(norms + rows, mask=rows < units.rows, other=1.0)[:, None]
+    radial = tl.where(norm < eps, 0.0, tl.sum(grad_unit * unit, 1, keep_dims=True))
+    store(grad_x, rows, columns, (grad_unit - radial * unit) / tl.where(norm < eps, eps, norm))

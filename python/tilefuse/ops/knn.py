@@ -10,7 +10,7 @@ from tilefuse.ops.library import Kernel, constant
 
 
 def knn(queries: Tensor, bank: Tensor, k: int) -> tuple[Tensor, Tensor]:
-    """`(F.normalize(queries) @ F.normalize(bank).T).topk(k)`, without the matrix, and with no gradient.
+    """`(F.normalize(queries) @ F.normalize(bank).T).topk(k)`, in bounded memory, and with no gradient.
 
     Args:
         queries: (Q, D).

@@ -34,35 +34,38 @@ def koleo(x: Tensor, *, eps: float = 1e-8, group: "torch.distributed.ProcessGrou
     everyone, start = (x, 0) if group is None else gather_rows(x.float(), group)
     if not has_two_rows(everyone, group):
         return everyone.float().sum() * 0
-    return mean_share(_forward(everyone, start, x.shape[0], eps, backend)[0], x.shape[0], group)
+    loss, _ = _forward(everyone, start, x.shape[0], eps, group is None, backend)
+    return loss if group is None else mean_share(loss, x.shape[0], group)
 
 
 class _KoLeo(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, start: int, count: int, eps: float, backend: str) -> Any:
-        total, nearest = _forward.run(x, start, count, eps, backend)
+    def forward(ctx: Any, x: Tensor, start: int, count: int, eps: float, mean: bool, backend: str) -> Any:
+        loss, nearest = _forward.run(x, start, count, eps, mean, backend)
         ctx.save_for_backward(x, nearest)
-        ctx.options = start, eps, backend
-        return total, nearest
+        ctx.options = start, eps, mean, backend
+        ctx.set_materialize_grads(False)  # zeros for `nearest` would cost a launch
+        return loss, nearest
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor, _: Tensor) -> Any:
-        return _backward(grad, *ctx.saved_tensors, *ctx.options), *[None] * 4
+    def backward(ctx: Any, grad: Tensor | None, _: None) -> Any:
+        return None if grad is None else _backward(grad, *ctx.saved_tensors, *ctx.options), *[None] * 5
 
 
 def _fake(x: Tensor, start: int, count: int, *_: Any) -> Any:
     return x.new_empty((), dtype=torch.float32), x.new_empty(count, dtype=torch.int64)
 
 
-# The sum of the losses of `count` rows from `start` on, and each one's nearest other row of all in x.
+# The sum or mean of the losses of `count` rows from `start` on, and each one's nearest other row of all in x.
 _forward = Kernel(
-    "koleo(Tensor x, SymInt start, SymInt count, float eps, str backend) -> (Tensor, Tensor)",
+    "koleo(Tensor x, SymInt start, SymInt count, float eps, bool mean, str backend) -> (Tensor, Tensor)",
     "koleo.forward",
     _fake,
     _KoLeo.apply,
 )
 _backward = Kernel(
-    "koleo_backward(Tensor grad, Tensor x, Tensor nearest, SymInt start, float eps, str backend) -> Tensor",
+    "koleo_backward(Tensor grad, Tensor x, Tensor nearest, SymInt start, float eps, bool mean,"
+    " str backend) -> Tensor",
     "koleo.backward",
     lambda grad, x, *_: x.new_empty(x.shape),
 )

@@ -21,7 +21,7 @@ def propagate_labels(
 ) -> Tensor:
     """`(best / temperature).softmax(-1) @ labels[where]`, for each position's `top_k` best matches nearby.
 
-    It stores no matrix of scores, and has no gradient.
+    Its memory is linear in the inputs, past the memory budget. It has no gradient.
 
     Args:
         reference: (F, H, W, D), the features of earlier frames. Nothing is normalised.
