@@ -57,9 +57,15 @@ def ema_update_(averages: Iterable[Tensor], parameters: Iterable[Tensor], moment
             if backend == "reference":
                 reference.ema_update_(own, theirs, momentum)
             else:
-                # Subtracted as a tensor, or torch 2.10 would compile a graph for each momentum.
-                weight = 1 - checks.scalar(momentum, torch.float64, own[0].device)
-                _update(own, theirs, weight.float(), backend)
+                _update(own, theirs, _weight(momentum, own[0].device), backend)
+
+
+def _weight(momentum: float, device: torch.device) -> Tensor:
+    """`1 - momentum` in float32. Outside a graph it stays on the CPU, and a GPU kernel takes it by value."""
+    if torch.compiler.is_compiling():
+        # Subtracted as a tensor, or torch 2.10 would compile a graph for each momentum.
+        return (1 - checks.scalar(momentum, torch.float64, device)).float()
+    return checks.scalar(1 - momentum, torch.float32, torch.device("cpu"))
 
 
 def _check_layout(index: int, average: Tensor, parameter: Tensor) -> None:

@@ -31,7 +31,7 @@ def sinkhorn(
     if backend == "reference":
         return reference.sinkhorn(logits, temperature=temperature, iterations=iterations, group=group)
     logits = constant(logits)
-    if backend == "native" and group is None:
+    if group is None:
         return _balance(logits, temperature, iterations, backend)
     offsets, _ = _offsets(logits, temperature, iterations, group, backend)
     return _assign(logits, offsets, temperature, backend)
@@ -52,6 +52,8 @@ def sinkhorn_center(
     temperature, backend = _checked("sinkhorn_center", logits, temperature, iterations)
     if backend == "reference":
         return reference.sinkhorn_center(logits, temperature=temperature, iterations=iterations, group=group)
+    if backend == "triton" and group is None:
+        return _center(constant(logits), temperature, iterations, backend)
     offsets, common = _offsets(constant(logits), temperature, iterations, group, backend)
     return (offsets.sum(0) + common) * temperature
 
@@ -83,11 +85,17 @@ def _offsets(
     return torch.stack([first, rest]), torch.stack(means).sum()
 
 
-# All rounds at once, with one exponential for each entry. The native back end alone has it.
+# All iterations in one operator, where no collective comes between them.
 _balance = Kernel(
     "sinkhorn(Tensor logits, Tensor temperature, SymInt iterations, str backend) -> Tensor",
     "sinkhorn.balance",
     lambda logits, temperature, iterations, backend: logits.new_empty(logits.shape, dtype=torch.float32),
+)
+# The same for the centre. Only Triton has it, where each further operator would be a launch.
+_center = Kernel(
+    "sinkhorn_center(Tensor logits, Tensor temperature, SymInt iterations, str backend) -> Tensor",
+    "sinkhorn.center",
+    lambda logits, temperature, iterations, backend: logits.new_empty(logits.shape[1], dtype=torch.float32),
 )
 # The logarithms (K,) of the column sums: of exp(logits / temperature) if there are no offsets yet, else of
 # softmax(logits / temperature - offsets[0] - offsets[1]).

@@ -1,10 +1,16 @@
-from tests.kernels.case import Case, empty
+from functools import partial
+
+import torch
+
+from tests.kernels.case import H100_BFLOAT16, Case, empty
 
 
-def step(dtype):
+def step(dtype, device="cpu"):
     from tilefuse.kernels import ema_update
 
-    ema_update.update([empty(3072, 768, dtype=dtype)], [empty(3072, 768, dtype=dtype)], empty())
+    ema_update.update(
+        [empty(3072, 768, dtype=dtype)], [empty(3072, 768, dtype=dtype)], torch.ones((), device=device)
+    )
 
 
-CASES = [Case("benchmark", step)]
+CASES = [Case("benchmark", step), Case("weight_on_device", partial(step, device="meta"), *H100_BFLOAT16)]

@@ -7,14 +7,12 @@ def step(dtype, batch=256, prototypes=65536):
     from tilefuse.kernels import sinkhorn
 
     logits, temperature = empty(batch, prototypes, dtype=dtype), empty()
-    offsets = empty(2, prototypes)
-    sinkhorn.column_logs(logits, None, temperature)
-    sinkhorn.column_logs(logits, offsets, temperature)
-    sinkhorn.assign(logits, offsets, temperature)
+    sinkhorn.balance(logits, 0.05, 3)
+    sinkhorn.center(logits, temperature, 3)
 
 
 CASES = [
     Case("benchmark", step, *H100_BFLOAT16),
-    Case("each", step, kernels=("_sums_kernel", "_merge_sums_kernel", "_assign_kernel")),
+    Case("each", step, kernels=("_sums_kernel", "_merge_sums_kernel", "_logsumexp_kernel", "_assign_kernel")),
     ones(partial(step, batch=1, prototypes=1)),
 ]
