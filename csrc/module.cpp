@@ -132,6 +132,7 @@ PYBIND11_MODULE(_C, module) {
   BIND(gather_patches);
   BIND(embed_visible_forward);
   BIND(masked_mse_forward);
+  BIND(masked_mse_scale);
   BIND(masked_mse_backward);
   BIND(render_views);
   BIND(poly_forward);

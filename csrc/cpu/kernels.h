@@ -91,11 +91,14 @@ void gather_patches(Array images, Array keep, Index patch_size, Array patches);
 void embed_visible_forward(Array images, Array weight, Array bias, Array position, Array keep,
                            Index patch_size, Array tokens);
 
-// prediction (B, L, P·P·C); mask (B, L). Forward returns the sum of the hidden patches' mean squared errors,
-// and backward gives the gradients of `scale` times that.
-double masked_mse_forward(Array prediction, Array images, Array mask, Index patch_size, bool norm_pix);
-void masked_mse_backward(double scale, Array prediction, Array images, Array mask, Index patch_size,
-                         bool norm_pix, Array grad_prediction, Array grad_images);
+// prediction (B, L, P·P·C); mask (B, L). Forward returns the loss, and also writes its gradient if that
+// is present. masked_mse_scale multiplies that gradient, contiguous float32, by `grad` in place. Backward
+// computes the gradients of `grad` times the loss from the inputs, with the same bits.
+double masked_mse_forward(Array prediction, Array images, Array mask, Index patch_size, bool norm_pix,
+                          Index hidden_count, Array grad_prediction);
+void masked_mse_scale(float grad, Array mask, Array grad_prediction);
+void masked_mse_backward(float grad, Array prediction, Array images, Array mask, Index patch_size,
+                         bool norm_pix, Index hidden_count, Array grad_prediction, Array grad_images);
 
 // pixels (B, 3, H, W): floats or bytes. Then the fields of Draws, which may hold any
 // values; mean, deviation (3); and views (N, S, S, 3), contiguous float32.

@@ -85,6 +85,16 @@ class Targets {
     }
   }
 
+  // out = (predicted - target) * slope * grad. `grad` comes last, so that the bits are those of a gradient
+  // that was written for a `grad` of 1 and scaled afterwards.
+  float* errors(const float* __restrict predicted, float slope, float grad, float* __restrict out) const {
+    const float* __restrict pixels = values;
+    const Standardize target = standardize;
+    for (Index i = 0, n = patches.size; i < n; ++i)
+      out[i] = (predicted[i] - target(pixels[i])) * slope * grad;
+    return out;
+  }
+
   // Overwrites `grad`, the gradient of the target, and writes that of the patch (C, P, P).
   void write_gradient(float* grad, const Array& out) {
     const Index n = patches.size, side = patches.side;
@@ -145,6 +155,11 @@ class Targets {
   float *const planes_, *const buffer_;
 };
 
+// The loss's derivative by an element is its error times this.
+float slope_of(Index hidden_count, Index patch_values) {
+  return float(2.0 / max<Index>(hidden_count, 1) / patch_values);
+}
+
 int workers_for_patches(const Array& prediction) {
   const Index count = prediction.size[0] * prediction.size[1];
   return workers_for(2 * kMoveCost * count * (prediction.size[2] + 64), count);
@@ -152,27 +167,49 @@ int workers_for_patches(const Array& prediction) {
 
 }  // namespace
 
-double masked_mse_forward(Array prediction, Array images, Array mask, Index patch_size, bool norm_pix) {
+double masked_mse_forward(Array prediction, Array images, Array mask, Index patch_size, bool norm_pix,
+                          Index hidden_count, Array grad_prediction) {
   const Index n = prediction.size[2];
   const int workers = workers_for_patches(prediction);
   Scratch shared;
   double* sums = shared.take<double>(workers);
   in_parallel(workers, [&](int worker) {
     Targets targets(prediction, images, mask, patch_size, norm_pix);
+    Scratch scratch;
+    float* buffer = scratch.take(n);
+    const RowWriter writer(grad_prediction);
     double sum = 0;
-    const auto hidden = [&](Index, Index, const float* predicted) {
+    const auto hidden = [&, slope = slope_of(hidden_count, n)](Index sample, Index patch,
+                                                               const float* predicted) {
       const Standardize target = targets.standardize;
       sum += sum_of(predicted, targets.values, n,
                     [=](Vec y, Vec x) { return (y - target(x)) * (y - target(x)); });
+      if (!grad_prediction) return;
+      const Array out = grad_prediction[sample][patch];
+      writer.store(targets.errors(predicted, slope, 1, writer.place_for(out, buffer)), out);
     };
-    targets.for_each(Share(mask.size[0] * mask.size[1], worker, workers), hidden, [](Index, Index) {});
+    const auto visible = [&](Index sample, Index patch) {
+      if (grad_prediction) writer.zero(grad_prediction[sample][patch]);
+    };
+    targets.for_each(Share(mask.size[0] * mask.size[1], worker, workers), hidden, visible);
     sums[worker] = sum;
   });
-  return total(sums, workers) / n;
+  return total(sums, workers) / n / max<Index>(hidden_count, 1);
 }
 
-void masked_mse_backward(double scale, Array prediction, Array images, Array mask, Index patch_size,
-                         bool norm_pix, Array grad_prediction, Array grad_images) {
+void masked_mse_scale(float grad, Array mask, Array grad_prediction) {
+  const Index length = mask.size[1], n = grad_prediction.size[2];
+  parallel_ranges(mask.size[0] * length, kMoveCost * n, [&](Index begin, Index end) {
+    for (Index patch = begin; patch < end; ++patch) {
+      if (!mask.at<bool>(patch / length, patch % length)) continue;  // 0 stays 0, even if `grad` is infinite
+      float* const row = grad_prediction.as<float>() + patch * n;
+      for (Index i = 0; i < n; ++i) row[i] *= grad;
+    }
+  });
+}
+
+void masked_mse_backward(float grad, Array prediction, Array images, Array mask, Index patch_size,
+                         bool norm_pix, Index hidden_count, Array grad_prediction, Array grad_images) {
   const Index n = prediction.size[2];
   const int workers = workers_for_patches(prediction);
   const Patches grad_patches(grad_images ? grad_images : images, patch_size);
@@ -181,17 +218,12 @@ void masked_mse_backward(double scale, Array prediction, Array images, Array mas
     Scratch scratch;
     float* buffer = scratch.take(n);
     const RowWriter writer(grad_prediction);
-    const auto hidden = [&, factor = float(2 * scale / n)](Index sample, Index patch,
-                                                           const float* __restrict predicted) {
+    const auto hidden = [&, slope = slope_of(hidden_count, n)](Index sample, Index patch,
+                                                               const float* predicted) {
       const Array out = grad_prediction[sample][patch];
-      float* grad = writer.place_for(out, buffer);
-      const float* __restrict values = targets.values;
-      const Standardize target = targets.standardize;
-      for (Index i = 0; i < n; ++i) grad[i] = (predicted[i] - target(values[i])) * factor;
-      if (out) writer.store(grad, out);
+      if (out) writer.store(targets.errors(predicted, slope, grad, writer.place_for(out, buffer)), out);
       if (!grad_images) return;
-      for (Index i = 0; i < n; ++i) buffer[i] = (target(values[i]) - predicted[i]) * factor;
-      targets.write_gradient(buffer, grad_patches(sample, patch));
+      targets.write_gradient(targets.errors(predicted, slope, -grad, buffer), grad_patches(sample, patch));
     };
     const auto visible = [&](Index sample, Index patch) {
       if (grad_prediction) writer.zero(grad_prediction[sample][patch]);

@@ -1,7 +1,10 @@
+import weakref
+
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.utils.checkpoint import checkpoint
 
 from tests.support.accuracy import (
     assert_accurate,
@@ -11,6 +14,7 @@ from tests.support.accuracy import (
     each_shape,
     label,
 )
+from tests.support.calls import Launches, saved_bytes
 from tilefuse.check import masked_mse_call
 
 each_target_kind = pytest.mark.parametrize("norm_pix", [False, True], ids=["pixels", "norm_pix"])
@@ -64,6 +68,85 @@ def test_float16_errors_whose_squares_overflow(device):
 def test_a_mask_of_zeros_and_ones(device, dtype):
     call = masked_mse_call().to(device)
     assert_same_bits(call.replace(mask=call.arguments["mask"].to(dtype))(), call())
+
+
+def call_in_one_pass(*shape, **options):
+    """In float32, with a gradient for the prediction alone: the CPU writes that in the forward pass."""
+    call = masked_mse_call(*shape, **options).tracked(["prediction"])
+    return call, call.arguments["prediction"]
+
+
+@pytest.mark.only_on("native")
+@each_target_kind
+@pytest.mark.parametrize("shape", [(3, 2, (2, 5), 3), (28, 3, (14, 14), 16)], ids=["small", "streamed"])
+def test_one_pass_gives_the_bits_of_two(target, shape, norm_pix):
+    call, prediction = call_in_one_pass(*shape, norm_pix=norm_pix)
+    with Launches() as launches:  # a mode must see the operators, so it gets two passes
+        (expected,) = call()
+    assert launches.seen
+    for grad in torch.tensor([1.0, -0.3, torch.inf]):
+        (loss,) = call()
+        assert "gradient" in vars(loss.grad_fn)
+        first, again, of_two = (
+            torch.autograd.grad(x, prediction, grad, retain_graph=True)[0] for x in (loss, loss, expected)
+        )
+        torch.testing.assert_close(
+            (loss, first, again), (expected, of_two, of_two), rtol=0, atol=0, equal_nan=True
+        )
+        assert not first[~call.arguments["mask"]].any()
+
+
+@pytest.mark.only_on("native")
+@pytest.mark.above_kernels
+def test_the_gradient_of_one_pass_is_handed_over_with_no_copy(target):
+    call, prediction = call_in_one_pass()
+    (loss,) = call()
+    address = loss.grad_fn.gradient.data_ptr()
+    loss.backward(retain_graph=True)
+    assert prediction.grad.data_ptr() == address
+    once = prediction.grad.clone()
+    loss.backward()
+    assert_same_bits(prediction.grad, 2 * once)
+
+
+@pytest.mark.only_on("native")
+@pytest.mark.above_kernels
+def test_a_loss_that_is_dropped_frees_its_gradient(target):
+    (loss,) = call_in_one_pass()[0]()
+    gradient = weakref.ref(loss.grad_fn.gradient)
+    del loss
+    assert gradient() is None
+
+
+@pytest.mark.only_on("native")
+@pytest.mark.above_kernels
+def test_no_gradient_is_held_under_checkpointing(target):
+    call, prediction = call_in_one_pass()
+    (loss,) = checkpoint(call, use_reentrant=False)
+    assert "gradient" not in vars(loss.grad_fn)
+    assert saved_bytes(call) < prediction.nbytes
+    assert_same_bits(torch.autograd.grad(loss, prediction), torch.autograd.grad(call(), prediction))
+
+
+@pytest.mark.only_on("native")
+@pytest.mark.above_kernels
+def test_one_pass_refuses_a_second_derivative(target):
+    call, prediction = call_in_one_pass()
+    (gradient,) = torch.autograd.grad(call(), prediction, create_graph=True)
+    with pytest.raises(RuntimeError, match="has no derivative"):
+        gradient.sum().backward()
+
+
+def test_a_loss_scale_saves_float16_gradients_from_underflow(device):
+    """Unscaled, each is below float16's least number."""
+    prediction = torch.full((8, 6, 27), 2.0**-18, dtype=torch.float16)
+    mask = torch.ones(8, 6, dtype=torch.bool)
+    call = masked_mse_call(8, mask=mask).replace(prediction=prediction, images=torch.zeros(8, 3, 6, 9))
+    call = call.map(lambda _, x: x.to(device)).tracked(["prediction"])
+    (gradient,) = torch.autograd.grad(65536 * call()[0], call.arguments["prediction"])
+    torch.testing.assert_close(
+        gradient, torch.full_like(gradient, 0.5 / prediction.numel()), atol=0, rtol=1e-3
+    )
 
 
 @given(

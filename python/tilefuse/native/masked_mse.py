@@ -3,15 +3,37 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from tilefuse import _C
-from tilefuse.native.runtime import gradient, scalar
+from tilefuse.native.runtime import empty, gradient, scalar
 
 
 def forward(
-    prediction: Tensor, images: Tensor, mask: Tensor, patch_size: int, norm_pix: bool
+    prediction: Tensor,
+    images: Tensor,
+    mask: Tensor,
+    patch_size: int,
+    norm_pix: bool,
+    grad_prediction: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     hidden_count = int(mask.count_nonzero())
-    total = _C.masked_mse_forward(prediction, images, mask, patch_size, norm_pix)
-    return scalar(total / max(hidden_count, 1)), scalar(hidden_count)
+    loss = _C.masked_mse_forward(
+        prediction, images, mask, patch_size, norm_pix, hidden_count, grad_prediction
+    )
+    return scalar(loss), scalar(hidden_count)
+
+
+def forward_with_gradient(
+    prediction: Tensor, images: Tensor, mask: Tensor, patch_size: int, norm_pix: bool
+) -> tuple[Tensor, Tensor, Tensor]:
+    """`forward`, and the loss's gradient by a float32 `prediction`."""
+    grad_prediction = empty(prediction.shape)
+    return *forward(prediction, images, mask, patch_size, norm_pix, grad_prediction), grad_prediction
+
+
+def scale_gradient(grad: Tensor, mask: Tensor, grad_prediction: Tensor) -> Tensor:
+    """Turns that gradient into `backward`'s, in place."""
+    if (factor := grad.item()) != 1:
+        _C.masked_mse_scale(factor, mask, grad_prediction)
+    return grad_prediction
 
 
 def backward(
@@ -25,7 +47,6 @@ def backward(
     needs: Sequence[bool],
 ) -> tuple[Tensor | None, ...]:
     grads = tuple(map(gradient, (prediction, images), needs))
-    scale = grad.item() / max(hidden_count.item(), 1)
     inputs = prediction, images, mask
-    _C.masked_mse_backward(scale, *inputs, patch_size, norm_pix, *grads)
+    _C.masked_mse_backward(grad.item(), *inputs, patch_size, norm_pix, int(hidden_count.item()), *grads)
     return grads
