@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch.nn.functional as F
 from torch import Tensor
 
-from tilefuse.kernels.gather_tokens import gather, spread
+from tilefuse.kernels.gather_tokens import gather, scatter_add
 from tilefuse.kernels.matmul import matmul_float32
 from tilefuse.kernels.patches import of_images, of_tokens
 
@@ -30,25 +30,25 @@ def backward(
 ) -> tuple[Tensor | None, ...]:
     needs_images, needs_weight, needs_bias, needs_position = needs
     grad_images = grad_weight = grad_bias = grad_position = None
-    side = weight.shape[2]
+    patch_size = weight.shape[2]
     if needs_images or needs_weight:
         grad_tokens = grad.to(weight.dtype).flatten(0, 1)
     if needs_images:
         grad_images = images.new_empty(images.shape)
-        target = of_images(grad_images, side)
+        target = of_images(grad_images, patch_size)
         grad_patches = (grad_tokens @ weight.flatten(1)).unflatten(0, keep.shape)
-        spread(grad_patches, keep, target.length, target, None, side)
+        scatter_add(grad_patches, keep, target.length, target, None, patch_size)
     if needs_weight:
-        patches = _kept_patches(images, keep, side).flatten(0, 1)
+        patches = _kept_patches(images, keep, patch_size).flatten(0, 1)
         grad_weight = matmul_float32(grad_tokens.T, patches).to(weight.dtype).view(weight.shape)
     if needs_bias and bias is not None:
         grad_bias = grad.sum((0, 1)).to(bias.dtype)
     if needs_position and position is not None:
-        grad_position = spread(grad, keep, len(position), None, position.dtype)
+        grad_position = scatter_add(grad, keep, len(position), None, position.dtype)
     return grad_images, grad_weight, grad_bias, grad_position
 
 
-def _kept_patches(images: Tensor, keep: Tensor, side: int) -> Tensor:
+def _kept_patches(images: Tensor, keep: Tensor, patch_size: int) -> Tensor:
     """(B, K, C*P*P)."""
-    patches = of_images(images, side)
-    return gather(patches, keep, None, patches.length, side)
+    patches = of_images(images, patch_size)
+    return gather(patches, keep, None, patches.length, patch_size)

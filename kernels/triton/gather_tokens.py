@@ -10,10 +10,17 @@ from tilefuse.kernels.launch import Settings, Table, launch
 from tilefuse.kernels.patches import Patches, locate_planar, of_tokens
 from tilefuse.kernels.splits import split_count, sum_partials
 from tilefuse.kernels.tiles import Matrix, load, matrix, optional_matrix, round_to, store
-from tilefuse.kernels.token_indices import ASSERTS_ONLY, own_tile, raise_if_bad, read, search, tiling
+from tilefuse.kernels.token_indices import (
+    ASSERTS_ONLY,
+    find_slots,
+    load_indices,
+    program_tile,
+    raise_if_bad,
+    tiling,
+)
 
 _GATHER = Table(Settings(4, 1))
-_SPREAD = Table(Settings(4, 1, SLOTS=64))
+_SCATTER_ADD = Table(Settings(4, 1, BLOCK_K=64))
 
 
 def forward(tokens: Tensor, keep: Tensor, position: Tensor | None) -> Tensor:
@@ -29,15 +36,20 @@ def backward(
 ) -> tuple[Tensor | None, Tensor | None]:
     batch, _, width = grad.shape
     if tokens_dtype is None:
-        return None, spread(grad, keep, length, None, position_dtype)
+        return None, scatter_add(grad, keep, length, None, position_dtype)
     grad_tokens = grad.new_empty(batch, length, width, dtype=tokens_dtype)
-    return grad_tokens, spread(grad, keep, length, of_tokens(grad_tokens), position_dtype)
+    return grad_tokens, scatter_add(grad, keep, length, of_tokens(grad_tokens), position_dtype)
 
 
 def gather(
-    source: Patches, keep: Tensor, position: Tensor | None, length: int, side: int = 1, gathered: bool = False
+    source: Patches,
+    keep: Tensor,
+    position: Tensor | None,
+    length: int,
+    patch_size: int = 1,
+    gathered: bool = False,
 ) -> Tensor:
-    """The kept rows of `source` plus those of `position`. `gathered`: `source` has the kept rows already."""
+    """The kept rows of `source` plus those of `position`. With `gathered`, `source` has no others."""
     batch, kept = keep.shape
     visible = source.data.new_empty(batch, kept, source.width, dtype=promoted(source.data, position))
     tiles, shape = tiling(kept, source.width)
@@ -50,7 +62,7 @@ def gather(
         optional_matrix(position),
         matrix(visible),
         length,
-        SIDE=side,
+        PATCH_SIZE=patch_size,
         GATHERED=gathered,
         **shape,
         **ASSERTS_ONLY,
@@ -59,32 +71,32 @@ def gather(
     return visible
 
 
-def spread(
+def scatter_add(
     grad: Tensor,
     keep: Tensor,
     length: int,
     target: Patches | None,
     position_dtype: torch.dtype | None,
-    side: int = 1,
+    patch_size: int = 1,
 ) -> Tensor | None:
-    """The transpose of `gather`. Fills `target`, and returns its sum over the batch if that has a dtype."""
+    """The backward pass of `gather`: fills `target`. With a `position_dtype`, returns its batch sum."""
     batch, _, width = grad.shape
     tiles, shape = tiling(length, width)
-    groups, partials = batch, None
+    splits, partials = batch, None
     if position_dtype is not None:
-        groups = split_count(batch, tiles, grad.device, resident=3)
-        partials = grad.new_empty(groups, length, width, dtype=torch.float32)
+        splits = split_count(batch, tiles, grad.device, resident=3)
+        partials = grad.new_empty(splits, length, width, dtype=torch.float32)
     launch(
-        _spread_kernel,
-        (groups * tiles,),
-        _SPREAD,
+        _scatter_add_kernel,
+        (splits * tiles,),
+        _SCATTER_ADD,
         matrix(grad),
         matrix(keep),
         target,
         optional_matrix(partials),
         length,
-        groups,
-        SIDE=side,
+        splits,
+        PATCH_SIZE=patch_size,
         **shape,
     )
     return sum_partials(partials, position_dtype)
@@ -97,47 +109,47 @@ def _gather_kernel(
     position: Matrix | None,
     visible: Matrix,
     length: tl.tensor,
-    SIDE: tl.constexpr,
+    PATCH_SIZE: tl.constexpr,
     GATHERED: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
 ) -> None:
-    sample, slots, columns = own_tile(visible.rows, visible.columns, ROWS, COLUMNS)
-    places = read(keep, sample, slots, length)
-    found = places >= 0
-    pointers = locate_planar(source, sample, slots if GATHERED else places, columns, SIDE)
+    sample, slots, columns = program_tile(visible.rows, visible.columns, BLOCK_M, BLOCK_N)
+    indices = load_indices(keep, sample, slots, length)
+    found = indices >= 0
+    pointers = locate_planar(source, sample, slots if GATHERED else indices, columns, PATCH_SIZE)
     tile = tl.load(pointers, mask=found[:, None] & (columns < visible.columns)[None, :], other=0.0)
     if position is not None:
-        tile = tile.to(tl.float32) + load(position, tl.where(found, places, length), columns).to(tl.float32)
+        tile = tile.to(tl.float32) + load(position, tl.where(found, indices, length), columns).to(tl.float32)
     store(visible, slots, columns, tile, sample)
 
 
 @triton.jit
-def _spread_kernel(
+def _scatter_add_kernel(
     grad: Matrix,
     keep: Matrix,
     target: Patches | None,
-    position_parts: Matrix | None,
+    position_partials: Matrix | None,
     length: tl.tensor,
-    groups: tl.tensor,
-    SIDE: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    SLOTS: tl.constexpr,
+    splits: tl.tensor,
+    PATCH_SIZE: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
 ) -> None:
-    group, places, columns = own_tile(length, grad.columns, ROWS, COLUMNS)
-    over_samples = tl.zeros((ROWS, COLUMNS), tl.float32)
-    for turn in range(1 if position_parts is None else tl.cdiv(keep.rows - group, groups)):
-        sample = group + turn * groups
-        slots, count = search(keep, sample, places, -1, length, SLOTS)
+    split, indices, columns = program_tile(length, grad.columns, BLOCK_M, BLOCK_N)
+    batch_sum = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+    for step in range(1 if position_partials is None else tl.cdiv(keep.rows - split, splits)):
+        sample = split + step * splits
+        slots, count = find_slots(keep, sample, indices, -1, length, BLOCK_K)
         tile = load(grad, slots, columns, sample).to(tl.float32)
         for _ in range(1, tl.max(count)):  # a repeated index: its gradients add up in the order of the slots
-            slots = search(keep, sample, places, slots[:, None], length, SLOTS)[0]
+            slots = find_slots(keep, sample, indices, slots[:, None], length, BLOCK_K)[0]
             tile += load(grad, slots, columns, sample).to(tl.float32)
         if target is not None:
-            inside = (places < length)[:, None] & (columns < grad.columns)[None, :]
-            pointers = locate_planar(target, sample, places, columns, SIDE)
-            tl.store(pointers, round_to(tile, target.data.dtype.element_ty), mask=inside)
-        over_samples += tile
-    if position_parts is not None:
-        store(position_parts, places, columns, over_samples, group)
+            mask = (indices < length)[:, None] & (columns < grad.columns)[None, :]
+            pointers = locate_planar(target, sample, indices, columns, PATCH_SIZE)
+            tl.store(pointers, round_to(tile, target.data.dtype.element_ty), mask=mask)
+        batch_sum += tile
+    if position_partials is not None:
+        store(position_partials, indices, columns, batch_sum, split)

@@ -1,4 +1,4 @@
-"""Images read and written in place as rows of patches. Tokens are the case of patches one pixel wide."""
+"""Addresses images as rows of patches, with no patchified copy. Tokens are patches of 1×1 pixels."""
 
 from typing import Any, NamedTuple
 
@@ -10,22 +10,23 @@ from tilefuse.kernels.tiles import to_int64
 
 
 class Patches(NamedTuple):
-    """(batch, length, width), as one argument of a kernel. The patches' side is a separate constant."""
+    """(batch, length, width), as one argument of a kernel. The patch size is a separate constexpr."""
 
     data: Any
     length: int
     width: int
-    across: int  # patches side by side
+    grid_width: int  # patches in a row of the image
     batch_stride: int
     channel_stride: int
     row_stride: int
     column_stride: int
 
 
-def of_images(images: Tensor, side: int) -> Patches:
+def of_images(images: Tensor, patch_size: int) -> Patches:
     _, channels, height, width = images.shape
-    across = width // side
-    return Patches(images, height // side * across, channels * side * side, across, *images.stride())
+    grid_width = width // patch_size
+    length = height // patch_size * grid_width
+    return Patches(images, length, channels * patch_size**2, grid_width, *images.stride())
 
 
 def of_tokens(tokens: Tensor) -> Patches:
@@ -38,30 +39,30 @@ def of_tokens(tokens: Tensor) -> Patches:
 def locate(
     patches: Patches,
     sample: tl.tensor,
-    places: tl.tensor,
+    indices: tl.tensor,
     channels: tl.tensor,
     pixels: tl.tensor,
-    SIDE: tl.constexpr,
+    PATCH_SIZE: tl.constexpr,
 ) -> tl.tensor:
-    """Pointers to a tile with a row for each of `places`, and a column for each of `channels` and `pixels`.
+    """Pointers to a tile with a row for each patch index, and a column for each (channel, pixel).
 
-    `pixels` count row by row, and wrap. The compiler finds the vectors only if they come unwrapped.
+    `pixels` count row by row, modulo a patch's area. Pass them unreduced, or the loads are not vectorised.
     """
-    corners = to_int64(sample) * patches.batch_stride
-    corners += to_int64(places // patches.across) * SIDE * patches.row_stride
-    corners += to_int64(places % patches.across) * SIDE * patches.column_stride
-    within = to_int64(channels) * patches.channel_stride
-    if SIDE > 1:
-        within += (
-            to_int64(pixels // SIDE % SIDE) * patches.row_stride
-            + to_int64(pixels % SIDE) * patches.column_stride
+    origins = to_int64(sample) * patches.batch_stride
+    origins += to_int64(indices // patches.grid_width) * PATCH_SIZE * patches.row_stride
+    origins += to_int64(indices % patches.grid_width) * PATCH_SIZE * patches.column_stride
+    offsets = to_int64(channels) * patches.channel_stride
+    if PATCH_SIZE > 1:
+        offsets += (
+            to_int64(pixels // PATCH_SIZE % PATCH_SIZE) * patches.row_stride
+            + to_int64(pixels % PATCH_SIZE) * patches.column_stride
         )
-    return patches.data + corners[:, None] + within[None, :]
+    return patches.data + origins[:, None] + offsets[None, :]
 
 
 @triton.jit
 def locate_planar(
-    patches: Patches, sample: tl.tensor, places: tl.tensor, columns: tl.tensor, SIDE: tl.constexpr
+    patches: Patches, sample: tl.tensor, indices: tl.tensor, columns: tl.tensor, PATCH_SIZE: tl.constexpr
 ) -> tl.tensor:
     """`locate`, for columns in a convolution's order: (channel, row, column)."""
-    return locate(patches, sample, places, columns // (SIDE * SIDE), columns, SIDE)
+    return locate(patches, sample, indices, columns // (PATCH_SIZE * PATCH_SIZE), columns, PATCH_SIZE)

@@ -9,9 +9,16 @@ from tilefuse.dtypes import promoted
 from tilefuse.kernels.launch import Settings, Table, ceil_div, launch
 from tilefuse.kernels.splits import split_count, sum_partials
 from tilefuse.kernels.tiles import Matrix, load, matrix, optional_matrix, store
-from tilefuse.kernels.token_indices import ASSERTS_ONLY, REPEATED, own_tile, raise_if_bad, search, tiling
+from tilefuse.kernels.token_indices import (
+    ASSERTS_ONLY,
+    REPEATED,
+    find_slots,
+    program_tile,
+    raise_if_bad,
+    tiling,
+)
 
-_TILES = Table(Settings(4, 1, SLOTS=64))
+_TILES = Table(Settings(4, 1, BLOCK_K=64))
 
 
 def forward(
@@ -45,22 +52,22 @@ def backward(
 ) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
     batch, length, width = grad.shape
     tiles, shape = tiling(length, width)
-    groups = batch
+    splits = batch
     if mask_token_dtype or position_dtype:
-        # Three or four programs fit a multiprocessor, so 12 make whole waves. The position's parts are large.
-        groups = split_count(batch, tiles, grad.device, resident=3 if position_dtype else 12)
-    strips = ceil_div(length, shape["ROWS"])
+        # 3 or 4 programs fit an SM, so 12 fill whole waves. With a position's large partials, one wave.
+        splits = split_count(batch, tiles, grad.device, resident=3 if position_dtype else 12)
+    blocks_m = ceil_div(length, shape["BLOCK_M"])
     grad_visible = grad.new_empty(*keep.shape, width, dtype=visible_dtype) if visible_dtype else None
-    mask_token_parts = (
-        grad.new_empty(groups * strips, width, dtype=torch.float32) if mask_token_dtype else None
+    mask_token_partials = (
+        grad.new_empty(splits * blocks_m, width, dtype=torch.float32) if mask_token_dtype else None
     )
-    position_parts = grad.new_empty(groups, length, width, dtype=torch.float32) if position_dtype else None
-    outputs = map(optional_matrix, (grad_visible, mask_token_parts, position_parts))
-    launch(_collect_kernel, (groups * tiles,), _TILES, matrix(grad), matrix(keep), *outputs, groups, **shape)
+    position_partials = grad.new_empty(splits, length, width, dtype=torch.float32) if position_dtype else None
+    outputs = map(optional_matrix, (grad_visible, mask_token_partials, position_partials))
+    launch(_backward_kernel, (splits * tiles,), _TILES, matrix(grad), matrix(keep), *outputs, splits, **shape)
     return (
         grad_visible,
-        sum_partials(mask_token_parts, mask_token_dtype),
-        sum_partials(position_parts, position_dtype),
+        sum_partials(mask_token_partials, mask_token_dtype),
+        sum_partials(position_partials, position_dtype),
     )
 
 
@@ -71,50 +78,52 @@ def _scatter_kernel(
     mask_token: Matrix,
     position: Matrix | None,
     tokens: Matrix,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    SLOTS: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
 ) -> None:
-    sample, places, columns = own_tile(tokens.rows, tokens.columns, ROWS, COLUMNS)
-    hidden = load(mask_token, tl.arange(0, 1), columns).to(tl.float32)
-    slots, count = search(keep, sample, places, -1, tokens.rows, SLOTS)
+    sample, indices, columns = program_tile(tokens.rows, tokens.columns, BLOCK_M, BLOCK_N)
+    mask_row = load(mask_token, tl.arange(0, 1), columns).to(tl.float32)
+    slots, count = find_slots(keep, sample, indices, -1, tokens.rows, BLOCK_K)
     tl.device_assert(count <= 1, REPEATED)
     tile = tl.where(
-        (slots < keep.columns)[:, None], load(visible, slots, columns, sample).to(tl.float32), hidden
+        (slots < keep.columns)[:, None], load(visible, slots, columns, sample).to(tl.float32), mask_row
     )
     if position is not None:
-        tile += load(position, places, columns).to(tl.float32)
-    store(tokens, places, columns, tile, sample)
+        tile += load(position, indices, columns).to(tl.float32)
+    store(tokens, indices, columns, tile, sample)
 
 
 @triton.jit
-def _collect_kernel(
+def _backward_kernel(
     grad: Matrix,
     keep: Matrix,
     grad_visible: Matrix | None,
-    mask_token_parts: Matrix | None,
-    position_parts: Matrix | None,
-    groups: tl.tensor,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    SLOTS: tl.constexpr,
+    mask_token_partials: Matrix | None,
+    position_partials: Matrix | None,
+    splits: tl.tensor,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
 ) -> None:
-    group, places, columns = own_tile(grad.rows, grad.columns, ROWS, COLUMNS)
-    over_hidden = tl.zeros((ROWS, COLUMNS), tl.float32)
-    over_all = tl.zeros((ROWS, COLUMNS), tl.float32)
-    for sample in range(group, keep.rows, groups):
-        if mask_token_parts is not None or position_parts is not None:
-            tile = load(grad, places, columns, sample)  # in flight during the search
-        slots = search(keep, sample, places, -1, grad.rows, SLOTS)[0]
+    split, indices, columns = program_tile(grad.rows, grad.columns, BLOCK_M, BLOCK_N)
+    hidden_sum = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+    batch_sum = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+    for sample in range(split, keep.rows, splits):
+        if mask_token_partials is not None or position_partials is not None:
+            tile = load(grad, indices, columns, sample)  # issued early, to overlap with `find_slots`
+        slots = find_slots(keep, sample, indices, -1, grad.rows, BLOCK_K)[0]
         is_visible = slots < keep.columns
-        if mask_token_parts is None and position_parts is None:
-            tile = load(grad, tl.where(is_visible, places, grad.rows), columns, sample)
+        if mask_token_partials is None and position_partials is None:
+            tile = load(grad, tl.where(is_visible, indices, grad.rows), columns, sample)
         if grad_visible is not None:
             store(grad_visible, slots, columns, tile.to(tl.float32), sample)
-        over_hidden += tl.where(is_visible[:, None], 0.0, tile.to(tl.float32))
-        over_all += tile.to(tl.float32)
-    if mask_token_parts is not None:
-        strip = tl.program_id(0) // tl.cdiv(grad.columns, COLUMNS)
-        store(mask_token_parts, strip + tl.arange(0, 1), columns, tl.sum(over_hidden, 0, keep_dims=True))
-    if position_parts is not None:
-        store(position_parts, places, columns, over_all, group)
+        hidden_sum += tl.where(is_visible[:, None], 0.0, tile.to(tl.float32))
+        batch_sum += tile.to(tl.float32)
+    if mask_token_partials is not None:
+        row_block = tl.program_id(0) // tl.cdiv(grad.columns, BLOCK_N)
+        store(
+            mask_token_partials, row_block + tl.arange(0, 1), columns, tl.sum(hidden_sum, 0, keep_dims=True)
+        )
+    if position_partials is not None:
+        store(position_partials, indices, columns, batch_sum, split)
