@@ -1,9 +1,9 @@
-"""What NT-Xent and InfoNCE do to each row, after a softmax over the negatives alone.
+"""Each row's contrastive loss, from its positive's score and a softmax over its negatives alone.
 
-The positive stays out of that softmax. With `odds`, the negatives' probability over the positive's, the loss
-is log1p(odds) and its slope odds / (1 + odds), the chance of a miss: neither cancels when it is near 0.
+With odds = p(negatives) / p(positive), the loss is log1p(odds) and its slope is 1 - p_pos = odds / (1 +
+odds). Neither cancels when the loss is near 0.
 
-A row's three statistics are its peak, that chance divided by its mass, and that chance.
+Saved per row: the max score, (1 - p_pos) / sumexp, and 1 - p_pos.
 """
 
 from typing import Any
@@ -13,114 +13,78 @@ from torch import Tensor
 import triton
 import triton.language as tl
 from tilefuse.dtypes import empty_float32
-from tilefuse.kernels import softmax
-from tilefuse.kernels.launch import block_size, ceil_div, launch
-from tilefuse.kernels.softmax import Partials, merge
-from tilefuse.kernels.softmax_backward import PEAKLESS_SCALE
-from tilefuse.kernels.softmax_tiles import LOG2_E, diagonal, exponent_scale, product_step, products
-from tilefuse.kernels.tiles import (
-    Matrix,
-    Scalar,
-    block_range,
-    load,
-    load_scalar,
-    matrix,
-    optional_matrix,
-    round_to,
-    store,
-    to_int64,
+from tilefuse.kernels.derivatives import UNSHIFTED_SCALE
+from tilefuse.kernels.launch import Settings, Table, block_size, ceil_div, launch
+from tilefuse.kernels.partials import MERGE, Partials, merge_readouts, merge_statistics
+from tilefuse.kernels.softmax_tiles import (
+    LOG2_E,
+    LogitScale,
+    Statistics,
+    log2_scale,
+    store_statistics,
 )
-from tilefuse.kernels.unit_rows import before_normalizing, launch_on_rows, load_units
+from tilefuse.kernels.tiles import INTERPRETED, Matrix, block_range, load, load_scalar, matrix, to_int64
+
+_ONE_PROGRAM = Table(Settings(16, 1, BLOCK_M=512, SPLITS=8))
+_MANY_PROGRAMS = Table(Settings(4, 1, BLOCK_M=64, SPLITS=16))
+# One program merges this many partials in less time than another launch would take to add the programs' sums.
+_MOST_FOR_ONE_PROGRAM = 2048 * 32
 
 
-def write_losses(
-    losses: Tensor,
-    partials: Partials,
-    anchors: Tensor,
-    partners: Tensor,
-    temperature: Scalar,
-    *,
-    shift: int = 0,
-    swap: int = 0,
-    cosines: bool = False,
-    mean_negative: Tensor | None = None,
-) -> Tensor:
-    """Fills `losses`, and `mean_negative` if the parts have readouts. Returns the statistics (3, rows).
+def batch_losses(
+    positives: Tensor,
+    by_row: Partials,
+    by_column: Partials | None,
+    scale: LogitScale,
+    factor: float | None,
+    cosines: bool,
+) -> tuple[Tensor, Tensor]:
+    """The losses of a batch against itself, and the statistics: the rows', then the columns'.
 
-    Anchor i's positive is row `((i + shift) % rows) ^ swap` of `partners`. `cosines` is that of `pull`.
+    With `by_column`, a pair's loss is the mean of its two. With `factor`, the losses' sum times it is
+    returned. `cosines` prepares the statistics for `both_cosine_softmaxes`.
     """
-    statistics = empty_float32(anchors, 3, partials.rows)
+    count, sides = by_row.rows, 1 if by_column is None else 2
+    alone = factor is not None and sides * count * by_row.splits <= _MOST_FOR_ONE_PROGRAM
+    table = _ONE_PROGRAM if alone else _MANY_PROGRAMS
+    block = table.on(positives.device)["BLOCK_M"]
+    programs = 1 if alone else ceil_div(count, block)
+    losses = empty_float32(positives, *([count] if factor is None else [] if alone else [programs]))
+    statistics = empty_float32(positives, 3, sides * count)
+    operands = positives, by_row, by_column, scale, factor, losses, statistics
     launch(
-        _loss_kernel,
-        lambda settings: (ceil_div(partials.rows, settings["ROWS"]),),
-        softmax.MERGE,
-        matrix(anchors),
-        matrix(partners),
-        partials,
-        temperature,
-        losses,
-        statistics,
-        mean_negative,
-        0 if mean_negative is None else mean_negative.shape[1],
-        shift,
-        SWAP=swap,
+        _batch_loss_kernel,
+        (programs,),
+        table,
+        *operands,
         COSINES=cosines,
-        WIDTH=product_step(anchors.dtype, anchors.shape[1]),
-        OUT=block_size(partials.channels, 64),
+        BLOCK_M=block,
+        sanitize_overflow=False,
     )
-    return statistics
+    return losses if factor is None or alone else losses.sum(), statistics
 
 
-def weigh(statistics: Tensor, grad: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The peaks, and the other two statistics times the losses' gradients. Each is contiguous."""
-    statistics = statistics.contiguous()
-    weights, misses = (statistics[1:] * grad).contiguous()
-    return statistics[0], weights, misses
-
-
-def write_pair_gradients(
-    gradients: tuple[Tensor, Tensor],
-    pair: tuple[Tensor, Tensor],
-    pulls: tuple[Tensor, Tensor | None],
-    misses: Tensor,
-    temperature: Scalar,
-    normalize: bool,
-    factor: float = 1.0,
-) -> Tensor:
-    """Fills the gradients of the queries and keys. Returns terms whose sum is the temperature's.
-
-    Args:
-        pulls: the negatives' weighted sums for the queries and for the keys, (splits, B, D) each. Or, where
-            the keys pick nothing, the queries' mean negatives (1, B, D) and None.
-        misses: (B, 2) or (B, 1), the chances of a miss times the losses' gradients.
-        factor: multiplies every gradient.
-    """
-    count, width = pair[0].shape
-    slopes = empty_float32(pair[0], count)
-    launch_on_rows(
-        _pair_gradient_kernel,
-        count,
-        width,
-        *map(matrix, pair),
-        matrix(pulls[0]),
-        optional_matrix(pulls[1]),
-        len(pulls[0]),
-        matrix(misses),
-        temperature,
-        factor,
-        *map(matrix, gradients),
-        slopes,
-        NORMALIZE=normalize,
+def query_losses(
+    queries: Tensor, keys: Tensor, partials: Partials, scale: LogitScale, mean_negative: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Each query's loss for picking its key, and the statistics. Readouts are merged into `mean_negative`."""
+    count = partials.rows
+    losses, statistics = empty_float32(queries, count), empty_float32(queries, 3, count)
+    launch(
+        _query_loss_kernel,
+        lambda settings: (ceil_div(count, settings["BLOCK_M"]),),
+        MERGE,
+        matrix(queries),
+        matrix(keys),
+        partials,
+        scale,
+        losses,
+        Statistics(statistics, 0, count, count),
+        None if partials.readouts is None else mean_negative,
+        mean_negative.shape[1],
+        BLOCK_D=block_size(queries.shape[1], 64),
     )
-    return slopes
-
-
-def negatives_gradient(negatives: Tensor, pulls: Tensor, temperature: Scalar, normalize: bool) -> Tensor:
-    """From the queries' weighted sums (splits, K, D)."""
-    gradient = negatives.new_empty(negatives.shape)
-    arguments = matrix(negatives), matrix(pulls), len(pulls), temperature, matrix(gradient)
-    launch_on_rows(_negatives_gradient_kernel, *negatives.shape, *arguments, NORMALIZE=normalize)
-    return gradient
+    return losses, statistics
 
 
 @triton.jit
@@ -130,110 +94,115 @@ def _log1p(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _loss_kernel(
-    anchors: Matrix,
-    partners: Matrix,
-    partials: Partials,
-    temperature: tl.tensor,
-    losses: tl.tensor,
-    statistics: tl.tensor,
-    mean_negative: tl.tensor,
-    width: int,
-    shift: int,
-    SWAP: tl.constexpr,
-    COSINES: tl.constexpr,
-    ROWS: tl.constexpr,
-    WIDTH: tl.constexpr,
-    OUT: tl.constexpr,
-    PRECISION: tl.constexpr,
-) -> None:
-    rows = block_range(tl.program_id(0), ROWS)
-    scale = exponent_scale(temperature)
-    row_max, sumexp = merge(partials, rows, scale, mean_negative, width, 0.0, OUT)
-    own = ((rows + shift) % partials.rows) ^ SWAP
-    positive = diagonal(products(anchors, rows, partners, own, 0, WIDTH, PRECISION))
+def _loss(
+    positive: tl.tensor, row_max: tl.tensor, sumexp: tl.tensor, scale: tl.tensor, COSINES: tl.constexpr
+) -> Any:
+    """The loss, and the three statistics."""
     positive = tl.where(positive == float("inf"), float("nan"), positive)  # as in a softmax
-
     # Past 2^64 the 1 in 1 + odds is lost, and the rest of the exponent adds to the loss as it is.
     exponent = (row_max - positive) * scale
     odds = sumexp * tl.exp2(tl.where(exponent > 64.0, 64.0, exponent))
     loss = _log1p(odds) + tl.maximum(exponent - 64.0, 0.0) / LOG2_E
-    miss = odds / (1.0 + odds)
-    share = miss / sumexp
-    if COSINES and scale <= PEAKLESS_SCALE:
-        share *= tl.exp2(-row_max * scale)
+    p_negatives = odds / (1.0 + odds)
+    weight = p_negatives / sumexp
+    if COSINES and scale <= UNSHIFTED_SCALE:
+        weight *= tl.exp2(-row_max * scale)
         row_max = tl.zeros_like(row_max)
-
-    inside = rows < partials.rows
-    tl.store(losses + rows, loss, mask=inside)
-    tl.store(statistics + rows, row_max, mask=inside)
-    tl.store(statistics + to_int64(partials.rows) + rows, tl.where(sumexp == 0, 0.0, share), mask=inside)
-    tl.store(statistics + to_int64(partials.rows) * 2 + rows, miss, mask=inside)
+    return loss, row_max, tl.where(sumexp == 0, 0.0, weight), p_negatives
 
 
 @triton.jit
-def _sum_of_splits(pulls: Matrix, splits: int, rows: tl.tensor, columns: tl.tensor) -> Any:
-    total = load(pulls, rows, columns)
-    for split in range(1, splits):
-        total += load(pulls, rows, columns, split)
-    return total
+def _side_losses(
+    positive: tl.tensor,
+    partials: Partials,
+    rows: tl.tensor,
+    scale: tl.tensor,
+    statistics: tl.tensor,
+    stride: int,
+    COSINES: tl.constexpr,
+    SPLITS: tl.constexpr,
+) -> tl.tensor:
+    row_max, sumexp = merge_statistics(partials, rows, scale, SPLITS)
+    results = _loss(positive, row_max, sumexp, scale, COSINES)
+    for kind in tl.static_range(3):
+        tl.store(statistics + to_int64(stride) * kind + rows, results[kind + 1], mask=rows < partials.rows)
+    return results[0]
+
+
+@triton.jit(debug=True)
+def _batch_loss_kernel(
+    positives: tl.tensor,
+    by_row: Partials,
+    by_column: Partials,  # or None
+    logit_scale: LogitScale,
+    factor: tl.tensor,  # a number, or None for a loss a row
+    losses: tl.tensor,
+    statistics: tl.tensor,
+    COSINES: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    SPLITS: tl.constexpr,
+) -> None:
+    # Checked here, since PyTorch would take four launches for it.
+    if logit_scale.temperature is None:
+        given = load_scalar(logit_scale.multiplier)
+        tl.device_assert((given > 0) & (given < float("inf")), "logit_scale must be positive and finite")
+    else:
+        given = load_scalar(logit_scale.temperature)
+        tl.device_assert((given > 0) & (given < float("inf")), "temperature must be positive and finite")
+
+    count, scale = by_row.rows, log2_scale(logit_scale)
+    stride = count if by_column is None else 2 * count
+    total = tl.zeros((BLOCK_M,), tl.float32)
+    for block in range(tl.program_id(0), tl.cdiv(count, BLOCK_M), tl.num_programs(0)):
+        rows = block_range(block, BLOCK_M)
+        positive = tl.load(positives + rows, mask=rows < count, other=0.0)
+        loss = _side_losses(positive, by_row, rows, scale, statistics, stride, COSINES, SPLITS)
+        if by_column is not None:
+            loss += _side_losses(
+                positive, by_column, rows, scale, statistics + count, stride, COSINES, SPLITS
+            )
+            loss *= 0.5
+        if factor is None:
+            tl.store(losses + rows, loss, mask=rows < count)
+        else:
+            total += tl.where(rows < count, loss, 0.0)
+    if factor is not None:
+        tl.store(losses + tl.program_id(0), tl.sum(total, 0) * load_scalar(factor))
 
 
 @triton.jit
-def _pair_gradient_kernel(
+def _as_multiplied(x: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
+    """In float32, as the tensor cores read it: the positive's score is rounded as the negatives' are."""
+    if x.dtype == tl.float32 and PRECISION == "tf32" and not INTERPRETED:
+        x = (x.to(tl.int32, bitcast=True) & -0x2000).to(tl.float32, bitcast=True)  # 10 bits of mantissa
+    return x.to(tl.float32)
+
+
+@triton.jit
+def _query_loss_kernel(
     queries: Matrix,
     keys: Matrix,
-    query_pulls: Matrix,
-    key_pulls: Matrix,  # or None
-    splits: int,
-    misses: Matrix,
-    temperature: tl.tensor,
-    factor: float,
-    query_gradients: Matrix,
-    key_gradients: Matrix,
-    slopes: tl.tensor,
-    NORMALIZE: tl.constexpr,
-    ROWS: tl.constexpr,
-    WIDTH: tl.constexpr,
+    partials: Partials,
+    logit_scale: LogitScale,
+    losses: tl.tensor,
+    statistics: Statistics,
+    mean_negative: tl.tensor,  # or None
+    width: int,
+    BLOCK_M: tl.constexpr,
+    SPLITS: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+    PRECISION: tl.constexpr,
 ) -> None:
-    rows, columns = block_range(tl.program_id(0), ROWS), tl.arange(0, WIDTH)
-    query, query_length = load_units(queries, rows, columns, NORMALIZE)
-    key, key_length = load_units(keys, rows, columns, NORMALIZE)
-    # The pulls are sums of rounded rows, and these are subtracted from them.
-    seen_query = round_to(query, queries.data.dtype.element_ty).to(tl.float32)
-    seen_key = round_to(key, keys.data.dtype.element_ty).to(tl.float32)
-    miss = tl.sum(load(misses, rows, tl.arange(0, 2)), 1, keep_dims=True)
-
-    on_query = _sum_of_splits(query_pulls, splits, rows, columns)
-    if key_pulls is None:
-        on_query, on_key = miss * (on_query - seen_key), -miss * seen_query
-        slope = tl.sum(on_query * seen_query, 1)
-    else:
-        on_query -= miss * seen_key
-        on_key = _sum_of_splits(key_pulls, splits, rows, columns) - miss * seen_query
-        slope = tl.sum(on_query * seen_query + on_key * seen_key, 1) / 2  # a score is in two rows' sums
-
-    divisor = load_scalar(temperature)
-    scale = factor / divisor
-    store(
-        query_gradients, rows, columns, before_normalizing(on_query, query, query_length, NORMALIZE) * scale
-    )
-    store(key_gradients, rows, columns, before_normalizing(on_key, key, key_length, NORMALIZE) * scale)
-    tl.store(slopes + rows, -slope * scale / divisor, mask=rows < queries.rows)
-
-
-@triton.jit
-def _negatives_gradient_kernel(
-    negatives: Matrix,
-    pulls: Matrix,
-    splits: int,
-    temperature: tl.tensor,
-    gradients: Matrix,
-    NORMALIZE: tl.constexpr,
-    ROWS: tl.constexpr,
-    WIDTH: tl.constexpr,
-) -> None:
-    rows, columns = block_range(tl.program_id(0), ROWS), tl.arange(0, WIDTH)
-    units, length = load_units(negatives, rows, columns, NORMALIZE)
-    gradient = before_normalizing(_sum_of_splits(pulls, splits, rows, columns), units, length, NORMALIZE)
-    store(gradients, rows, columns, gradient / load_scalar(temperature))
+    rows, scale = block_range(tl.program_id(0), BLOCK_M), log2_scale(logit_scale)
+    row_max, sumexp = merge_statistics(partials, rows, scale, SPLITS)
+    if mean_negative is not None:
+        merge_readouts(mean_negative, width, partials, rows, row_max, sumexp, scale, 0.0, BLOCK_D)
+    terms = tl.zeros((BLOCK_M, BLOCK_D), tl.float32)
+    for step in range(tl.cdiv(queries.columns, BLOCK_D)):
+        features = block_range(step, BLOCK_D)
+        query = _as_multiplied(load(queries, rows, features), PRECISION)
+        terms += query * _as_multiplied(load(keys, rows, features), PRECISION)
+    positive = tl.sum(terms, 1)
+    loss, row_max, weight, p_negatives = _loss(positive, row_max, sumexp, scale, False)
+    tl.store(losses + rows, loss, mask=rows < partials.rows)
+    store_statistics(statistics, rows, (row_max, weight, p_negatives))

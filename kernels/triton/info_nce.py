@@ -1,22 +1,48 @@
-"""InfoNCE against given negatives, and both ways within a batch.
+"""InfoNCE against given negatives.
 
-Against negatives, the forward pass reads out each query's mean negative. The queries' gradient follows from
-that, so the backward pass reads the negatives only if they need a gradient themselves.
+A queue may change before the backward pass. So the forward pass can read out each query's mean negative, from
+which the query's gradient follows. Negatives that need a gradient are saved, and then the slab design leaves
+both gradients to the backward pass.
 """
 
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor
 
 from tilefuse.dtypes import empty_float32
-from tilefuse.kernels import contrastive, softmax
-from tilefuse.kernels.softmax_backward import pull
-from tilefuse.kernels.softmax_tiles import Skip, flipped
-from tilefuse.kernels.tiles import Scalar, matrix
+from tilefuse.kernels import registers_backward, registers_forward, slabs_forward, softmax_designs
+from tilefuse.kernels.contrastive import query_losses
+from tilefuse.kernels.contrastive_gradients import (
+    negatives_gradient,
+    slab_unit,
+    weighted,
+    write_pair_gradients,
+)
+from tilefuse.kernels.derivatives import Derivative, column_softmax, row_softmax
+from tilefuse.kernels.registers import widest_result
+from tilefuse.kernels.slabs import is_exact
+from tilefuse.kernels.slabs_backward import SlabGradients
+from tilefuse.kernels.softmax_tiles import LogitScale, Skip, Statistics
+from tilefuse.kernels.tiles import Matrix, Scalar, matrix
 from tilefuse.kernels.unit_rows import empty_units, normalize_into
+from tilefuse.tuning.designs import Cost, Problem, designs
 
-_OWN_PARTNER = Skip(span=1)
+
+@designs("info_nce")
+def _designs(problem: Problem) -> dict[str, Cost]:
+    """Where the negatives need a gradient."""
+    queries, negatives, width = problem.sizes
+    costs = softmax_designs.costs(problem, queries, negatives, width, gradients=2)
+    listed = {name: cost for name, cost in costs.items() if name.endswith("slabs")}
+    if "registers" in costs:  # the readout spares it a product
+        listed["registers"] = Cost(1, costs["slabs"].flops, 0)
+    return listed
+
+
+def plan(query: Tensor, negatives: Tensor) -> tuple[bool, bool]:
+    """`with_mean` and `keep`, for negatives that need a gradient."""
+    design = _designs(query, len(query), *negatives.shape)[0]
+    return design == "registers", softmax_designs.keeps(design)
 
 
 def forward(
@@ -28,21 +54,25 @@ def forward(
     skip_span: int,
     normalize: bool,
     with_mean: bool,
-) -> tuple[Tensor, Tensor, Tensor]:
-    count, width = query.shape
+    keep: bool,
+) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
+    (count, width), scale = query.shape, LogitScale(temperature)
     if normalize:
         query, key, negatives = _units(query, key, negatives)
-    candidates = matrix(negatives)
     skip = Skip(skip_span, anchor_start=skip_start) if skip_span else None
-    partials = softmax.sweep(
-        matrix(query), candidates, candidates if with_mean else None, temperature, skip=skip
-    )
-    losses, mean = empty_float32(query, count), empty_float32(query, count if with_mean else 0, width)
-    return (
-        losses,
-        contrastive.write_losses(losses, partials, query, key, temperature, mean_negative=mean),
-        mean,
-    )
+    kept = empty_float32(query, count, len(negatives)) if keep else None
+    if _fits_registers(query) and not keep:
+        candidates = matrix(negatives)
+        values = candidates if with_mean else None
+        partials = registers_forward.softmax(matrix(query), candidates, values, scale, skip=skip)
+    elif with_mean and normalize and not keep and slabs_forward.is_bounded(query, temperature):
+        partials = slabs_forward.cosine_softmax(query, negatives, float(temperature), skip)
+    elif with_mean:
+        partials = slabs_forward.softmax(query, negatives, negatives, scale, skip, kept)
+    else:
+        partials, _ = slabs_forward.logsumexp(query, negatives, scale, skip, kept=kept)
+    mean_negative = empty_float32(query, count if with_mean else 0, width)
+    return *query_losses(query, key, partials, scale, mean_negative), mean_negative, kept
 
 
 def backward(
@@ -53,100 +83,57 @@ def backward(
     temperature: Scalar,
     statistics: Tensor,
     mean_negative: Tensor,
+    kept: Tensor | None,
     skip_start: int,
     skip_span: int,
     normalize: bool,
     needs: Sequence[bool],
 ) -> tuple[Tensor | None, ...]:
-    row_maxes, weights, misses = contrastive.weigh(statistics, grad)
-    # With no mean negatives, only the keys' gradient is right, and only that is asked for.
-    grad_query, grad_key, grad_temperature = _pair_gradients(
-        query,
-        key,
-        (mean_negative[None], None),
-        misses[:, None],
-        temperature,
-        normalize,
-        (*needs[:2], needs[3]),
-    )
-    grad_negatives = None
+    count, scale, statistics = len(query), LogitScale(temperature), weighted(statistics, grad)
+    from_mean = len(mean_negative) > 0
+    query_sums, grad_negatives = mean_negative if from_mean else None, None
     if needs[2]:
         assert negatives is not None
-        anchors, queries = map(matrix, _units(negatives, query) if normalize else (negatives, query))
-        skip = Skip(skip_span, candidate_start=skip_start) if skip_span else None
-        pulls = pull(anchors, queries, queries, temperature, row_maxes, weights, skip=skip)
-        grad_negatives = contrastive.negatives_gradient(negatives, pulls[:, 0], temperature, normalize)
-    return grad_query, grad_key, grad_negatives, grad_temperature
+        queries, candidates = _units(query, negatives) if normalize else (query, negatives)
+        wanted = (needs[0] or needs[3]) and not from_mean, True
+        whole = Statistics(statistics, 0, count, count)
+        sums: Tensor | None
+        if _fits_registers(queries) and kept is None and not wanted[0]:
+            skip = Skip(skip_span, candidate_start=skip_start) if skip_span else None
+            derivative = Derivative(column_softmax, (whole,), skip)
+            (sums,) = registers_backward.partial_gradients(candidates, queries, scale, derivative)
+        else:
+            skip = Skip(skip_span, anchor_start=skip_start) if skip_span else None
+            by_slab = SlabGradients(
+                queries, candidates, scale, wanted, kept=kept, unit=slab_unit(query, statistics)
+            )
+            for slab in by_slab.slabs():
+                by_slab.add(slab, Derivative(row_softmax, (slab.statistics(whole),), slab.skip(skip)))
+            own_sums, sums = by_slab.finish()
+            query_sums = query_sums if from_mean else own_sums
+        assert sums is not None
+        grad_negatives = negatives_gradient(negatives, sums, scale, normalize)
+
+    gradients, grad_temperature = [query.new_empty(query.shape) if x else None for x in needs[:2]], None
+    if needs[0] or needs[1] or needs[3]:
+        grad_temperature = write_pair_gradients(
+            gradients,
+            (query, key),
+            (query_sums, None),
+            Matrix(statistics[2], count, 1, 1, 0, 0),
+            scale,
+            normalize=normalize,
+            needs_scale=needs[3],
+            from_mean=from_mean,
+        )
+    return *gradients, grad_negatives, grad_temperature
 
 
-def symmetric_forward(
-    query: Tensor, key: Tensor, temperature: Scalar, normalize: bool
-) -> tuple[Tensor, Tensor]:
-    both = _stacked(query, key, normalize)
-    partials = softmax.sweep(matrix(both), flipped(both), None, temperature, batches=2, skip=_OWN_PARTNER)
-    losses, rows = empty_float32(query, 2, len(query)), both.flatten(0, 1)
-    statistics = contrastive.write_losses(
-        losses, partials, rows, rows, temperature, shift=len(query), cosines=normalize
-    )
-    return losses, statistics
-
-
-def symmetric_backward(
-    grad: Tensor,
-    query: Tensor,
-    key: Tensor,
-    temperature: Scalar,
-    statistics: Tensor,
-    normalize: bool,
-    needs: Sequence[bool],
-) -> tuple[Tensor | None, ...]:
-    both = _stacked(query, key, normalize)
-    anchors, others = matrix(both), flipped(both)
-    row_maxes, weights, misses = contrastive.weigh(statistics.unflatten(1, (2, -1)), grad)
-    pulls = pull(
-        anchors,
-        others,
-        others,
-        temperature,
-        row_maxes,
-        weights,
-        2,
-        _OWN_PARTNER,
-        mutual=True,
-        cosines=normalize,
-    )
-    return _pair_gradients(query, key, (pulls[:, 0], pulls[:, 1]), misses.T, temperature, normalize, needs)
+def _fits_registers(rows: Tensor) -> bool:
+    return rows.shape[1] <= widest_result(rows.itemsize) and not is_exact(rows)
 
 
 def _units(*sources: Tensor) -> tuple[Tensor, ...]:
     targets = tuple(empty_units(source, len(source)) for source in sources)
     normalize_into(sources, targets)
     return targets
-
-
-def _stacked(query: Tensor, key: Tensor, normalize: bool) -> Tensor:
-    if not normalize:
-        return torch.stack([query, key])
-    both = empty_units(query, 2, len(query))
-    normalize_into((query, key), both.unbind())
-    return both
-
-
-def _pair_gradients(
-    query: Tensor,
-    key: Tensor,
-    pulls: tuple[Tensor, Tensor | None],
-    misses: Tensor,
-    temperature: Scalar,
-    normalize: bool,
-    needs: Sequence[bool],
-) -> tuple[Tensor | None, ...]:
-    if not any(needs):
-        return None, None, None
-    grad_query, grad_key = gradients = query.new_empty(query.shape), key.new_empty(key.shape)
-    slopes = contrastive.write_pair_gradients(gradients, (query, key), pulls, misses, temperature, normalize)
-    return (
-        grad_query if needs[0] else None,
-        grad_key if needs[1] else None,
-        slopes.sum() if needs[2] else None,
-    )

@@ -6,8 +6,8 @@ An op's module declares a `Table` of settings for each kernel (or several, and p
 
     launch(_kernel, lambda s: (ceil_div(rows, s["ROWS"]),), _TILES, matrix(x), matrix(out), WIDTH=64)
 
-TILEFUSE_AUTOTUNE=1 times variations of the table's settings at a kernel's first launch with each shape. That
-runs the kernel many times, so no kernel may read a buffer that it writes.
+`tilefuse tune`, or TILEFUSE_AUTOTUNE=1, times variations of the table's settings: see `autotuning`. That runs
+the kernel many times, so no kernel may read a buffer that it writes.
 
 The ahead-of-time test compiles whatever the launchers launch under `recording`. An op joins it with a file
 tests/kernels/cases/<op>.py that lists calls of its launchers on meta tensors:
@@ -28,19 +28,15 @@ See `Case` for its options. A kernel is a jit function whose name ends in `_kern
 
 import contextlib
 import functools
-import itertools
-import math
-import os
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
 
-import triton
-import triton.testing
+from tilefuse.kernels import autotuning
+from tilefuse.tuning.designs import tf32_enabled
 
 
 class Chip(NamedTuple):
@@ -52,7 +48,6 @@ class Chip(NamedTuple):
 CHIPS = {"sm_80": Chip("sm_80", 108), "sm_89": Chip("sm_89", 142), "sm_90": Chip("sm_90", 132)}
 _ARCHITECTURES = {(8, 0): "sm_80", (8, 6): "sm_89", (8, 9): "sm_89", (9, 0): "sm_90"}
 _INTERPRETER = Chip("sm_90", 8)  # few processors, so that small tests run both split and whole loops
-_GRID_LIMITS = (2**31 - 1, 65535, 65535)
 
 
 class Settings(dict[str, Any]):
@@ -99,8 +94,7 @@ class Launch(NamedTuple):
 
 Grid = tuple[int, ...] | Callable[[dict[str, Any]], tuple[int, ...]]
 
-_pretence: ContextVar[tuple[Chip, list[Launch]] | None] = ContextVar("pretence", default=None)
-_tuned: dict[Any, dict[str, Any]] = {}
+_recording: ContextVar[tuple[Chip, list[Launch]] | None] = ContextVar("recording", default=None)
 
 
 def launch(kernel: Any, grid: Grid, table: Table, *arguments: Any, **constants: Any) -> None:
@@ -112,51 +106,51 @@ def launch(kernel: Any, grid: Grid, table: Table, *arguments: Any, **constants: 
     first = arguments[0]
     while isinstance(first, tuple):
         first = first[0]
-    device = first.device
-    if "PRECISION" in kernel.arg_names:
-        constants.setdefault("PRECISION", precision())
+    device, recorded = first.device, _recording.get()
+    if "PRECISION" in kernel.arg_names and "PRECISION" not in constants:
+        constants["PRECISION"] = precision()
 
     def plan(settings: dict[str, Any]) -> Launch:
         keywords = settings | constants
         programs = grid(keywords) if callable(grid) else grid
-        if any(count > limit for count, limit in zip(programs, _GRID_LIMITS, strict=False)):
+        if programs[0] >= 2**31 or (len(programs) > 1 and max(programs[1:]) > 65535):
             raise ValueError(f"the tensors are too large for {kernel.__name__}: a grid of {programs}")
         return Launch(kernel, programs, arguments, keywords)
 
-    planned = plan(table.on(device))
-    if (pretence := _pretence.get()) is not None:
-        pretence[1].append(planned)
-    elif device.type != "cuda":
+    planned = plan(table.entries[(recorded[0] if recorded else _chip_of(device)).architecture])
+    if recorded is not None:
+        recorded[1].append(autotuning.tuned(planned, plan, table, first))
+    elif not first.is_cuda:
         with np.errstate(all="ignore"):  # the interpreter would warn of what a GPU does in masked lanes
             planned.run()
+    elif device.index == torch.cuda.current_device():  # switching costs as much as the rest of this function
+        autotuning.tuned(planned, plan, table, first).run()
     else:
         with torch.cuda.device(device):
-            if os.environ.get("TILEFUSE_AUTOTUNE") == "1":
-                planned = _tune(planned, table, plan, device)
-            planned.run()
+            autotuning.tuned(planned, plan, table, first).run()
 
 
 @contextlib.contextmanager
 def recording(architecture: str) -> Iterator[list[Launch]]:
     """Pretends that every device is this one of `CHIPS`, and lists the launches instead of running them."""
     launches: list[Launch] = []
-    token = _pretence.set((CHIPS[architecture], launches))
+    token = _recording.set((CHIPS[architecture], launches))
     try:
         yield launches
     finally:
-        _pretence.reset(token)
+        _recording.reset(token)
 
 
 def chip(device: torch.device) -> Chip:
     """The device's architecture and its number of multiprocessors."""
-    if (pretence := _pretence.get()) is not None:
-        return pretence[0]
-    return _cuda_chip(device) if device.type == "cuda" else _INTERPRETER
+    if (recorded := _recording.get()) is not None:
+        return recorded[0]
+    return _chip_of(device)
 
 
 def precision() -> str:
     """How `tiles.dot` multiplies float32: as torch's own matrix products do."""
-    return "tf32" if torch.backends.cuda.matmul.fp32_precision == "tf32" else "ieee"
+    return "tf32" if tf32_enabled() else "ieee"
 
 
 def ceil_div(count: int, block: int) -> int:
@@ -164,43 +158,16 @@ def ceil_div(count: int, block: int) -> int:
     return -(-count // block)
 
 
+@functools.lru_cache(maxsize=1024)
 def block_size(count: int, most: int, least: int = 16) -> int:
     """The power of two that holds `count`, kept within the bounds. `tiles.dot` needs 16 or more."""
     return max(least, min(most, 1 << (count - 1).bit_length()))
 
 
 @functools.cache
-def _cuda_chip(device: torch.device) -> Chip:
+def _chip_of(device: torch.device) -> Chip:
+    if device.type != "cuda":
+        return _INTERPRETER
     properties = torch.cuda.get_device_properties(device)
     capability = None if torch.version.hip else (properties.major, properties.minor)
     return Chip(_ARCHITECTURES.get(capability or (0, 0), "default"), properties.multi_processor_count)
-
-
-def _tune(
-    planned: Launch, table: Table, plan: Callable[[dict[str, Any]], Launch], device: torch.device
-) -> Launch:
-    """The fastest of the table's block sizes, each with several counts of warps and stages."""
-    key = (planned.kernel.fn, device, _describe(planned.arguments), *planned.keywords.items())
-    if key not in _tuned:
-        if torch.cuda.is_current_stream_capturing():
-            return planned  # timing waits on the GPU, which a capture forbids
-        variations = itertools.product(table.entries.values(), (4, 8), (2, 3, 4))
-        trials = [plan(entry | Settings(warps, stages)).keywords for entry, warps, stages in variations]
-        distinct = {tuple(sorted(trial.items())): trial for trial in (planned.keywords, *trials)}
-        _tuned[key] = min(distinct.values(), key=lambda trial: _milliseconds(plan(trial)))
-    return plan(_tuned[key])
-
-
-def _describe(argument: Any) -> Any:
-    if isinstance(argument, tuple):
-        return tuple(map(_describe, argument))
-    if isinstance(argument, Tensor):
-        return argument.dtype, argument.shape
-    return None if isinstance(argument, float) else argument
-
-
-def _milliseconds(trial: Launch) -> float:
-    try:
-        return triton.testing.do_bench(trial.run, warmup=5, rep=20, return_mode="median")
-    except (triton.OutOfResources, triton.runtime.errors.PTXASError):
-        return math.inf

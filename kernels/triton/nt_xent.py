@@ -1,7 +1,7 @@
 """NT-Xent: one softmax of the unit rows over themselves, in which rows 2k and 2k + 1 skip each other.
 
 The scores are symmetric, so going backward one product with the rows gives a row's gradient both as an anchor
-and as a negative. That makes 6N²D flops in all, with one writer for each row.
+and as a negative. That makes 6 N²D flops in all, or 4 if the scores are kept.
 """
 
 from collections.abc import Sequence
@@ -10,24 +10,48 @@ import torch
 from torch import Tensor
 
 from tilefuse.dtypes import empty_float32
-from tilefuse.kernels import contrastive, softmax
-from tilefuse.kernels.softmax_backward import pull
-from tilefuse.kernels.softmax_tiles import Skip
-from tilefuse.kernels.tiles import Scalar, matrix
+from tilefuse.kernels import registers_backward, registers_forward, slabs_forward, softmax_designs
+from tilefuse.kernels.contrastive import batch_losses
+from tilefuse.kernels.contrastive_gradients import slab_unit, weighted, write_pair_gradients
+from tilefuse.kernels.derivatives import Derivative, both_cosine_softmaxes, both_softmaxes, shares_exponential
+from tilefuse.kernels.slabs_backward import SlabGradients
+from tilefuse.kernels.softmax_tiles import LogitScale, Skip, Statistics
+from tilefuse.kernels.tiles import Matrix, Scalar, matrix
 from tilefuse.kernels.unit_rows import empty_units, normalize_into
+from tilefuse.tuning.designs import Cost, Problem, designs
 
 _OWN_PAIR = Skip(span=2)
 
 
-def forward(a: Tensor, b: Tensor | None, temperature: Scalar, reduction: str) -> tuple[Tensor, Tensor]:
-    units = _interleaved_units(a, b)
-    rows = matrix(units)
-    partials = softmax.sweep(rows, rows, None, temperature, skip=_OWN_PAIR)
-    losses = empty_float32(a, len(units))
-    statistics = contrastive.write_losses(losses, partials, units, units, temperature, swap=1, cosines=True)
-    if reduction != "none":
-        return getattr(losses, reduction)(), statistics
-    return losses if b is None else torch.cat(_halves(losses)), statistics
+@designs("nt_xent")
+def _designs(problem: Problem) -> dict[str, Cost]:
+    count, width = problem.sizes
+    return softmax_designs.costs(problem, count, count, width, gradients=1)
+
+
+def keeps_scores(a: Tensor, b: Tensor | None) -> bool:
+    count, width = a.shape
+    return softmax_designs.keeps(_designs(a, count if b is None else 2 * count, width)[0])
+
+
+def forward(
+    a: Tensor, b: Tensor | None, temperature: Scalar, reduction: str, keep: bool
+) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
+    count, scale = a.shape[0] * (1 if b is None else 2), LogitScale(temperature)
+    units = empty_units(a, count)
+    normalize_into(_halves(a) if b is None else (a, b), _halves(units))
+    positives, kept = empty_float32(a, count), empty_float32(a, count, count) if keep else None
+    own = Statistics(positives, 0, count, count)
+    if softmax_designs.best(_designs(a, count, a.shape[1]), keep) == "registers":
+        rows = matrix(units)
+        partials = registers_forward.softmax(rows, rows, None, scale, skip=_OWN_PAIR, positives=own)
+    else:
+        partials, _ = slabs_forward.logsumexp(units, units, scale, _OWN_PAIR, kept=kept, positives=own)
+    factor = None if reduction == "none" else _factor(reduction, count)
+    losses, statistics = batch_losses(positives, partials, None, scale, factor, cosines=shares_exponential(a))
+    if reduction == "none" and b is not None:
+        losses = torch.cat([losses[0::2], losses[1::2]])
+    return losses, statistics, units, kept
 
 
 def backward(
@@ -36,33 +60,53 @@ def backward(
     b: Tensor | None,
     temperature: Scalar,
     statistics: Tensor,
+    units: Tensor,
+    kept: Tensor | None,
     reduction: str,
+    keep: bool,
     needs: Sequence[bool],
 ) -> tuple[Tensor | None, ...]:
-    rows = matrix(_interleaved_units(a, b))
-    if reduction == "none" and b is not None:
-        grad = grad.unflatten(0, (2, -1)).T.flatten()
-    row_maxes, weights, misses = contrastive.weigh(statistics, grad)
-    pulls = pull(rows, rows, rows, temperature, row_maxes, weights, skip=_OWN_PAIR, mutual=True, cosines=True)
+    count, scale = units.shape[0], LogitScale(temperature)
+    if reduction == "none":
+        by_pair = grad.unflatten(0, (-1, 2)) if b is None else grad.unflatten(0, (2, -1)).T
+        statistics = weighted(statistics.unflatten(1, (-1, 2)), by_pair)
+    statistics = statistics.contiguous()
+    whole = Statistics(statistics, 0, count, count)
+    function = both_cosine_softmaxes if shares_exponential(a) else both_softmaxes
 
-    grad_a, grad_b = a.new_empty(a.shape), None if b is None else b.new_empty(b.shape)
-    slopes = contrastive.write_pair_gradients(
-        _halves(grad_a) if grad_b is None else (grad_a, grad_b),
+    sums: Tensor | None
+    if softmax_designs.best(_designs(a, count, a.shape[1]), keep).endswith("registers"):
+        derivative = Derivative(function, (whole, whole), _OWN_PAIR)
+        (sums,) = registers_backward.partial_gradients(units, units, scale, derivative, kept=kept)
+    else:
+        by_slab = SlabGradients(units, units, scale, (True, False), kept=kept, unit=slab_unit(a, statistics))
+        for slab in by_slab.slabs():
+            arguments = slab.statistics(whole), whole
+            by_slab.add(slab, Derivative(function, arguments, slab.skip(_OWN_PAIR)))
+        sums, _ = by_slab.finish()
+        assert sums is not None
+
+    grad_a = a.new_empty(a.shape) if needs[0] else None
+    grad_b = b.new_empty(b.shape) if b is not None and needs[1] else None
+    grad_temperature = write_pair_gradients(
+        _halves(grad_a) if b is None and grad_a is not None else (grad_a, grad_b),
         _halves(a) if b is None else (a, b),
-        (pulls[:, 0, 0::2], pulls[:, 0, 1::2]),
-        misses.view(-1, 2),
-        temperature,
+        _halves(sums),
+        Matrix(statistics[2], count // 2, 2, 2, 1, 0),
+        scale,
         normalize=True,
-        factor=1 / rows.rows if reduction == "mean" else 1.0,
+        needs_scale=needs[2],
+        grad=None if reduction == "none" else grad,
+        factor=_factor(reduction, count),
     )
-    return grad_a if needs[0] else None, grad_b if needs[1] else None, slopes.sum() if needs[2] else None
+    return grad_a, grad_b, grad_temperature
 
 
-def _halves(interleaved: Tensor) -> tuple[Tensor, Tensor]:
-    return interleaved[0::2], interleaved[1::2]
+def _factor(reduction: str, count: int) -> float:
+    return 1 / count if reduction == "mean" else 1.0
 
 
-def _interleaved_units(a: Tensor, b: Tensor | None) -> Tensor:
-    units = empty_units(a, len(a) if b is None else 2 * len(a))
-    normalize_into(_halves(a) if b is None else (a, b), _halves(units))
-    return units
+def _halves(interleaved: Tensor) -> tuple[Tensor, ...]:
+    """The even rows and the odd ones."""
+    *batch, count, width = interleaved.shape
+    return interleaved.view(*batch, count // 2, 2, width).unbind(-2)

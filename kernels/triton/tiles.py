@@ -34,7 +34,10 @@ class Matrix(NamedTuple):
 def matrix(tensor: Tensor) -> Matrix:
     """A (rows, columns) or (batch, rows, columns) tensor of any strides."""
     shape, strides = tensor.shape, tensor.stride()
-    return Matrix(tensor, shape[-2], shape[-1], strides[-2], strides[-1], strides[0] if len(shape) > 2 else 0)
+    # Through tuple's constructor, in half the time of Matrix's own: a small call makes a dozen of these.
+    if len(shape) == 2:
+        return tuple.__new__(Matrix, (tensor, *shape, *strides, 0))
+    return tuple.__new__(Matrix, (tensor, shape[-2], shape[-1], strides[-2], strides[-1], strides[0]))
 
 
 def optional_matrix(tensor: Tensor | None) -> Matrix | None:

@@ -1,5 +1,7 @@
 """`F.normalize` and its derivative, on tiles of whole rows."""
 
+import functools
+from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
@@ -15,12 +17,18 @@ _TILES = Table(Settings(4, 1))
 
 def launch_on_rows(kernel: Any, count: int, width: int, *arguments: Any, **constants: Any) -> None:
     """Launches a kernel whose programs each take ROWS of `count` rows, in a tile WIDTH wide."""
+    rows, block, warps = _row_tile(width)
+    grid = (ceil_div(count, rows),)
+    launch(kernel, grid, _TILES, *arguments, ROWS=rows, WIDTH=block, num_warps=warps, **constants)
+
+
+@functools.lru_cache(maxsize=256)
+def _row_tile(width: int) -> tuple[int, int, int]:
+    """ROWS, WIDTH and the warps."""
     if width > tl.TRITON_MAX_TENSOR_NUMEL:
         raise ValueError(f"rows may be at most {tl.TRITON_MAX_TENSOR_NUMEL} wide on a GPU; got {width}")
     block = block_size(width, tl.TRITON_MAX_TENSOR_NUMEL)
-    rows, warps = block_size(1024 // block, 32, least=1), block_size(block // 256, 16, least=4)
-    grid = (ceil_div(count, rows),)
-    launch(kernel, grid, _TILES, *arguments, ROWS=rows, WIDTH=block, num_warps=warps, **constants)
+    return block_size(1024 // block, 32, least=1), block, block_size(block // 256, 16, least=4)
 
 
 def empty_units(like: Tensor, *counts: int) -> Tensor:
@@ -28,9 +36,9 @@ def empty_units(like: Tensor, *counts: int) -> Tensor:
     return like.new_empty(*counts, 16 * ceil_div(like.shape[1], 16))
 
 
-def normalize_into(sources: tuple[Tensor, ...], targets: tuple[Tensor, ...]) -> None:
+def normalize_into(sources: Sequence[Tensor], targets: Sequence[Tensor]) -> None:
     """Normalises several matrices of one width in one launch."""
-    count, width = max(len(source) for source in sources), sources[0].shape[1]
+    count, width = max([source.shape[0] for source in sources]), sources[0].shape[1]
     matrices = tuple(map(matrix, sources)), tuple(map(matrix, targets))
     launch_on_rows(_normalize_kernel, count, width, *matrices)
 

@@ -13,8 +13,10 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from tilefuse.tuning.plain import plain_is_faster
+
 BACKENDS = ("reference", "native", "triton", "cuda")
-KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+KERNEL_DTYPES: tuple[torch.dtype, ...] = (torch.float32, torch.bfloat16, torch.float16)
 
 _PACKAGES = {"native": "tilefuse.native", "triton": "tilefuse.kernels", "cuda": "tilefuse.cuda"}
 _HAS_TRITON = importlib.util.find_spec("triton") is not None
@@ -97,11 +99,18 @@ def native_unobserved() -> bool:
 
 
 def choose(
-    op: str, first: Tensor, *others: Tensor | None, no_cuda: str | None = "it has no such kernel"
+    op: str,
+    first: Tensor,
+    *others: Tensor | None,
+    no_cuda: str | None = "it has no such kernel",
+    form: str = "",
+    across_ranks: bool = False,
 ) -> str:
     """The back end for a call of `op` on these floating-point tensors, which share a device.
 
-    `no_cuda` says why the CUDA C++ back end cannot take this call; None means that it can.
+    `no_cuda` says why the CUDA C++ back end cannot take this call; None means that it can. `form` tells
+    apart calls of one op that are timed separately. A call `across_ranks` has more candidates than its
+    tensors show, so the plain formula's memory is unknown and it is not chosen for speed.
     """
     name = _forced.name
     if name == "reference":
@@ -116,7 +125,7 @@ def choose(
             has_empty = True
     if transforms_active():
         obstacle = "it supports neither torch.func transforms nor forward-mode differentiation"
-    device_type = "cpu" if first.is_cpu else first.device.type
+    device_type = "cpu" if first.is_cpu else "cuda" if first.is_cuda else first.device.type
     if name is not None:
         obstacle = obstacle or unavailable(name, device_type) or (no_cuda if name == "cuda" else None)
         if obstacle:
@@ -132,6 +141,9 @@ def choose(
     elif not unavailable("triton", device_type):
         name = "triton"
     else:
+        return "reference"
+    may_go_plain = name != "native" and _forced.name is None and not across_ranks and not has_empty
+    if may_go_plain and not torch.compiler.is_compiling() and plain_is_faster(op + form, first, others):
         return "reference"
     return "reference" if has_empty else name  # so no kernel has to know about empty tensors
 

@@ -38,4 +38,4 @@ def cast(x: Tensor, dtype: torch.dtype) -> Tensor:
 
 def empty_float32(like: Tensor, *shape: int) -> Tensor:
     """Room for sums or statistics, on the device of `like`."""
-    return like.new_empty(shape, dtype=torch.float32)
+    return torch.empty(size=shape, dtype=torch.float32, device=like.device)  # quicker than new_empty

@@ -1,10 +1,12 @@
 """Small launches of every kernel with no reference beside them: what compute-sanitizer is run on."""
 
 import pytest
+import torch
 
 from tests.cuda.networks import AT_THE_LIMITS, MORE_SAMPLES_THAN_BLOCKS
 from tests.support.accuracy import assert_same_bits, each_dtype, label
 from tilefuse.check import dual_stream_call
+from tilefuse.tuning.designs import forced_design
 
 
 def assert_finite_and_repeatable(call):
@@ -24,3 +26,11 @@ def test_each_sample(call, device, dtype):
 @pytest.mark.parametrize("shape", [*AT_THE_LIMITS, MORE_SAMPLES_THAN_BLOCKS], ids=label)
 def test_the_largest_narrow_networks(device, shape):
     assert_finite_and_repeatable(dual_stream_call(*shape).to(device))
+
+
+@pytest.mark.only_on("triton")
+@pytest.mark.samples("nt_xent", "info_nce", "info_nce-symmetric", "affinity_readout")
+@pytest.mark.parametrize("design", ["registers", "hybrid", "slabs", "kept_slabs", "kept_registers"])
+def test_each_design(call, device, design):
+    with forced_design(design):
+        assert_finite_and_repeatable(call.to(device, torch.bfloat16))

@@ -10,15 +10,15 @@ pytestmark = pytest.mark.only_on("triton")
 
 
 def test_autotuned_settings_are_as_accurate(device, monkeypatch):
-    from tilefuse.kernels import launch
+    from tilefuse.kernels import autotuning
 
     monkeypatch.setenv("TILEFUSE_AUTOTUNE", "1")
-    monkeypatch.setattr(launch, "_tuned", {})
+    monkeypatch.setattr(autotuning, "_in_process", {})
     assert_accurate(check.poly_call(1500, 130).to(device))
-    assert launch._tuned
+    assert any(known.entries for known in autotuning._in_process.values())
 
 
-@pytest.mark.parametrize("op", ["nt_xent", "affinity_readout", "dual_stream"])
+@pytest.mark.parametrize("op", ["nt_xent", "info_nce-symmetric", "affinity_readout", "dual_stream"])
 def test_tf32_is_used_when_torch_uses_it(device, op):
     call = check.sample(op).to(device)
     with float32_precision("ieee"):

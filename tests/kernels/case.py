@@ -27,9 +27,9 @@ class Case:
     lowered: bool = True  # else only the kernels' Python is translated, in a tenth of the time
 
 
-def ones(step):
+def ones(step, name="ones"):
     """For sizes of 1. A GPU makes each a constant, which has no methods; the interpreter does not."""
-    return Case("ones", step, *H100_BFLOAT16, lowered=False)
+    return Case(name, step, *H100_BFLOAT16, lowered=False)
 
 
 @contextlib.contextmanager

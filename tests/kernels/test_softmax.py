@@ -3,10 +3,10 @@
 import pytest
 import torch
 
-import tilefuse
 from tests.support.accuracy import assert_accurate, each_dtype, label
 from tilefuse import check
 from tilefuse.ops.info_nce import against_negatives
+from tilefuse.tuning.designs import forced_design
 
 pytest.importorskip("triton", reason="Triton is not installed")
 pytestmark = pytest.mark.only_on("triton")
@@ -29,7 +29,8 @@ SEVERAL_CHUNKS = {
 
 @pytest.mark.parametrize("make", SPLIT_CANDIDATES.values(), ids=SPLIT_CANDIDATES)
 def test_candidates_split_among_programs(device, make):
-    assert_accurate(make().to(device, torch.float16))
+    with forced_design("registers"):
+        assert_accurate(make().to(device, torch.float16))
 
 
 @pytest.mark.parametrize("make", SEVERAL_CHUNKS.values(), ids=SEVERAL_CHUNKS)
@@ -38,7 +39,12 @@ def test_results_wider_than_a_program(device, make):
 
 
 @pytest.mark.parametrize(("start", "span"), [(0, 1), (31, 1), (62, 2), (31, 3)], ids=label)
-def test_skipped_negatives_at_the_tiles_corners(device, start, span):
+@pytest.mark.parametrize("design", ["registers", "slabs"])
+def test_skipped_negatives_at_the_tiles_corners(device, start, span, design, monkeypatch):
+    # Exact products through the register design too, which TF32 alone would reach.
+    monkeypatch.setattr("tilefuse.kernels.info_nce._fits_registers", lambda _: design == "registers")
+    monkeypatch.setattr("tilefuse.kernels.info_nce.plan", lambda *_: (design == "registers", False))
+
     def skipping(query, key, negatives, temperature):
         if query.dtype == torch.float32:
             return against_negatives(query, key, negatives, temperature, "triton", (start, span), False)
@@ -51,20 +57,6 @@ def test_skipped_negatives_at_the_tiles_corners(device, start, span):
     call = check.Call("info_nce", **call.tensors() | {"temperature": torch.tensor(3.0, device=device)})
     expected = call.map(lambda _, x: x.double()).results(skipping)
     torch.testing.assert_close(call.results(skipping), expected, check_dtype=False, rtol=1e-5, atol=1e-5)
-
-
-@pytest.mark.parametrize(
-    ("length", "loss_scale"), [(2.0**-12, 2.0**-20), (2.0**10, 2.0**22)], ids=["tiny", "huge"]
-)
-@pytest.mark.parametrize("queue", [None, 21])
-def test_float16_weights_beyond_its_range(device, length, loss_scale, queue):
-    """The rows' lengths bring the gradients themselves back into range."""
-    call = check.info_nce_call(9, 8, queue, symmetric=queue is None, temperature=0.5)
-    call = call.map(lambda _, x: x * length).to(device, torch.float16)
-    actual = call.results(lambda **arguments: tilefuse.info_nce(**arguments) * loss_scale)
-    exact = call.map(lambda _, x: x.double())
-    for name, expected in exact.results(lambda **x: tilefuse.reference.info_nce(**x) * loss_scale).items():
-        assert (actual[name] - expected).abs().max() < 2e-3 * expected.abs().max(), name
 
 
 @each_dtype

@@ -98,7 +98,9 @@ def test_one_prototype_costs_nothing(device, make):
 @pytest.mark.only_on("native", "triton")
 @pytest.mark.above_kernels
 @pytest.mark.parametrize("op", ["dino_loss", "dino_head_loss", "ibot_loss", "ibot_head_loss"])
-def test_what_is_kept_for_the_backward_pass_does_not_grow_with_the_prototypes(device, op):
+def test_what_is_kept_for_the_backward_pass_does_not_grow_with_the_prototypes(target, device, op):
+    if target.backend == "triton" and "head" in op:
+        pytest.skip("these keep the prototypes' gradient, which tests/kernels/test_distillation.py bounds")
     few, many = (saved_bytes(sample(op, prototypes=count).to(device)) for count in (10, 3000))
     assert 0 < few == many
 

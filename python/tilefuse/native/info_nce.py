@@ -15,12 +15,13 @@ def forward(
     skip_span: int,
     normalize: bool,
     with_mean: bool,
-) -> tuple[Tensor, ...]:
+    keep: bool,
+) -> tuple[Tensor | None, ...]:
     batch, width = query.shape
     outputs = empty((batch,)), empty((3, batch)), empty((batch if with_mean else 0, width))
     inputs = query, key, negatives
     _C.info_nce_forward(*inputs, temperature.item(), skip_start, skip_span, normalize, *outputs)
-    return outputs
+    return *outputs, None
 
 
 def backward(
@@ -31,6 +32,7 @@ def backward(
     temperature: Tensor,
     statistics: Tensor,
     mean_negative: Tensor,
+    scores: None,
     skip_start: int,
     skip_span: int,
     normalize: bool,
@@ -51,33 +53,3 @@ def backward(
         *grads,
     )
     return *grads, scalar(grad_temperature) if needs[3] else None
-
-
-def symmetric_forward(query: Tensor, key: Tensor, temperature: Tensor, normalize: bool) -> tuple[Tensor, ...]:
-    outputs = empty((2, query.shape[0])), empty((3, 2 * query.shape[0]))
-    _C.nt_xent_forward(query, key, temperature.item(), True, normalize, *outputs)
-    return outputs
-
-
-def symmetric_backward(
-    grad: Tensor,
-    query: Tensor,
-    key: Tensor,
-    temperature: Tensor,
-    statistics: Tensor,
-    normalize: bool,
-    needs: Sequence[bool],
-) -> tuple[Tensor | None, ...]:
-    grads = list(map(gradient, (query, key), needs))
-    grad_temperature = _C.nt_xent_backward(
-        grad,
-        1,
-        query,
-        key,
-        temperature.item(),
-        True,
-        normalize,
-        statistics,
-        *grads,
-    )
-    return *grads, scalar(grad_temperature) if needs[2] else None

@@ -17,7 +17,9 @@ def _by_side(per_row: Tensor, interleaved: bool) -> Tensor:
     return per_row.unflatten(0, (-1, 2)).T if interleaved else per_row.unflatten(0, (2, -1))
 
 
-def forward(a: Tensor, b: Tensor | None, temperature: Tensor, reduction: str) -> tuple[Tensor, Tensor]:
+def forward(
+    a: Tensor, b: Tensor | None, temperature: Tensor, reduction: str, keep: bool
+) -> tuple[Tensor, Tensor, None, None]:
     interleaved = b is None
     rows = a.shape[0] if interleaved else 2 * a.shape[0]
     statistics = empty((3, rows))
@@ -31,8 +33,8 @@ def forward(a: Tensor, b: Tensor | None, temperature: Tensor, reduction: str) ->
         statistics,
     )
     if losses is not None:
-        return losses, statistics
-    return scalar(total / rows if reduction == "mean" else total), statistics
+        return losses, statistics, None, None
+    return scalar(total / rows if reduction == "mean" else total), statistics, None, None
 
 
 def backward(
@@ -41,7 +43,10 @@ def backward(
     b: Tensor | None,
     temperature: Tensor,
     statistics: Tensor,
+    units: None,
+    scores: None,
     reduction: str,
+    keep: bool,
     needs: Sequence[bool],
 ) -> tuple[Tensor | None, ...]:
     interleaved = b is None

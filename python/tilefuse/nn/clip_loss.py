@@ -6,9 +6,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from tilefuse import backends
 from tilefuse.distributed import gather_pairs, mean_share, or_world, total
+from tilefuse.dtypes import matmul_operands
 from tilefuse.ops import checks
-from tilefuse.ops.info_nce import info_nce
+from tilefuse.ops.info_nce import info_nce, symmetric_loss
 from tilefuse.reference.precision import widen
 
 
@@ -91,8 +93,15 @@ class ClipLoss(nn.Module):
         self, images: Tensor, texts: Tensor, scale: float | Tensor, bias: float | Tensor | None
     ) -> Tensor:
         group = self._ranks()
-        temperature = checks.temperature(scale, images, "logit_scale").reciprocal()
-        loss = info_nce(images, texts, temperature=temperature, symmetric=True, normalize=False, group=group)
+        images, texts = matmul_operands(image_features=images, text_features=texts)
+        backend = backends.choose("info_nce", images, form=" symmetric") if group is None else None
+        if backend and backend != "reference":  # the kernels take the scale itself, so no launch inverts it
+            loss = symmetric_loss(images, texts, scale, backend, normalize=False, inverse=True)
+        else:
+            temperature = checks.temperature(scale, images, "logit_scale").reciprocal()
+            loss = info_nce(
+                images, texts, temperature=temperature, symmetric=True, normalize=False, group=group
+            )
         if group is not None and not self.local_loss:
             # The whole batch's value, with the share's gradient.
             loss = total(loss, group) / group.size() + (loss - loss.detach())

@@ -7,7 +7,7 @@ from tilefuse import backends
 from tilefuse import reference as references
 from tilefuse.dtypes import cast, empty_float32, matmul_operands
 from tilefuse.ops import checks
-from tilefuse.ops.kept_scores import worth_keeping
+from tilefuse.ops.kept_scores import may_keep, worth_keeping
 from tilefuse.ops.library import Kernel, empty_gradients, with_backward
 
 
@@ -36,7 +36,10 @@ def affinity_readout(
     if backend == "reference":
         return references.affinity_readout(reference, target, values, temperature=temperature)
     batch, rows, _ = reference.shape
-    keep = worth_keeping(batch * rows * target.shape[1], backend, reference, target)
+    if backend == "triton" and may_keep(reference, target):
+        keep = backends.launchers(backend, "affinity_readout").keeps_scores(reference, target)
+    else:
+        keep = worth_keeping(batch * rows * target.shape[1], backend, reference, target)
     readout, _ = (_keeping if keep else _forward)(reference, target, values, temperature, backend)
     return cast(readout, values.dtype)
 

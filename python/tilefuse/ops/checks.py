@@ -109,10 +109,13 @@ def keep_in_range(keep: Tensor, length: int) -> None:
     require((keep >= 0) & (keep < length), IndexError, "keep holds an index outside the sequence")
 
 
-def temperature(value: float | Tensor, like: Tensor, name: str = "temperature") -> Tensor:
+def temperature(
+    value: float | Tensor, like: Tensor, name: str = "temperature", kernel_asserts: bool = False
+) -> Tensor:
     """A positive, finite temperature as a scalar tensor, float32 or wider.
 
     A tensor goes to the device of `like`. A number stays on the CPU, whence GPU kernels take it by value.
+    With `kernel_asserts`, the value of a tensor on a GPU is left to the kernel that reads it.
     """
     dtype = torch.float64 if like.dtype == torch.float64 else torch.float32
     if isinstance(value, Tensor):
@@ -123,9 +126,9 @@ def temperature(value: float | Tensor, like: Tensor, name: str = "temperature") 
         if value.device not in (like.device, torch.device("cpu")):
             raise ValueError(f"{name} is on {value.device}, but the other tensors are on {like.device}")
         at_hand = type(value) in (Tensor, Parameter) and value.is_cpu and backends.unobserved()
-        if not (at_hand and 0 < value.item() < math.inf):
+        if not (0 < value.item() < math.inf if at_hand else kernel_asserts and not value.is_cpu):
             require((value > 0) & (value < math.inf), ValueError, f"{name} must be positive and finite")
-        return value.reshape(()).to(like.device, dtype, non_blocking=like.is_cuda)
+        return (value.reshape(()) if value.ndim else value).to(like.device, dtype, non_blocking=like.is_cuda)
     if not isinstance(value, (float, int, numbers.Real)):
         raise TypeError(f"{name} must be a number or a tensor; got {type(value).__name__}")
     if not _TEMPERATURES[0] <= value <= _TEMPERATURES[1]:

@@ -8,6 +8,7 @@ from tilefuse import backends, reference
 from tilefuse.distributed import gather_pairs, gather_rows, reduce_share
 from tilefuse.dtypes import empty_float32, matmul_operands
 from tilefuse.ops import checks
+from tilefuse.ops.kept_scores import may_keep
 from tilefuse.ops.library import Kernel, empty_gradients, with_backward
 
 
@@ -45,10 +46,13 @@ def info_nce(
     if symmetric and negatives is not None:
         raise ValueError("symmetric=True takes its candidates from the batch, so negatives must be None")
     checks.choice("reduction", reduction, checks.REDUCTIONS)
-    temperature = checks.temperature(temperature, query)
     query, key, negatives = matmul_operands(query=query, key=key, negatives=negatives)
 
-    backend = backends.choose("info_nce", query, negatives)
+    form = " symmetric" if symmetric else ""
+    backend = backends.choose("info_nce", query, negatives, form=form, across_ranks=group is not None)
+    if symmetric and group is None and backend != "reference":
+        return symmetric_loss(query, key, temperature, backend, normalize=normalize, reduction=reduction)
+    temperature = checks.temperature(temperature, query)
     if backend == "reference":
         if negatives is not None and not normalize:
             negatives = negatives.clone()  # the product saves it, and a queue is free to move on
@@ -63,14 +67,31 @@ def info_nce(
     elif not symmetric:
         keys, start = (key, 0) if group is None else gather_rows(key, group)
         losses = pick(query, key, keys, (start, 1))
-    elif group is None:
-        losses = _symmetric_forward(query, key, temperature, normalize, backend)[0].mean(0)
     else:
+        assert group is not None
         queries, keys, start = gather_pairs(query, key, group)
         losses = (pick(query, key, keys, (start, 1)) + pick(key, query, queries, (start, 1))) / 2
     if group is not None:
         return reduce_share(losses, reduction, group)
     return losses if reduction == "none" else getattr(losses, reduction)()
+
+
+def symmetric_loss(
+    query: Tensor,
+    key: Tensor,
+    temperature: float | Tensor,
+    backend: str,
+    *,
+    normalize: bool,
+    reduction: str = "mean",
+    inverse: bool = False,
+) -> Tensor:
+    """CLIP's loss on one device, for checked rows. With `inverse`, `temperature` multiplies the scores."""
+    name = "logit_scale" if inverse else "temperature"
+    temperature = checks.temperature(temperature, query, name, kernel_asserts=backend == "triton")
+    keep = backend == "triton" and may_keep(query, key)
+    keep = keep and backends.launchers(backend, "symmetric_info_nce").keeps_scores(query)
+    return _symmetric_forward(query, key, temperature, inverse, normalize, reduction, keep, backend)[0]
 
 
 def against_negatives(
@@ -88,7 +109,16 @@ def against_negatives(
     where its key and it itself lie among the negatives. A span of 0 ignores none.
     """
     with_mean = torch.is_grad_enabled() and (query.requires_grad or temperature.requires_grad)
-    return _forward(query, key, negatives, temperature, *skip, normalize, with_mean, backend)[0]
+    keep = False
+    if backend == "triton" and may_keep(negatives):
+        reads_out, keep = backends.launchers(backend, "info_nce").plan(query, negatives)
+        with_mean = with_mean and reads_out
+    return _forward(query, key, negatives, temperature, *skip, normalize, with_mean, keep, backend)[0]
+
+
+def saved_units(like: Tensor, backend: str, *counts: int) -> Tensor | None:
+    """For a fake: the Triton kernels save their unit rows, padded to a multiple of 16 columns."""
+    return like.new_empty(*counts, (like.shape[1] + 15) // 16 * 16) if backend == "triton" else None
 
 
 class _InfoNCE(torch.autograd.Function):
@@ -96,61 +126,72 @@ class _InfoNCE(torch.autograd.Function):
     def forward(
         ctx: Any, query: Tensor, key: Tensor, negatives: Tensor, temperature: Tensor, *rest: Any
     ) -> Any:
-        losses, statistics, mean_negative = _forward.run(query, key, negatives, temperature, *rest)
-        *ctx.options, ctx.with_mean, ctx.backend = rest
-        ctx.mark_non_differentiable(statistics, mean_negative)
+        outputs = _forward.run(query, key, negatives, temperature, *rest)
+        *ctx.options, with_mean, _keep, ctx.backend = rest
+        ctx.mark_non_differentiable(*[x for x in outputs[1:] if x is not None])
         ctx.set_materialize_grads(False)
         saved_negatives = negatives if ctx.needs_input_grad[2] else None  # a queue is free to move on
-        ctx.save_for_backward(query, key, saved_negatives, temperature, statistics, mean_negative)
-        return losses, statistics, mean_negative
+        ctx.save_for_backward(query, key, saved_negatives, temperature, *outputs[1:])
+        ctx.has_query_gradient = with_mean or (ctx.backend == "triton" and saved_negatives is not None)
+        return outputs
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None, *_: None) -> Any:
         if grad is None:
-            return (None,) * 9
+            return (None,) * 10
         needs = ctx.needs_input_grad[:4]
-        if (needs[0] or needs[3]) and not ctx.with_mean:
+        if (needs[0] or needs[3]) and not ctx.has_query_gradient:
             raise RuntimeError("the gradients of query and temperature need with_mean=True")
-        return *_backward(grad, *ctx.saved_tensors, *ctx.options, needs, ctx.backend), *[None] * 5
+        return *_backward(grad, *ctx.saved_tensors, *ctx.options, needs, ctx.backend), *[None] * 6
 
 
 def _fake(query: Tensor, key: Tensor, negatives: Tensor, temperature: Tensor, *options: Any) -> Any:
-    *_, with_mean, _backend = options
+    *_, with_mean, keep, _backend = options
     batch, width = query.shape
-    # The last is each query's softmax-weighted mean of the negatives, from which its gradient follows.
     empty = partial(empty_float32, query)
-    return empty(batch), empty(3, batch), empty(batch if with_mean else 0, width)
+    # Each query's softmax-weighted mean of the negatives, from which its gradient follows.
+    mean_negative = empty(batch if with_mean else 0, width)
+    return empty(batch), empty(3, batch), mean_negative, empty(batch, negatives.shape[0]) if keep else None
 
 
-def _symmetric_fake(query: Tensor, key: Tensor, temperature: Tensor, normalize: bool, backend: str) -> Any:
-    batch = query.shape[0]
-    return empty_float32(query, 2, batch), empty_float32(query, 3, 2 * batch)  # the queries', the keys'
+def _symmetric_fake(query: Tensor, key: Tensor, temperature: Tensor, *options: Any) -> Any:
+    _inverse, normalize, reduction, keep, backend = options
+    batch, empty = query.shape[0], partial(empty_float32, query)
+    return (
+        empty(batch) if reduction == "none" else empty(),
+        empty(3, 2 * batch),  # the queries' statistics, then the keys'
+        saved_units(query, backend, 2, batch) if normalize else None,
+        empty(batch, batch) if keep else None,
+    )
 
 
 _forward = Kernel(
     "info_nce(Tensor query, Tensor key, Tensor negatives, Tensor temperature, SymInt skip_start,"
-    " int skip_span, bool normalize, bool with_mean, str backend) -> (Tensor, Tensor, Tensor)",
+    " int skip_span, bool normalize, bool with_mean, bool keep, str backend)"
+    " -> (Tensor, Tensor, Tensor, Tensor?)",
     "info_nce.forward",
     _fake,
     _InfoNCE.apply,
 )
 _backward = Kernel(
     "info_nce_backward(Tensor grad, Tensor query, Tensor key, Tensor? negatives, Tensor temperature,"
-    " Tensor statistics, Tensor mean_negative, SymInt skip_start, int skip_span, bool normalize,"
-    " bool[] needs, str backend) -> (Tensor?, Tensor?, Tensor?, Tensor?)",
+    " Tensor statistics, Tensor mean_negative, Tensor? scores, SymInt skip_start, int skip_span,"
+    " bool normalize, bool[] needs, str backend) -> (Tensor?, Tensor?, Tensor?, Tensor?)",
     "info_nce.backward",
     lambda grad, *arguments: empty_gradients(arguments[:4], needs=arguments[-2]),
 )
+_SYMMETRIC_OPTIONS = "bool inverse, bool normalize, str reduction, bool keep"
 _symmetric_backward = Kernel(
     "symmetric_info_nce_backward(Tensor grad, Tensor query, Tensor key, Tensor temperature,"
-    " Tensor statistics, bool normalize, bool[] needs, str backend) -> (Tensor?, Tensor?, Tensor?)",
-    "info_nce.symmetric_backward",
+    f" Tensor statistics, Tensor? units, Tensor? scores, {_SYMMETRIC_OPTIONS}, bool[] needs, str backend)"
+    " -> (Tensor?, Tensor?, Tensor?)",
+    "symmetric_info_nce.backward",
     lambda grad, *arguments: empty_gradients(arguments[:3], needs=arguments[-2]),
 )
 _symmetric_forward = with_backward(
-    "symmetric_info_nce(Tensor query, Tensor key, Tensor temperature, bool normalize, str backend)"
-    " -> (Tensor, Tensor)",
-    "info_nce.symmetric_forward",
+    f"symmetric_info_nce(Tensor query, Tensor key, Tensor temperature, {_SYMMETRIC_OPTIONS}, str backend)"
+    " -> (Tensor, Tensor, Tensor?, Tensor?)",
+    "symmetric_info_nce.forward",
     _symmetric_fake,
     _symmetric_backward,
     gradients=3,

@@ -1,7 +1,7 @@
 """When an op keeps its matrix of scores for the backward pass, and does not compute it again.
 
-Such a call goes to an operator of its own, NAME_keeping, whose `statistics` have the scores after their two
-rows. Only the native back end has these. The results have the same bits either way.
+The contrastive operators take a flag. The others have a twin, NAME_keeping, whose `statistics` have the
+scores after their two rows.
 """
 
 import torch
@@ -11,13 +11,18 @@ _LEAST_WIDTH = 64  # narrower features are multiplied about as quickly as scores
 _ALWAYS_SMALL = 1 << 20  # scores
 
 
+def may_keep(*features: Tensor | None) -> bool:
+    """Whether a backward pass will want the scores of these features."""
+    if torch.compiler.is_compiling() or not torch.is_grad_enabled():
+        return False  # a graph would be tied to the sizes on one side of the limit
+    return any(x is not None and x.requires_grad for x in features)
+
+
 def worth_keeping(scores: int, backend: str, *features: Tensor) -> bool:
-    """`features` are multiplied into the scores. Memory may grow by 4 MiB, or by a quarter of their count."""
+    """On the CPU, where memory may grow by 4 MiB, or by a quarter of the count of the `features`."""
     return (
         backend == "native"
-        and not torch.compiler.is_compiling()  # a graph would be tied to the sizes on one side of the limit
+        and may_keep(*features)
         and features[0].shape[-1] >= _LEAST_WIDTH
-        and torch.is_grad_enabled()
-        and any(x.requires_grad for x in features)
         and scores <= max(_ALWAYS_SMALL, sum(x.numel() for x in features) // 4)
     )

@@ -28,7 +28,7 @@ def koleo(x: Tensor, *, eps: float = 1e-8, group: "torch.distributed.ProcessGrou
     if not isinstance(eps, (float, int)) or not 1e-18 <= eps < 1:
         raise ValueError(f"eps must be a number from 1e-18 to below 1; got {eps!r}")
 
-    backend = backends.choose("koleo", x)
+    backend = backends.choose("koleo", x, across_ranks=group is not None)
     if backend == "reference":
         return reference.koleo(x, eps=eps, group=group)
     everyone, start = (x, 0) if group is None else gather_rows(x.float(), group)

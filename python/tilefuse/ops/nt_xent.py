@@ -7,7 +7,8 @@ from tilefuse import backends, reference
 from tilefuse.distributed import gather_rows, reduce_share
 from tilefuse.dtypes import empty_float32, matmul_operands
 from tilefuse.ops import checks
-from tilefuse.ops.info_nce import against_negatives
+from tilefuse.ops.info_nce import against_negatives, saved_units
+from tilefuse.ops.kept_scores import may_keep
 from tilefuse.ops.library import Kernel, empty_gradients, with_backward
 
 
@@ -39,14 +40,19 @@ def nt_xent(
     if b is None and a.shape[0] % 2:
         raise ValueError(f"without b, a must have an even number of rows; got {a.shape[0]}")
     checks.choice("reduction", reduction, checks.REDUCTIONS)
-    temperature = checks.temperature(temperature, a)
     a, b = matmul_operands(a=a, b=b)
 
-    backend = backends.choose("nt_xent", a)
+    backend = backends.choose("nt_xent", a, form=" interleaved" * (b is None), across_ranks=group is not None)
+    temperature = checks.temperature(temperature, a, kernel_asserts=backend == "triton" and group is None)
     if backend == "reference":
         return reference.nt_xent(a, b, temperature=temperature, reduction=reduction, group=group)
     if group is None:
-        return _forward(a, b, temperature, reduction, backend)[0]
+        keep = (
+            backend == "triton"
+            and may_keep(a, b)
+            and backends.launchers(backend, "nt_xent").keeps_scores(a, b)
+        )
+        return _forward(a, b, temperature, reduction, keep, backend)[0]
 
     # A rank's share of the matrix is not symmetric: it is InfoNCE against everyone but the row's own pair.
     pairs = a.unflatten(0, (-1, 2)) if b is None else torch.stack([a, b], dim=1)
@@ -58,22 +64,26 @@ def nt_xent(
     return reduce_share(losses, reduction, group)
 
 
-def _fake(a: Tensor, b: Tensor | None, temperature: Tensor, reduction: str, backend: str) -> Any:
+def _fake(a: Tensor, b: Tensor | None, temperature: Tensor, reduction: str, keep: bool, backend: str) -> Any:
     rows = a.shape[0] if b is None else 2 * a.shape[0]
     # statistics: three numbers a row, whose meaning is between a back end's forward and backward kernels.
-    return empty_float32(a, *[rows] * (reduction == "none")), empty_float32(a, 3, rows)
+    return (
+        empty_float32(a, rows) if reduction == "none" else empty_float32(a),
+        empty_float32(a, 3, rows),
+        saved_units(a, backend, rows),
+        empty_float32(a, rows, rows) if keep else None,
+    )
 
 
 _backward = Kernel(
-    "nt_xent_backward(Tensor grad, Tensor a, Tensor? b, Tensor temperature, Tensor statistics, str reduction,"
-    " bool[] needs, str backend) -> (Tensor?, Tensor?, Tensor?)",
+    "nt_xent_backward(Tensor grad, Tensor a, Tensor? b, Tensor temperature, Tensor statistics, Tensor? units,"
+    " Tensor? scores, str reduction, bool keep, bool[] needs, str backend) -> (Tensor?, Tensor?, Tensor?)",
     "nt_xent.backward",
-    lambda grad, a, b, temperature, statistics, reduction, needs, backend: empty_gradients(
-        (a, b, temperature), needs
-    ),
+    lambda grad, *arguments: empty_gradients(arguments[:3], needs=arguments[-2]),
 )
 _forward = with_backward(
-    "nt_xent(Tensor a, Tensor? b, Tensor temperature, str reduction, str backend) -> (Tensor, Tensor)",
+    "nt_xent(Tensor a, Tensor? b, Tensor temperature, str reduction, bool keep, str backend)"
+    " -> (Tensor, Tensor, Tensor?, Tensor?)",
     "nt_xent.forward",
     _fake,
     _backward,

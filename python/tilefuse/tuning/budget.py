@@ -21,10 +21,11 @@ def memory_budget() -> int:
 
 
 def set_memory_budget(nbytes: int) -> None:
-    """Limits the memory that one call on a GPU spends on matrices of scores, for the whole process.
+    """Limits the memory that one call on a GPU spends on scores or Jacobians, for the whole process.
 
     A matrix that fits may be kept for the backward pass. A larger one is worked on a slab of rows at a time,
-    so the rest of a call's memory is linear in its inputs. A slab has at least 128 rows, whatever the budget.
+    so the rest of a call's memory is linear in its inputs. However small the budget, a slab has some rows:
+    128 for a softmax.
 
     Example:
         >>> before = tilefuse.memory_budget()

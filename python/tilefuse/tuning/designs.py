@@ -11,21 +11,22 @@ An op lists the designs that can run a problem within the memory budget, each wi
 """
 
 import contextlib
-import functools
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from tilefuse.tuning.budget import memory_budget
+from tilefuse.tuning.file import winners
 
 # What an H100 sustains. Other GPUs have about the same ratio of arithmetic to bandwidth.
-_FLOPS_PER_SECOND = {"bfloat16": 600e12, "float16": 600e12, "tf32": 300e12, "float32": 50e12}
+_FLOPS_PER_SECOND = {"half": 600e12, "tf32": 300e12, "float32": 50e12}
 _BYTES_PER_SECOND = 2.5e12
 _SECONDS_PER_LAUNCH = 20e-6  # on the host, from Python
 
 _forced: str | None = None
+watched: list[Any] | None = None  # while `tilefuse tune` looks on: the choices that a call comes to
 
 
 class Problem(NamedTuple):
@@ -35,13 +36,17 @@ class Problem(NamedTuple):
     budget: int
 
     @property
+    def question(self) -> str:
+        return f"design {self.op} {self.precision}"
+
+    @property
     def exact(self) -> bool:
         """Whether products are exact float32. Those are off the tensor cores, and belong to cuBLAS."""
         return self.precision == "float32"
 
     @property
     def itemsize(self) -> int:
-        return 4 if self.precision in ("float32", "tf32") else 2
+        return 2 if self.precision == "half" else 4
 
 
 class Cost(NamedTuple):
@@ -62,10 +67,10 @@ def tf32_enabled() -> bool:
 
 
 def precision_of(dtype: torch.dtype) -> str:
-    """How matrices of this dtype are multiplied: "bfloat16", "float16", "tf32" or "float32"."""
+    """How matrices of this dtype are multiplied: "half", "tf32" or "float32"."""
     if dtype == torch.float32:
         return "tf32" if tf32_enabled() else "float32"
-    return "bfloat16" if dtype == torch.bfloat16 else "float16"
+    return "half"
 
 
 def designs(op: str) -> Callable[[Callable[[Problem], dict[str, Cost]]], Callable[..., tuple[str, ...]]]:
@@ -73,8 +78,18 @@ def designs(op: str) -> Callable[[Callable[[Problem], dict[str, Cost]]], Callabl
 
     def decorate(costs_of: Callable[[Problem], dict[str, Cost]]) -> Callable[..., tuple[str, ...]]:
         def ranked(like: Tensor, *sizes: int) -> tuple[str, ...]:
+            stored = winners(like.device)
+            key = op, like.dtype, like.dtype == torch.float32 and tf32_enabled(), memory_budget(), _forced
+            sizes = tuple(map(int, sizes))  # a tracer's symbols cannot be looked up
+            if watched is None and (known := stored.cache.get((key, sizes))):
+                return known
             problem = Problem(op, precision_of(like.dtype), sizes, memory_budget())
-            return _rank(costs_of, problem, like.device, _forced)
+            costs, timed = costs_of(problem), stored.nearest(problem.question, sizes)
+            if watched is not None:
+                watched.append((problem, tuple(costs)))
+            return stored.remember(
+                (key, sizes), _rank(costs, problem, [_forced, *(timed[1] if timed else ())])
+            )
 
         return ranked
 
@@ -92,11 +107,18 @@ def forced_design(name: str) -> Iterator[None]:
         _forced = previous
 
 
-@functools.lru_cache(maxsize=1024)
-def _rank(
-    costs_of: Callable[[Problem], dict[str, Cost]], problem: Problem, device: torch.device, first: str | None
-) -> tuple[str, ...]:
-    costs = costs_of(problem)
-    return tuple(
-        sorted(costs, key=lambda x: (x != first, costs[x].needs_timing, costs[x].seconds(problem.precision)))
-    )
+@contextlib.contextmanager
+def watching() -> Iterator[list[Any]]:
+    """Lists each (Problem, its designs) and each `plain.Call` met. Those calls stay on the kernels."""
+    global watched
+    previous, watched = watched, []
+    try:
+        yield watched
+    finally:
+        watched = previous
+
+
+def _rank(costs: dict[str, Cost], problem: Problem, preferred: list[str | None]) -> tuple[str, ...]:
+    """Only the designs that fit this budget are named, whatever was timed under another."""
+    by_cost = sorted(costs, key=lambda x: (costs[x].needs_timing, costs[x].seconds(problem.precision)))
+    return tuple(dict.fromkeys([*(x for x in preferred if x is not None and x in costs), *by_cost]))

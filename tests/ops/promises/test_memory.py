@@ -60,6 +60,6 @@ def print_peaks(device):
 @pytest.mark.only_on("native", "triton")
 def test_peak_memory_is_a_fraction_of_the_matrix(target):
     code = f"from tests.ops.promises.test_memory import print_peaks; print_peaks({target.device!r})"
-    peaks = json.loads(output_of(code, TILEFUSE_BACKEND=target.backend))
+    peaks = json.loads(output_of(code, TILEFUSE_BACKEND=target.backend, TILEFUSE_BUDGET_MIB="16"))
     assert peaks.pop("reference") > MATRIX
     assert max(peaks.values()) < MATRIX / 4, peaks
