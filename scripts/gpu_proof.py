@@ -73,7 +73,9 @@ def plan(work: Path, workers: int) -> list[Stage]:
         configure.append(f"-Dpybind11_DIR={importlib.import_module('pybind11').get_cmake_dir()}")
     load = [python, "-c", "import tilefuse._C, tilefuse._cuda"]
     small_cases = ["tests/gpu/test_kernels_alone.py"]
-    ops = ["tests/ops", "tests/nn", "tests/kernels"]
+    ops = ["tests/ops", "tests/nn", "tests/kernels", "tests/views"]
+    tune = [python, "-m", "tilefuse", "tune", "clip_loss:B=1024 D=768", "nt_xent:B=8192 D=128 TF32"]
+    own_file = {"TILEFUSE_TUNING_FILE": str(work / "tuning.json")}
     tools = ["cmake", "ninja", os.environ.get("CUDACXX", "nvcc")]
     return [
         Stage("build", 6, [configure, ["cmake", "--build", work / "cmake"], load], ["pybind11"], tools),
@@ -82,6 +84,7 @@ def plan(work: Path, workers: int) -> list[Stage]:
         pytest("ops", 25, [*ops, "-k", "triton or cuda"]),
         pytest("memcheck", 25, small_cases, tool="memcheck"),
         pytest("racecheck", 25, small_cases, tool="racecheck"),
+        Stage("tune", 4, [tune], [*LIBRARIES, "typer", "rich"], [], own_file),
         Stage(
             "benchmark", 19, [[python, ROOT / "scripts/gpu_benchmark.py", work / "benchmark.json"]], LIBRARIES
         ),
@@ -93,6 +96,7 @@ def copy_package(work: Path) -> None:
     if work.exists():
         shutil.rmtree(work)
     ignore = shutil.ignore_patterns("*.so", "__pycache__")
+    # It follows the link to kernels/triton.
     shutil.copytree(ROOT / "python/tilefuse", work / "site/tilefuse", ignore=ignore)
 
 
@@ -106,7 +110,8 @@ def environment(work: Path) -> dict[str, str]:
         "PYTHONPATH": [work / "site", os.environ.get("PYTHONPATH")],
     }
     variables |= {name: os.pathsep.join(str(x) for x in entries if x) for name, entries in paths.items()}
-    return variables | {"PYTHONUNBUFFERED": "1"}
+    # A tuning file of the user's would send some calls to other designs, or to the plain formula.
+    return variables | {"PYTHONUNBUFFERED": "1", "TILEFUSE_TUNING_FILE": str(work / "untuned.json")}
 
 
 def execute(

@@ -1,7 +1,8 @@
 """Runs a step on meta tensors as a GPU would get it, and lists what it launches: Triton's and PyTorch's."""
 
+import contextlib
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 from unittest import mock
 
@@ -53,12 +54,18 @@ def count(step: Callable[[], object], architecture: str = "sm_90", backend: str 
     with (
         mock.patch.object(backends, "_TRITON_DEVICES", ("meta",)),
         backends.backend(backend),
-        recording(architecture) as pending,
-        _Recorder(pending) as recorder,
+        watch(architecture) as recorder,
     ):
         step()
-        recorder.collect()
     return Counts(recorder.recorded, recorder.peak_bytes)
+
+
+@contextlib.contextmanager
+def watch(architecture: str = "sm_90") -> Iterator["_Recorder"]:
+    """Records, and leaves the choice of the back end to the ops."""
+    with recording(architecture) as pending, _Recorder(pending) as recorder:
+        yield recorder
+        recorder.collect()
 
 
 class _Recorder(TorchDispatchMode):

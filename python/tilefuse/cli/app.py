@@ -15,6 +15,7 @@ from tilefuse.cli.eval import evaluate
 from tilefuse.cli.info import info
 from tilefuse.cli.track import track
 from tilefuse.cli.train import train
+from tilefuse.cli.tune import tune
 
 app = typer.Typer(
     help=tilefuse.__doc__,
@@ -32,6 +33,7 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "info": info,
     "check": check,
     "bench": bench,
+    "tune": tune,
 }
 for name, command in COMMANDS.items():
     app.command(name)(command)

@@ -1,0 +1,63 @@
+import sys
+from typing import Annotated
+
+import typer
+
+from tilefuse import backends
+from tilefuse.cli.refusals import RefusalError, refusing, require_writable
+from tilefuse.cli.terminal import print_table
+
+
+def tune(
+    only: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="OP[:CASE]", help="As for `tilefuse bench`. By default all."),
+    ] = None,
+    device: Annotated[str, typer.Option(help="The GPU: cuda or cuda:N.")] = "cuda",
+    launch_settings: Annotated[
+        bool,
+        typer.Option(help="Try block sizes, warps and stages too. Compiling them takes most of the time."),
+    ] = True,
+) -> None:
+    """Time each op's designs and its plain formula on this GPU, and store the fastest for later calls.
+
+    The file is saved after each case, so a run that is stopped keeps what it has found.
+    """
+    from tilefuse.bench.runner import checked_device
+    from tilefuse.bench.workload import explain
+    from tilefuse.tuning import file
+
+    if not device.startswith("cuda"):
+        raise RefusalError(f"--device must be cuda or cuda:N, as only GPU kernels are tuned; got {device!r}")
+    with refusing():
+        gpu = checked_device(device)
+    if obstacle := backends.unavailable("triton", "cuda"):
+        raise RefusalError(f"there is nothing to tune: {obstacle}")
+    if backends.forced():
+        raise RefusalError(f"TILEFUSE_BACKEND forces the {backends.forced()!r} back end: unset it to tune")
+    from tilefuse.bench import tune as tuning
+
+    with refusing():
+        cases, timer = tuning.usual_cases(only or ()), tuning.timer_for(gpu)
+        path = file.path_for(timer.device)
+        path.parent.mkdir(parents=True, exist_ok=True)
+    require_writable("the tuning file", path)
+
+    rows, notes, failed = [], [], False
+    for number, case in enumerate(cases, 1):
+        print(f"{number}/{len(cases)} {case}", file=sys.stderr)
+        try:
+            outcome = tuning.tune_case(case, timer, launch_settings)
+        except Exception as error:  # the other cases are still of use
+            notes.append(f"{case}: {explain(error)}")
+            failed |= explain(error) != "out of memory"
+            continue
+        with refusing():
+            file.save(timer.device)
+        times = (outcome.seconds.get(name) for name in (tuning.KERNELS, tuning.PLAIN))
+        rows.append([str(case), outcome.choice, *(f"{x * 1e3:.3f}" if x else "" for x in times)])
+        notes += [f"{case}: {note}" for note in outcome.notes]
+    print_table(["case", "choice", "kernels, ms", "plain, ms"], rows, ["kernels, ms", "plain, ms"])
+    print(*notes, f"Saved {len(rows)} of {len(cases)} cases in {path}", sep="\n")
+    if failed:
+        raise typer.Exit(1)
