@@ -26,7 +26,7 @@ test-native: $(VENV)/installed-dev
 # The same tests of the ops, on the Triton kernels.
 test-interpreter: $(VENV)/installed-dev
 	TILEFUSE_BACKEND=triton TRITON_INTERPRET=1 $(PYTEST) -p tests.kernels.quick_interpreter \
-		tests/ops tests/kernels tests/nn/test_chainzrule.py tests/views/test_render_views.py
+		tests/ops tests/kernels tests/nn/test_chainzrule.py tests/views/test_render_views.py tests/views/test_draw_views.py
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .

@@ -13,6 +13,7 @@ from torchvision.transforms import InterpolationMode, v2
 
 import tilefuse
 from benchmarks.tables import table
+from tilefuse.bench.allocator import pages_kept
 from tilefuse.views import View
 
 COLORS = {"jitter": 0.8, "grey": 0.2, "blur": 0.5}
@@ -65,5 +66,6 @@ def times(count: int, side: int, views: dict[View, int]) -> tuple[float, float, 
 
 
 if __name__ == "__main__":
-    rows = [[name, *(f"{time:.1f}" for time in times(*case))] for name, case in CASES.items()]
+    with pages_kept():
+        rows = [[name, *(f"{time:.1f}" for time in times(*case))] for name, case in CASES.items()]
     print(table(["milliseconds", "torchvision", "reference", "fused"], rows))

@@ -43,6 +43,8 @@ def test_the_ratio_is_to_the_fastest_peer():
         ({"target": Target(ratio=2.5)}, True),
         ({"target": Target(ratio=2.6)}, False),
         ({"target": Target(ratio=2), "peers": []}, None),
+        ({"target": Target(ratio=2, eager_ratio=4)}, True),
+        ({"target": Target(ratio=2, eager_ratio=4.1)}, False),
         ({"target": Target(ceiling_share=0.4)}, True),
         ({"target": Target(ceiling_share=0.8)}, False),
         ({"target": Target(peak_bytes=4 * MIB)}, True),

@@ -26,6 +26,7 @@ class Target:
     peak_bytes: int | None = None  # at most, beyond the inputs
     scratch_bytes: int | None = None  # at most, beyond the inputs, the outputs and the gradients
     memory_share: float | None = None  # at most: our peak over the leanest peer's
+    eager_ratio: float | None = None  # at least, to the formula in eager PyTorch
 
 
 class Draw:

@@ -5,6 +5,7 @@ from dataclasses import InitVar, dataclass, field
 
 from tilefuse.bench.allocator import DEFAULT
 from tilefuse.bench.case import Target
+from tilefuse.bench.peers import EAGER
 
 OURS = "tilefuse"
 
@@ -121,6 +122,8 @@ class Result:
         held = []
         if self.target.ratio is not None:
             held.append(_ordered(self.target.ratio, self.ratio))
+        if self.target.eager_ratio is not None:
+            held.append(_ordered(self.target.eager_ratio, self.ratios.get(EAGER)))
         if self.target.ceiling_share is not None:
             held.append(_ordered(self.target.ceiling_share, self.ceiling_share))
         if self.target.peak_bytes is not None:

@@ -122,6 +122,7 @@ def _verdict(result: Result) -> str:
     share = "not measured" if result.memory_share is None else f"{result.memory_share:.0%}"
     bounds = [
         target.ratio and f"{target.ratio:g}×",
+        target.eager_ratio and f"{target.eager_ratio:g}× eager",
         target.ceiling_share and f"{target.ceiling_share:.0%} of ceiling",
         target.peak_bytes and f"{format_bytes(result.ours.peak_bytes)} of {format_bytes(target.peak_bytes)}",
         target.scratch_bytes

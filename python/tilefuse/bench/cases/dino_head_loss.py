@@ -22,7 +22,7 @@ def case(suite: Suite, batch: int, count: int, target: Target | None = None, wid
         lambda draw: head_arguments(draw, (VIEWS, batch), (TEACHER_VIEWS, batch), count, width),
         tilefuse.dino_head_loss,
         pytorch(from_features(eager), from_features(to_compile)),
-        flops=head_flops(VIEWS * batch, TEACHER_VIEWS * batch, count, width),
+        flops=head_flops(suite, VIEWS * batch, TEACHER_VIEWS * batch, count, width),
         target=target,
     )
 

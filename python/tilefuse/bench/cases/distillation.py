@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tilefuse.bench.case import Draw
+from tilefuse.bench.case import Draw, Suite
 from tilefuse.bench.peers import Function
 
 VIEWS = 10
@@ -65,6 +65,7 @@ def from_features(loss: Function) -> Function:
     return with_head
 
 
-def head_flops(student_rows: int, teacher_rows: int, count: int, width: int) -> int:
-    """Both sides' logits in each pass, and the student's two gradients."""
-    return 2 * (4 * student_rows + 2 * teacher_rows) * count * width
+def head_flops(suite: Suite, student_rows: int, teacher_rows: int, count: int, width: int) -> int:
+    """Both sides' logits and the student's two gradients. The CPU kernel computes the logits twice."""
+    passes = 1 if suite == "cuda" else 2
+    return 2 * (passes * (student_rows + teacher_rows) + 2 * student_rows) * count * width

@@ -16,7 +16,7 @@ def case(suite: Suite, patches: int, count: int, width: int = WIDTH) -> Case:
         lambda draw: head_arguments(draw, (patches,), (patches,), count, width),
         tilefuse.ibot_head_loss,
         pytorch(from_features(F.cross_entropy)),
-        flops=head_flops(patches, patches, count, width),
+        flops=head_flops(suite, patches, patches, count, width),
     )
 
 

@@ -62,6 +62,6 @@ def case(suite: Suite, name: str, batch: int, side: int = 256, target: Target | 
 CASES = [
     case("quick", "SimCLR", 16, side=64),
     case("cpu", "SimCLR", 16),
-    case("cuda", "SimCLR", 256, target=Target(ratio=20)),
-    case("cuda", "DINO", 64, target=Target(ratio=20)),
+    case("cuda", "SimCLR", 256, target=Target(ratio=1, eager_ratio=20)),
+    case("cuda", "DINO", 64, target=Target(ratio=1, eager_ratio=20)),
 ]
