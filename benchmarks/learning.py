@@ -9,6 +9,7 @@ from pathlib import Path
 
 from benchmarks.tables import table
 from tilefuse.bench.machine import describe_machine
+from tilefuse.cli.heap import freed_memory_kept
 from tilefuse.evaluation import evaluate
 from tilefuse.methods import settings_for
 from tilefuse.training import pretrain
@@ -19,7 +20,8 @@ RESULTS = Path(__file__).with_name("results") / "learning.json"
 
 
 def measure(method: str, data: str, runs: Path) -> dict:
-    run = pretrain(method, data, runs / method, minutes=MINUTES[method], resume=True)
+    with freed_memory_kept():  # as `tilefuse train` does
+        run = pretrain(method, data, runs / method, minutes=MINUTES[method], resume=True)
     scores = {protocol: evaluate(runs / method, data, protocol) for protocol in PROTOCOLS}
     return {
         "machine": describe_machine(),

@@ -14,13 +14,13 @@ import torch
 
 from benchmarks.tables import table
 from tilefuse import _C
+from tilefuse.backends.native import runtime
 from tilefuse.bench import select_cases
 from tilefuse.bench.allocator import pages_kept
 from tilefuse.bench.peers import EAGER
 from tilefuse.bench.results import OURS
 from tilefuse.bench.timing import time_steps
 from tilefuse.bench.workload import Workload
-from tilefuse.native import runtime
 
 OPS = ["masked_mse", "gather_tokens", "scatter_tokens", "dino_loss"]
 CPU = torch.device("cpu")

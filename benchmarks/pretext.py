@@ -17,6 +17,7 @@ from torch import Tensor
 
 from benchmarks.tables import table
 from tilefuse.bench.machine import describe_machine
+from tilefuse.cli.heap import freed_memory_kept
 from tilefuse.data import Images, open_data, ordered_batches
 from tilefuse.evaluation import evaluate
 from tilefuse.methods import Method, settings_for
@@ -36,7 +37,8 @@ def trained(name: str, images: Images, run: Path, options: dict) -> tuple[Method
     cost = run.with_suffix(".json")
     if not cost.exists():
         start = time.process_time()
-        steps = pretrain(name, images, run, settings=options, device="cpu", workers=0).steps
+        with freed_memory_kept():  # as `tilefuse train` does
+            steps = pretrain(name, images, run, settings=options, device="cpu", workers=0).steps
         seconds = round(time.process_time() - start)
         cost.write_text(json.dumps({"steps": steps, "cpu_seconds": seconds, "machine": describe_machine()}))
     record = json.loads((run / "run.json").read_text())

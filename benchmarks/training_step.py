@@ -23,7 +23,7 @@ from tilefuse.bench.allocator import pages_kept
 from tilefuse.bench.machine import describe_machine
 from tilefuse.data import open_data, ordered_batches
 from tilefuse.methods.presets import Settings, settings_for
-from tilefuse.training.devices import quick_in_bfloat16
+from tilefuse.utils.devices import quick_in_bfloat16
 
 MOST_IMAGES = 10_000  # they are held decoded, so that neither side is timed on reading files
 

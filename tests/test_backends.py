@@ -108,7 +108,7 @@ def test_an_unknown_back_end_is_refused():
 
 def test_the_environment_picks_the_back_end_and_caps_the_instruction_set():
     code = (
-        "from tilefuse import backends; from tilefuse.native import runtime;"
+        "from tilefuse import backends; from tilefuse.backends.native import runtime;"
         "print(backends.forced(), runtime.instruction_set(), *runtime.instruction_sets())"
     )
     printed = output_of(code, TILEFUSE_BACKEND="native", TILEFUSE_ISA="baseline")

@@ -30,7 +30,7 @@ def test_every_op_passes_on_every_target_in_every_dtype():
 
 
 def test_each_instruction_set_is_a_target(unforced):
-    from tilefuse.native import runtime
+    from tilefuse.backends.native import runtime
 
     in_use = []
     for target in check.targets():

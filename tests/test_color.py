@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from tilefuse.color import lab_to_rgb, rgb_to_lab
+from tilefuse.views.color import lab_to_rgb, rgb_to_lab
 
 
 @pytest.mark.parametrize(

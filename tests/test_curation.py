@@ -9,14 +9,13 @@ from PIL import Image
 from torch import nn
 from torch.nn import functional as F
 
-from tilefuse import curation
 from tilefuse.curation import deduplicate, near_duplicates
 from tilefuse.data import open_data
 
 
 @pytest.mark.parametrize(("block", "protected"), [(1024, 0), (7, 0), (7, 10), (7, 90)])
 def test_it_equals_the_plain_greedy_search(monkeypatch, block, protected):
-    monkeypatch.setattr(curation, "_BLOCK", block)
+    monkeypatch.setattr("tilefuse.curation.similarity._BLOCK", block)
     rows = torch.randn(90, 3, generator=torch.Generator().manual_seed(0))
     matrix = F.normalize(rows) @ F.normalize(rows).T
     kept, expected = [], []

@@ -6,7 +6,7 @@ import tomllib
 import pytest
 
 from tests.support.process import ROOT, output_of
-from tilefuse.extras import TRAIN_MODULES, train_extra
+from tilefuse.utils.extras import TRAIN_MODULES, train_extra
 
 HIDE_THE_EXTRA = f"""
 import sys

@@ -22,7 +22,7 @@ print(*set(sys.modules) - before, sep="\\n")
 """
     package, with_check = (set(part.split()) for part in output_of(code).split("\nthen\n"))
     assert {name.partition(".")[0] for name in with_check} - sys.stdlib_module_names == {"tilefuse"}
-    assert not package & {"tilefuse.kernels", "tilefuse.native", "tilefuse._cuda"}
+    assert not package & {"tilefuse.kernels", "tilefuse.backends.native", "tilefuse._cuda"}
 
 
 @pytest.mark.parametrize("op", OPS)

@@ -8,7 +8,7 @@ import torch
 import tilefuse
 from tests.support.process import output_of
 from tilefuse import _C, check
-from tilefuse.native import runtime
+from tilefuse.backends.native import runtime
 
 pytestmark = [pytest.mark.unpoisoned, pytest.mark.only_on("native"), pytest.mark.per_backend]
 SHAPE = 5, 1024, 1024  # 20 MiB
@@ -68,7 +68,7 @@ def test_outputs_that_are_streamed_past_the_caches(target, op, sizes):
 
 
 def test_the_limit_comes_from_the_environment():
-    code = "from tilefuse.native import runtime; print(runtime._C.keep_pages(0))"
+    code = "from tilefuse.backends.native import runtime; print(runtime._C.keep_pages(0))"
     assert int(output_of(code, TILEFUSE_KEEP_MIB="3")) == 3 << 20
 
 

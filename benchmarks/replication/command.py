@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from tilefuse.bench.machine import describe_machine
-from tilefuse.training.devices import find_device
+from tilefuse.utils.devices import find_device
 
 RESULTS = Path(__file__).parents[1] / "results" / "replication"
 

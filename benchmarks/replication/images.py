@@ -9,7 +9,7 @@ from torch import nn
 
 from tilefuse.data import Images, open_data, ordered_batches
 from tilefuse.evaluation.encoding import features
-from tilefuse.training.files import staged
+from tilefuse.utils.files import staged
 
 Part = tuple[np.ndarray, np.ndarray]
 

@@ -18,9 +18,9 @@ from benchmarks.replication import figures
 from benchmarks.replication.command import parser_for, positive, run, say
 from benchmarks.replication.reviews import CLASSES, Reviews, read_sst5
 from tilefuse.chainzrule.base import DREG_STRENGTH
+from tilefuse.cli.heap import freed_memory_kept
 from tilefuse.methods.chainzrule import DREG
 from tilefuse.nn import ChainzRule
-from tilefuse.training.heap import freed_memory_kept
 from tilefuse.training.recipe import Recipe, create_optimizer
 
 HEADS = {"ChainzRule": DREG_STRENGTH, "linear": 0.0}  # with DREG's strength

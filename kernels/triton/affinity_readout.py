@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from tilefuse.dtypes import cast, empty_float32
+from tilefuse.backends.tuning.designs import Cost, Problem, designs
 from tilefuse.kernels import (
     registers_backward,
     registers_forward,
@@ -30,7 +30,7 @@ from tilefuse.kernels.slabs import Slab, is_exact
 from tilefuse.kernels.slabs_backward import SlabGradients, float16_unit
 from tilefuse.kernels.softmax_tiles import LogitScale, Statistics
 from tilefuse.kernels.tiles import Scalar, matrix
-from tilefuse.tuning.designs import Cost, Problem, designs
+from tilefuse.utils.dtypes import cast, empty_float32
 
 
 @designs("affinity_readout")

@@ -12,7 +12,7 @@ from torch import Tensor
 
 import triton
 import triton.testing
-from tilefuse.tuning.file import Winners, winners
+from tilefuse.backends.tuning.file import Winners, winners
 
 if TYPE_CHECKING:
     from tilefuse.kernels.launch import Launch, Table

@@ -12,7 +12,6 @@ from torch import Tensor
 
 import triton
 import triton.language as tl
-from tilefuse.dtypes import empty_float32
 from tilefuse.kernels.derivatives import UNSHIFTED_SCALE
 from tilefuse.kernels.launch import Settings, Table, block_size, ceil_div, launch
 from tilefuse.kernels.partials import MERGE, Partials, merge_readouts, merge_statistics
@@ -24,6 +23,7 @@ from tilefuse.kernels.softmax_tiles import (
     store_statistics,
 )
 from tilefuse.kernels.tiles import INTERPRETED, Matrix, block_range, load, load_scalar, matrix, to_int64
+from tilefuse.utils.dtypes import empty_float32
 
 _ONE_PROGRAM = Table(Settings(16, 1, BLOCK_M=512, SPLITS=8))
 _MANY_PROGRAMS = Table(Settings(4, 1, BLOCK_M=64, SPLITS=16))

@@ -11,7 +11,6 @@ from torch import Tensor
 
 import triton
 import triton.language as tl
-from tilefuse.dtypes import empty_float32
 from tilefuse.kernels.slabs_backward import float16_unit
 from tilefuse.kernels.softmax_tiles import LogitScale
 from tilefuse.kernels.tiles import (
@@ -25,6 +24,7 @@ from tilefuse.kernels.tiles import (
     store,
 )
 from tilefuse.kernels.unit_rows import before_normalizing, launch_on_rows, load_units
+from tilefuse.utils.dtypes import empty_float32
 
 
 def weighted(statistics: Tensor, grad: Tensor) -> Tensor:

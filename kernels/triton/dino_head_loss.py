@@ -16,14 +16,14 @@ from torch import Tensor
 
 import triton
 import triton.language as tl
-from tilefuse.dtypes import empty_float32
+from tilefuse.backends.tuning.designs import Cost, Problem, designs
 from tilefuse.kernels import head_slab
 from tilefuse.kernels.distillation import as_row, load_row, pairing
 from tilefuse.kernels.launch import Settings, Table, block_size, ceil_div, launch
 from tilefuse.kernels.matmul import add_matmul, matmul_into
 from tilefuse.kernels.splits import check_counts, slab_length
 from tilefuse.kernels.tiles import Matrix, Scalar, block_range, load, load_scalar, matrix, store
-from tilefuse.tuning.designs import Cost, Problem, designs
+from tilefuse.utils.dtypes import empty_float32
 
 _LEAST_ROWS = 128  # of the student's, in a slab
 _COPY = Table(Settings(4, 1))

@@ -10,7 +10,6 @@ from torch import Tensor
 
 import triton
 import triton.language as tl
-from tilefuse.dtypes import empty_float32
 from tilefuse.kernels.distillation import (
     as_row,
     load_row,
@@ -25,6 +24,7 @@ from tilefuse.kernels.launch import Settings, Table, ceil_div, launch
 from tilefuse.kernels.softmax_tiles import LOWEST, exponent_scale, online_softmax
 from tilefuse.kernels.splits import check_counts, split_count, split_range
 from tilefuse.kernels.tiles import Matrix, Scalar, block_range, load, load_scalar, matrix, store, to_int64
+from tilefuse.utils.dtypes import empty_float32
 
 _FOUR_WARPS = Table(Settings(4, 1))
 _EIGHT_WARPS = Table(Settings(8, 1))

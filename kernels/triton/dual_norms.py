@@ -23,7 +23,6 @@ from torch import Tensor
 
 import triton
 import triton.language as tl
-from tilefuse.dtypes import empty_float32
 from tilefuse.kernels import dual_tangents
 from tilefuse.kernels.dual_tangents import Layers, load_row, load_tangents, new_buffer, twice_grad
 from tilefuse.kernels.launch import Settings, Table, block_size, ceil_div, launch, precision
@@ -39,6 +38,7 @@ from tilefuse.kernels.tiles import (
     store,
     to_int64,
 )
+from tilefuse.utils.dtypes import empty_float32
 
 
 class _Tiles(NamedTuple):

@@ -10,12 +10,12 @@ from torch import Tensor
 
 import triton
 import triton.language as tl
-from tilefuse.dtypes import empty_float32, promoted
 from tilefuse.kernels.dual_norms import Gradients, Network
 from tilefuse.kernels.dual_tangents import transposed
 from tilefuse.kernels.launch import Settings, Table, ceil_div, launch
 from tilefuse.kernels.poly import column_sums, curvature, load_cubic, slope, value
 from tilefuse.kernels.tiles import Matrix, block_range, dot, load, matrix, round_to, store
+from tilefuse.utils.dtypes import empty_float32, promoted
 
 # A neuron's sums over the batch, padded to 8: the gradients of its 4 coefficients, bias and row norm.
 _BIAS, _ROW_NORM, _SUMS = tl.constexpr(4), tl.constexpr(5), tl.constexpr(8)

@@ -5,7 +5,6 @@ from torch import Tensor
 
 import triton
 import triton.language as tl
-from tilefuse.dtypes import promoted
 from tilefuse.kernels.launch import Settings, Table, launch
 from tilefuse.kernels.patches import Patches, locate_planar, of_tokens
 from tilefuse.kernels.splits import split_count, sum_partials
@@ -18,6 +17,7 @@ from tilefuse.kernels.token_indices import (
     raise_if_bad,
     tiling,
 )
+from tilefuse.utils.dtypes import promoted
 
 _GATHER = Table(Settings(4, 1))
 _SCATTER_ADD = Table(Settings(4, 1, BLOCK_K=64))

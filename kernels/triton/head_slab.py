@@ -12,7 +12,6 @@ from torch import Tensor
 
 import triton
 import triton.language as tl
-from tilefuse.dtypes import empty_float32
 from tilefuse.kernels.distillation import (
     load_row,
     load_statistics,
@@ -25,6 +24,7 @@ from tilefuse.kernels.launch import Settings, Table, ceil_div, launch
 from tilefuse.kernels.softmax_tiles import LOWEST, exponent_scale, online_softmax
 from tilefuse.kernels.splits import split_count, split_range
 from tilefuse.kernels.tiles import Matrix, Scalar, block_range, dot, load, load_scalar, matrix, store
+from tilefuse.utils.dtypes import empty_float32
 
 # The tiles where logits are computed. The slabs and the cost model follow them, so all GPUs share them.
 STATISTICS_TILE = {"BLOCK_M": 128, "BLOCK_N": 128}

@@ -5,9 +5,9 @@ from torch import Tensor
 
 import triton
 import triton.language as tl
-from tilefuse.dtypes import empty_float32
 from tilefuse.kernels.launch import Settings, Table, launch
 from tilefuse.kernels.tiles import block_range, load_scalar
+from tilefuse.utils.dtypes import empty_float32
 
 _TILES = Table(Settings(4, 1, BLOCK=512))
 

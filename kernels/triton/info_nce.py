@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from tilefuse.dtypes import empty_float32
+from tilefuse.backends.tuning.designs import Cost, Problem, designs
 from tilefuse.kernels import registers_backward, registers_forward, slabs_forward, softmax_designs
 from tilefuse.kernels.contrastive import query_losses
 from tilefuse.kernels.contrastive_gradients import (
@@ -25,7 +25,7 @@ from tilefuse.kernels.slabs_backward import SlabGradients
 from tilefuse.kernels.softmax_tiles import LogitScale, Skip, Statistics
 from tilefuse.kernels.tiles import Matrix, Scalar, matrix
 from tilefuse.kernels.unit_rows import empty_units, normalize_into
-from tilefuse.tuning.designs import Cost, Problem, designs
+from tilefuse.utils.dtypes import empty_float32
 
 
 @designs("info_nce")

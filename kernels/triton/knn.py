@@ -2,10 +2,10 @@
 
 from torch import Tensor
 
+from tilefuse.backends.tuning.designs import designs
 from tilefuse.kernels import top_k, top_k_slabs
 from tilefuse.kernels.top_k_keys import scores_and_indices
 from tilefuse.kernels.unit_rows import empty_units, normalize_into
-from tilefuse.tuning.designs import designs
 
 _designs = designs("knn")(top_k_slabs.design_costs)
 

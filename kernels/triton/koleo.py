@@ -7,12 +7,12 @@ from torch import Tensor
 
 import triton
 import triton.language as tl
-from tilefuse.dtypes import empty_float32
+from tilefuse.backends.tuning.designs import designs
 from tilefuse.kernels import top_k, top_k_slabs
 from tilefuse.kernels.tiles import Matrix, block_range, load, matrix, store, to_int64
 from tilefuse.kernels.top_k_keys import unpack
 from tilefuse.kernels.unit_rows import launch_on_rows
-from tilefuse.tuning.designs import designs
+from tilefuse.utils.dtypes import empty_float32
 
 SCAN = 512  # how many entries of `nearest` the backward kernel compares at once
 

@@ -35,8 +35,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from tilefuse.backends.tuning.designs import tf32_enabled
 from tilefuse.kernels import autotuning
-from tilefuse.tuning.designs import tf32_enabled
 
 
 class Chip(NamedTuple):

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from tilefuse.dtypes import empty_float32
+from tilefuse.backends.tuning.designs import Cost, Problem, designs
 from tilefuse.kernels import registers_backward, registers_forward, slabs_forward, softmax_designs
 from tilefuse.kernels.contrastive import batch_losses
 from tilefuse.kernels.contrastive_gradients import slab_unit, weighted, write_pair_gradients
@@ -18,7 +18,7 @@ from tilefuse.kernels.slabs_backward import SlabGradients
 from tilefuse.kernels.softmax_tiles import LogitScale, Skip, Statistics
 from tilefuse.kernels.tiles import Matrix, Scalar, matrix
 from tilefuse.kernels.unit_rows import empty_units, normalize_into
-from tilefuse.tuning.designs import Cost, Problem, designs
+from tilefuse.utils.dtypes import empty_float32
 
 _OWN_PAIR = Skip(span=2)
 

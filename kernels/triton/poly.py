@@ -7,10 +7,10 @@ from torch import Tensor
 
 import triton
 import triton.language as tl
-from tilefuse.dtypes import promoted
 from tilefuse.kernels.launch import Settings, Table, block_size, ceil_div, launch
 from tilefuse.kernels.splits import split_count, sum_partials
 from tilefuse.kernels.tiles import Matrix, block_range, load, matrix, optional_matrix, store, to_int64
+from tilefuse.utils.dtypes import promoted
 
 _TILES = Table(Settings(4, 1))
 

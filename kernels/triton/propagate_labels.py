@@ -4,6 +4,7 @@ from torch import Tensor
 
 import triton
 import triton.language as tl
+from tilefuse.backends.tuning.designs import Cost, Problem, designs
 from tilefuse.kernels import window_slabs
 from tilefuse.kernels.launch import Settings, Table, block_size, ceil_div, launch
 from tilefuse.kernels.softmax_tiles import exponent_scale
@@ -11,7 +12,6 @@ from tilefuse.kernels.tiles import Matrix, Scalar, block_range, load, matrix, st
 from tilefuse.kernels.top_k import Window, best_keys
 from tilefuse.kernels.top_k_keys import unpack
 from tilefuse.kernels.top_k_slabs import with_registers
-from tilefuse.tuning.designs import Cost, Problem, designs
 
 _TILES = Table(Settings(4, 1, BLOCK_M=32))
 

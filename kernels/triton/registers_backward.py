@@ -10,12 +10,12 @@ from torch import Tensor
 
 import triton
 import triton.language as tl
-from tilefuse.dtypes import empty_float32
 from tilefuse.kernels.derivatives import Derivative
 from tilefuse.kernels.launch import Settings, Table, ceil_div, launch
 from tilefuse.kernels.registers import Tables, candidate_range, candidate_splits, result_block, result_tile
 from tilefuse.kernels.softmax_tiles import LogitScale, Skip, log2_scale, mask_tile, product_step, products
 from tilefuse.kernels.tiles import Matrix, block_range, dot, load, matrix, optional_matrix, round_to, store
+from tilefuse.utils.dtypes import empty_float32
 
 _TILES = Tables(
     up_to_64=Table(Settings(4, 3, BLOCK_M=64, BLOCK_N=32), sm_90=Settings(4, 3, BLOCK_M=64, BLOCK_N=64)),

@@ -2,7 +2,6 @@
 
 import triton
 import triton.language as tl
-from tilefuse.dtypes import empty_float32
 from tilefuse.kernels.launch import Settings, Table, ceil_div, launch
 from tilefuse.kernels.partials import Partials
 from tilefuse.kernels.registers import Tables, candidate_range, candidate_splits, result_block, result_tile
@@ -19,6 +18,7 @@ from tilefuse.kernels.softmax_tiles import (
     store_positives,
 )
 from tilefuse.kernels.tiles import Matrix, dot, load, optional_matrix, round_to, store, to_int64
+from tilefuse.utils.dtypes import empty_float32
 
 _SMALL = Settings(4, 2, BLOCK_M=64, BLOCK_N=32)
 _WITH_READOUT = Tables(

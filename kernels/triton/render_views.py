@@ -22,13 +22,13 @@ from torch import Tensor
 
 import triton
 import triton.language as tl
-from tilefuse.dtypes import empty_float32
+from tilefuse.backends.tuning.designs import Cost, Problem, designs
 from tilefuse.kernels.color_jitter import JITTER_STEPS, clamp_unit, contrast_step, jitter, to_grey
 from tilefuse.kernels.gaussian_blur import float16_dot, gaussian_weights, make_gaussian, reflect
 from tilefuse.kernels.launch import Settings, Table, ceil_div, launch
 from tilefuse.kernels.resized_crop import Images, load_span, resized_tile, to_float32
 from tilefuse.kernels.tiles import round_to, to_int64
-from tilefuse.tuning.designs import Cost, Problem, designs
+from tilefuse.utils.dtypes import empty_float32
 
 _TILE = 32  # a tile's side. It divides the usual sizes: 32, 96 and 224.
 _BLOCK = tl.constexpr(_TILE)

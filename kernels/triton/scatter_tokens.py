@@ -5,7 +5,6 @@ from torch import Tensor
 
 import triton
 import triton.language as tl
-from tilefuse.dtypes import promoted
 from tilefuse.kernels.launch import Settings, Table, ceil_div, launch
 from tilefuse.kernels.splits import split_count, sum_partials
 from tilefuse.kernels.tiles import Matrix, load, matrix, optional_matrix, store
@@ -17,6 +16,7 @@ from tilefuse.kernels.token_indices import (
     raise_if_bad,
     tiling,
 )
+from tilefuse.utils.dtypes import promoted
 
 _TILES = Table(Settings(4, 1, BLOCK_K=64))
 

@@ -12,12 +12,12 @@ from torch import Tensor
 
 import triton
 import triton.language as tl
-from tilefuse.dtypes import empty_float32
 from tilefuse.kernels.launch import Settings, Table, block_size, ceil_div, launch
 from tilefuse.kernels.softmax_tiles import LOG2_E, LOWEST
 from tilefuse.kernels.splits import check_counts, split_count, split_range
 from tilefuse.kernels.tiles import Matrix, Scalar, block_range, load, load_scalar, matrix, store, to_int64
 from tilefuse.kernels.unit_rows import launch_on_rows
+from tilefuse.utils.dtypes import empty_float32
 
 _TILES = Table(Settings(4, 1, maxnreg=128))  # left alone, ptxas spills to stay within 80
 _TILE_ELEMENTS = 2048

@@ -21,12 +21,12 @@ from torch import Tensor
 
 import triton
 import triton.language as tl
+from tilefuse.backends.tuning.budget import memory_budget
 from tilefuse.kernels.launch import Settings, Table, block_size, ceil_div, launch, precision
 from tilefuse.kernels.matmul import add_matmul, matmul_into
 from tilefuse.kernels.softmax_tiles import LogitScale, Skip, Statistics, log2_scale, products
 from tilefuse.kernels.splits import check_counts, slab_length
 from tilefuse.kernels.tiles import Matrix, load, matrix, optional_matrix, store
-from tilefuse.tuning.budget import memory_budget
 
 _GROUP = tl.constexpr(8)  # rows of tiles that run together, and so share their candidates in the L2 cache
 

@@ -7,7 +7,6 @@ from torch import Tensor
 
 import triton
 import triton.language as tl
-from tilefuse.dtypes import empty_float32
 from tilefuse.kernels.derivatives import UNSHIFTED_SCALE, Derivative, exponentials
 from tilefuse.kernels.launch import ceil_div
 from tilefuse.kernels.matmul import matmul_into
@@ -25,6 +24,7 @@ from tilefuse.kernels.softmax_tiles import (
     store_positives,
 )
 from tilefuse.kernels.tiles import Scalar, load_scalar, matrix, store, to_int64
+from tilefuse.utils.dtypes import empty_float32
 
 _FLOAT16_FACTOR = 2.0**15  # lifts small exponentials out of float16's subnormal numbers
 

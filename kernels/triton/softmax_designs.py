@@ -9,9 +9,9 @@
 | kept_slabs | the same | the slab design, on the kept scores |
 """
 
+from tilefuse.backends.tuning.designs import Cost, Problem
 from tilefuse.kernels.launch import ceil_div
 from tilefuse.kernels.registers import widest_result
-from tilefuse.tuning.designs import Cost, Problem
 
 
 def costs(problem: Problem, rows: int, columns: int, width: int, gradients: int) -> dict[str, Cost]:

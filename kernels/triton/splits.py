@@ -7,9 +7,9 @@ from torch import Tensor
 
 import triton
 import triton.language as tl
+from tilefuse.backends.tuning.budget import memory_budget
 from tilefuse.kernels.launch import ceil_div, chip
 from tilefuse.kernels.tiles import to_int64
-from tilefuse.tuning.budget import memory_budget
 
 
 def split_count(steps: int, programs: int, device: torch.device, resident: int) -> int:

@@ -11,11 +11,11 @@ from torch import Tensor
 
 import triton
 import triton.language as tl
+from tilefuse.backends.tuning.designs import Cost, Problem
 from tilefuse.kernels.launch import Settings, Table, ceil_div, launch
 from tilefuse.kernels.splits import check_counts, slab_length, split_count, split_range
 from tilefuse.kernels.tiles import Matrix, block_range, load, matrix, optional_matrix
 from tilefuse.kernels.top_k_keys import INT32_MAX, empty_keys, in_passes, last_keys, store_keys, update_keys
-from tilefuse.tuning.designs import Cost, Problem
 
 # One warp, so that the reductions of an insertion need no barrier.
 _SELECT = Table(Settings(1, 1, BLOCK_M=4, BLOCK_N=128))

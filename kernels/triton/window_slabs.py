@@ -15,12 +15,12 @@ from torch import Tensor
 
 import triton
 import triton.language as tl
+from tilefuse.backends.tuning.budget import memory_budget
+from tilefuse.backends.tuning.designs import Cost
 from tilefuse.kernels.launch import Settings, Table, block_size, ceil_div, launch
 from tilefuse.kernels.splits import check_counts
 from tilefuse.kernels.tiles import Matrix, block_range, load, matrix, store
 from tilefuse.kernels.top_k_slabs import Band, select
-from tilefuse.tuning.budget import memory_budget
-from tilefuse.tuning.designs import Cost
 
 MIN_STRIP_WIDTH = 16
 MIN_SLAB_LENGTH = 128  # queries of each strip: a tile of cuBLAS

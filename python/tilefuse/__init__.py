@@ -2,7 +2,8 @@
 
 from tilefuse import nn, reference
 from tilefuse.backends import backend
-from tilefuse.gradient_cache import cached_backward
+from tilefuse.backends.tuning.budget import memory_budget, set_memory_budget
+from tilefuse.nn.gradient_cache import cached_backward
 from tilefuse.ops.affinity_readout import affinity_readout
 from tilefuse.ops.dino_head_loss import dino_head_loss
 from tilefuse.ops.dino_loss import dino_loss
@@ -23,7 +24,6 @@ from tilefuse.ops.propagate_labels import propagate_labels
 from tilefuse.ops.random_masking import random_masking
 from tilefuse.ops.scatter_tokens import scatter_tokens
 from tilefuse.ops.sinkhorn import sinkhorn, sinkhorn_center
-from tilefuse.tuning.budget import memory_budget, set_memory_budget
 
 __version__ = "0.1.0"
 

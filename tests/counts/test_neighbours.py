@@ -16,7 +16,7 @@ MIB = 2**20
 
 @pytest.fixture
 def budget(request, monkeypatch):
-    monkeypatch.setattr("tilefuse.tuning.budget._budget", request.param * MIB)
+    monkeypatch.setattr("tilefuse.backends.tuning.budget._budget", request.param * MIB)
     return request.param * MIB
 
 

@@ -10,8 +10,8 @@ pytest.importorskip("triton", reason="Triton is not installed")
 import tilefuse
 from benchmarks.counts.table import count_case
 from tests.support.accuracy import label
+from tilefuse.backends.tuning import budget
 from tilefuse.bench.case import MIB, Case
-from tilefuse.tuning import budget
 
 PRECISIONS = {
     "bfloat16": {"dtype": torch.bfloat16},

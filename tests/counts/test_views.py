@@ -7,8 +7,8 @@ pytest.importorskip("triton")
 
 from benchmarks.counts.recorder import count
 from tests.methods.small import build
+from tilefuse.backends.tuning.designs import forced_design
 from tilefuse.methods import settings_for
-from tilefuse.tuning.designs import forced_design
 from tilefuse.views import View
 
 DRAW = ["aten._to_copy", "draw_views._draw_kernel"]  # the copy is of a CPU generator's numbers

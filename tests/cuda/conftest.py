@@ -55,7 +55,7 @@ def emulator(emulated_module, monkeypatch):
         return state.allocated[-1]
 
     monkeypatch.setattr(tilefuse, "_cuda", emulated_module, raising=False)
-    launchers = execute(importlib.util.find_spec("tilefuse.cuda.dual_stream"))  # a copy of its own
+    launchers = execute(importlib.util.find_spec("tilefuse.backends.cuda.dual_stream"))  # a copy of its own
     launchers._current_stream = lambda _: state.order
     monkeypatch.setattr(backends, "launchers", lambda *_: launchers)
     monkeypatch.setattr(backends, "unavailable", lambda *_: None)

@@ -7,8 +7,8 @@ from torch._dynamo.testing import CompileCounter
 import tilefuse
 from tests.cuda.networks import AT_THE_LIMITS, PAST_THE_LIMITS
 from tests.support.accuracy import label
+from tilefuse.backends.cuda import limits
 from tilefuse.check import dual_stream_call
-from tilefuse.cuda import limits
 
 
 @pytest.fixture(autouse=True)

@@ -1,11 +1,11 @@
 import pytest
 import torch
 
-from tilefuse.color import lab_to_rgb, rgb_to_lab
 from tilefuse.encoders import create_channel_encoder, load_encoder, save_encoder
 from tilefuse.encoders.channels import lab_channels
 from tilefuse.evaluation.sources import fresh_copy
 from tilefuse.views import MEAN, STD
+from tilefuse.views.color import lab_to_rgb, rgb_to_lab
 
 NARROW = {"channels": (8, 8, 16, 16), "stem_width": 4}
 every_kind = pytest.mark.parametrize("inputs", [["l"], ["l", "ab"], ["rgb", "hha"]], ids="+".join)

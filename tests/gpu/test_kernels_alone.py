@@ -5,8 +5,8 @@ import torch
 
 from tests.cuda.networks import AT_THE_LIMITS, MORE_SAMPLES_THAN_BLOCKS
 from tests.support.accuracy import assert_same_bits, each_dtype, label
+from tilefuse.backends.tuning.designs import forced_design
 from tilefuse.check import dual_stream_call
-from tilefuse.tuning.designs import forced_design
 
 
 def assert_finite_and_repeatable(call):

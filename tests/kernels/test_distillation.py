@@ -9,8 +9,8 @@ from tests.support.accuracy import assert_accurate, assert_same_bits, each_dtype
 from tests.support.calls import saved_bytes
 from tests.support.flops import assert_flops_as_counted, interpreted_only
 from tilefuse import check
+from tilefuse.backends.tuning.designs import forced_design
 from tilefuse.ops import distillation
-from tilefuse.tuning.designs import forced_design
 
 pytest.importorskip("triton", reason="Triton is not installed")
 pytestmark = pytest.mark.only_on("triton")

@@ -5,8 +5,8 @@ import torch
 
 from tests.support.accuracy import assert_accurate, each_dtype, label
 from tilefuse import check
+from tilefuse.backends.tuning.designs import forced_design
 from tilefuse.ops.info_nce import against_negatives
-from tilefuse.tuning.designs import forced_design
 
 pytest.importorskip("triton", reason="Triton is not installed")
 pytestmark = pytest.mark.only_on("triton")

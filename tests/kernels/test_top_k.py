@@ -8,8 +8,8 @@ from tests.kernels.case import float32_precision
 from tests.support.accuracy import assert_accurate, assert_same_bits, label
 from tests.support.flops import assert_flops_as_counted, interpreted_only
 from tilefuse import check
+from tilefuse.backends.tuning.designs import forced_design
 from tilefuse.reference.knn import best_first
-from tilefuse.tuning.designs import forced_design
 
 pytest.importorskip("triton", reason="Triton is not installed")
 pytestmark = pytest.mark.only_on("triton")
@@ -24,7 +24,7 @@ def whole_numbers(device, *shape):
 @pytest.fixture(params=["registers", "slabs"])
 def design(request, monkeypatch):
     """With the smallest slabs, and splits of a single tile."""
-    monkeypatch.setattr("tilefuse.tuning.budget._budget", 0)
+    monkeypatch.setattr("tilefuse.backends.tuning.budget._budget", 0)
     monkeypatch.setattr(top_k_slabs, "_MIN_SPLIT_STEPS", 1)
     with forced_design(request.param):
         yield request.param

@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from tilefuse.training.devices import find_device, quick_in_bfloat16
 from tilefuse.training.hardware import open_hardware
+from tilefuse.utils.devices import find_device, quick_in_bfloat16
 
 
 @pytest.fixture

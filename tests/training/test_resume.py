@@ -13,7 +13,7 @@ from tests.support.pans import write_frames
 from tests.training.toy import IMAGES, contents, log_of, outcome, run, send, stop_in_step
 from tilefuse.methods.presets import METHODS
 from tilefuse.training import pretrain, sitting
-from tilefuse.training.files import STAGE
+from tilefuse.utils.files import STAGE
 
 FORMAT_1 = Path(__file__).parent / "format_1"
 

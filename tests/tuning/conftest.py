@@ -1,7 +1,7 @@
 import pytest
 
 from tilefuse import backends
-from tilefuse.tuning import budget, file
+from tilefuse.backends.tuning import budget, file
 
 
 @pytest.fixture(autouse=True)

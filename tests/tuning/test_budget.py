@@ -2,7 +2,7 @@ import pytest
 
 import tilefuse
 from tests.support.process import output_of
-from tilefuse.tuning import budget
+from tilefuse.backends.tuning import budget
 
 
 def test_it_can_be_set():

@@ -10,9 +10,9 @@ import tilefuse
 from tests.support.calls import Launches
 from tests.support.interpreter import INTERPRETED
 from tests.views.oracle import torchvision_views
+from tilefuse.backends.tuning.designs import forced_design
 from tilefuse.ops.render_views import render_views
 from tilefuse.reference.render_views import Draws
-from tilefuse.tuning.designs import forced_design
 from tilefuse.views import View
 
 # A float32 position near 50 is within 2e-6, noise changes by up to 1 a pixel, the jitter's three factors

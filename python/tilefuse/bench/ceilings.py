@@ -17,7 +17,7 @@ def flops_per_second(device: torch.device, dtype: torch.dtype, tf32: bool) -> fl
     if device.type == "cuda":
         return _matmul_rate(device, dtype, tf32)
     try:
-        from tilefuse.native import runtime
+        from tilefuse.backends.native import runtime
     except ImportError:
         return None
     return runtime.fma_peak()

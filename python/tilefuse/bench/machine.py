@@ -19,7 +19,7 @@ def describe_machine() -> dict[str, Any]:
     gpus = [torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())]
     obstacles = {name: _obstacle(name, bool(gpus)) for name in backends.BACKENDS}
     try:
-        from tilefuse.native import runtime
+        from tilefuse.backends.native import runtime
 
         in_use, available = runtime.instruction_set(), list(runtime.instruction_sets())
     except (ImportError, ValueError) as error:  # not built, or TILEFUSE_ISA names no instruction set

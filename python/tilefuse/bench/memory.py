@@ -20,7 +20,7 @@ def peak_bytes(step: Callable[[], object], device: torch.device) -> int | None:
 
 def _resident_peak(step: Callable[[], object]) -> int:
     """From the operating system, because torch's own counters miss what a C++ kernel takes from malloc."""
-    from tilefuse.native import runtime
+    from tilefuse.backends.native import runtime
 
     runtime.release_pages()
     with pages_returned():

@@ -10,6 +10,10 @@ from typing import Any
 import torch
 
 from tilefuse import backends
+from tilefuse.backends.tuning.budget import memory_budget
+from tilefuse.backends.tuning.designs import forced_design, watching
+from tilefuse.backends.tuning.file import Winners, winners
+from tilefuse.backends.tuning.plain import Call
 from tilefuse.bench import memory
 from tilefuse.bench.case import Case
 from tilefuse.bench.cases import clip_loss, nt_xent, select_cases
@@ -17,10 +21,6 @@ from tilefuse.bench.peers import plain
 from tilefuse.bench.timing import time_steps
 from tilefuse.bench.workload import DisagreementError, Step, Workload, explain
 from tilefuse.kernels import autotuning
-from tilefuse.tuning.budget import memory_budget
-from tilefuse.tuning.designs import forced_design, watching
-from tilefuse.tuning.file import Winners, winners
-from tilefuse.tuning.plain import Call
 
 KERNELS, PLAIN = "kernels", "plain formula"
 

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from tilefuse.chainzrule.ordinal import OrdinalHead
 from tilefuse.chainzrule.tails import tail_ratio
-from tilefuse.extras import train_extra
+from tilefuse.utils.extras import train_extra
 
 if TYPE_CHECKING:
     from tilefuse.chainzrule.estimators import (

@@ -14,8 +14,8 @@ from torch import Tensor, nn
 
 from tilefuse.chainzrule import networks, tails
 from tilefuse.chainzrule.columns import Columns, Vectors, as_table
-from tilefuse.extras import train_extra
-from tilefuse.ops import checks
+from tilefuse.utils.checks import check_integer
+from tilefuse.utils.extras import train_extra
 
 DREG_STRENGTH = 10**-2.5
 _LEAST_HELD_OUT = 5  # fewer rows say nothing about when to stop
@@ -60,7 +60,7 @@ class NetworkEstimator(BaseEstimator):
         # Training's imports take seconds, which prediction is spared.
         with train_extra():
             from tilefuse.chainzrule.fitting import Schedule, fit_network
-            from tilefuse.training.devices import find_device
+            from tilefuse.utils.devices import find_device
 
         self.__dict__.pop("network_", None)  # a failed fit must not leave an old network with new columns
         self._check_parameters()
@@ -174,13 +174,13 @@ class NetworkEstimator(BaseEstimator):
         if not widths:
             raise ValueError("hidden_layer_sizes must list a width for each layer; got none")
         for width in widths:
-            checks.whole_number("a width in hidden_layer_sizes", width, least=1)
+            check_integer("a width in hidden_layer_sizes", width, least=1)
         return [int(width) for width in widths]
 
     def _check_parameters(self) -> None:
         self._widths()
         for name in ("max_epochs", "patience", *([] if self.batch_size == "auto" else ["batch_size"])):
-            checks.whole_number(name, getattr(self, name), least=1)
+            check_integer(name, getattr(self, name), least=1)
         check_scalar(self.early_stopping, "early_stopping", (bool, np.bool_))
         self._check_number("dreg")
         self._check_number("weight_decay")

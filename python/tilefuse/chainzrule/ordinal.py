@@ -4,8 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from tilefuse.ops import checks
 from tilefuse.reference.precision import widen
+from tilefuse.utils.checks import check_integer
 
 _LEAST_GAP = 1e-4  # between thresholds, so that no class has probability 0
 
@@ -29,7 +29,7 @@ class OrdinalHead(nn.Module):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
-        checks.whole_number("classes", classes, least=2)
+        check_integer("classes", classes, least=2)
         self.score = nn.Linear(in_features, 1, device=device, dtype=dtype)
         self.gaps = nn.Parameter(torch.empty(classes - 2, device=device, dtype=dtype))
         self.reset_parameters()

@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from tilefuse.extras import train_extra
+from tilefuse.utils.extras import train_extra
 
 with train_extra():
-    from tilefuse.training.devices import find_device
+    from tilefuse.utils.devices import find_device
 
 DEFAULT_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 # Its vector tells one encoder from another of the same name. Saved models hold it, so it must not change.

@@ -28,7 +28,7 @@ class Target:
         with contextlib.ExitStack() as stack:
             stack.enter_context(backends.backend(self.backend))
             if self.instruction_set:
-                from tilefuse.native import runtime
+                from tilefuse.backends.native import runtime
 
                 stack.enter_context(runtime.use_instruction_set(self.instruction_set))
             yield
@@ -40,7 +40,7 @@ def targets() -> list[Target]:
     if forced not in (None, "native"):
         return [Target(str(forced), "cuda" if gpu else "cpu")]
     try:
-        from tilefuse.native import runtime
+        from tilefuse.backends.native import runtime
 
         found = [Target("native", "cpu", name) for name in runtime.instruction_sets()]
     except ImportError:

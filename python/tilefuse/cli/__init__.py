@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 
 from tilefuse.cli.refusals import RefusalError, require_extra
-from tilefuse.extras import MissingExtraError, train_extra
+from tilefuse.utils.extras import MissingExtraError, train_extra
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -5,7 +5,7 @@ import typer
 
 from tilefuse.cli.refusals import RefusalError, refusing, require_extra
 from tilefuse.cli.terminal import console
-from tilefuse.printing import printable
+from tilefuse.utils.printing import printable
 
 
 def dedup(

@@ -8,7 +8,7 @@ import typer
 
 from tilefuse.cli.refusals import RefusalError, refusing, require_extra, require_picture
 from tilefuse.cli.terminal import console, print_table, stage_line
-from tilefuse.printing import MEASURES, printable
+from tilefuse.utils.printing import MEASURES, printable
 
 _CURVE = (0.01, 0.03, 0.1, 0.3, 1.0)
 _DENSE = ("segmentation", "detection")

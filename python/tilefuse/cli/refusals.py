@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from tilefuse import extras
+from tilefuse.utils import extras
 
 
 class RefusalError(Exception):

@@ -10,7 +10,7 @@ import typer
 
 from tilefuse.cli.refusals import RefusalError, refusing, require_extra
 from tilefuse.cli.terminal import console, option, print_table
-from tilefuse.printing import printable
+from tilefuse.utils.printing import printable
 
 # Written out, so that --help imports no method.
 _METHODS = (
@@ -60,18 +60,22 @@ def train(
     require_extra("accelerate", "matplotlib", "PIL", "safetensors", "tensorboard", "timm")
     import torch.distributed as dist
 
+    from tilefuse.cli.heap import freed_memory_kept
     from tilefuse.methods.presets import settings_for
     from tilefuse.training import pretrain
     from tilefuse.training.signals import Interrupted
+    from tilefuse.utils.devices import find_device
 
     named = {"encoder": encoder, "batch_size": batch_size, "image_size": image_size, "epochs": epochs}
-    with refusing():
+    with refusing(), contextlib.ExitStack() as stack:
         defaults = settings_for(method, preset or "tiny")
         settings = _settings(named, assignments or [], dataclasses.asdict(defaults))
         if list_settings or out is None:
             values = dataclasses.asdict(settings_for(method, preset or "tiny", **settings))
             print_table(["setting", "value"], [(name, _written(x)) for name, x in values.items()])
             return
+        if find_device(device).type == "cpu":
+            stack.enter_context(freed_memory_kept())
         try:
             run = pretrain(
                 method,

@@ -23,9 +23,9 @@ def tune(
 
     The file is saved after each case, so a run that is stopped keeps what it has found.
     """
+    from tilefuse.backends.tuning import file
     from tilefuse.bench.runner import checked_device
     from tilefuse.bench.workload import explain
-    from tilefuse.tuning import file
 
     if not device.startswith("cuda"):
         raise RefusalError(f"--device must be cuda or cuda:N, as only GPU kernels are tuned; got {device!r}")

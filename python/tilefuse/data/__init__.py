@@ -1,6 +1,6 @@
 """Images for training and evaluation: from folders, CIFAR, IDX and NumPy files, tensors and Datasets."""
 
-from tilefuse.extras import train_extra
+from tilefuse.utils.extras import train_extra
 
 with train_extra():
     from tilefuse.data.batches import ordered_batches, steps_per_epoch, training_batches

@@ -12,7 +12,7 @@ import torch
 
 from tilefuse.data.images import Data, Images, InMemory, log
 from tilefuse.data.pixels import planes
-from tilefuse.printing import printable
+from tilefuse.utils.printing import printable
 
 _IMAGE_WORDS = {"x", "image", "images", "img", "imgs", "data", "pixels"}
 _LABEL_WORDS = {"y", "label", "labels", "target", "targets"}

@@ -9,12 +9,12 @@ from torch import Tensor
 
 from tilefuse.data.images import Images, InMemory
 from tilefuse.data.streaming import Request, stream
-from tilefuse.ops.checks import whole_number
+from tilefuse.utils.checks import check_integer
 
 
 def steps_per_epoch(images: Images, batch_size: int) -> int:
     """Whole batches in one pass. The images left over differ from epoch to epoch."""
-    whole_number("batch_size", batch_size, least=1)
+    check_integer("batch_size", batch_size, least=1)
     return max(1, len(images) // batch_size)
 
 
@@ -36,7 +36,7 @@ def training_batches(
     unreadable one. Files and a Dataset's items are squeezed onto side×side; arrays keep their size.
     """
     _check(batch_size, side, workers)
-    whole_number("start", start, least=0)
+    check_integer("start", start, least=0)
     if not 0 <= rank < ranks:
         raise ValueError(f"rank must be from 0 to ranks - 1; got rank {rank} and ranks {ranks}")
     size = min(batch_size, len(images))
@@ -70,10 +70,10 @@ def ordered_batches(
 
 
 def _check(batch_size: int, side: int, workers: int | None) -> None:
-    whole_number("batch_size", batch_size, least=1)
-    whole_number("side", side, least=1)
+    check_integer("batch_size", batch_size, least=1)
+    check_integer("side", side, least=1)
     if workers is not None:
-        whole_number("workers", workers, least=0)
+        check_integer("workers", workers, least=0)
 
 
 def _load(

@@ -11,7 +11,7 @@ from PIL import Image
 from tilefuse.data.folders import is_image, list_files, split_parts
 from tilefuse.data.images import Images, Streamed, UnreadableError, log, spread
 from tilefuse.data.video import Clip, is_video, open_clip
-from tilefuse.printing import printable
+from tilefuse.utils.printing import printable
 
 _MASK_FOLDER = re.compile(r"(^|/)(annotations|masks)([-_ ][^/]*)?/", re.IGNORECASE)
 _KINDS = "a video file, a folder of frames, or a folder of such files and folders"

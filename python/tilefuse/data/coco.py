@@ -20,7 +20,7 @@ from tilefuse.data.scenes import (
     scored_names,
     size_of,
 )
-from tilefuse.printing import printable
+from tilefuse.utils.printing import printable
 
 _PATTERNS = ("annotations/instances_*.json", "*/_annotations.coco.json")
 

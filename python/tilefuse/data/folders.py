@@ -11,7 +11,7 @@ from torch import Tensor
 
 from tilefuse.data.images import Data, Images, Streamed, log, spread
 from tilefuse.data.pixels import decode
-from tilefuse.printing import printable
+from tilefuse.utils.printing import printable
 
 # HEIC and JPEG XL need a Pillow plugin. They are listed so that without one they are named, and not missed.
 _EXTENSIONS = re.compile(

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tilefuse.printing import printable
+from tilefuse.utils.printing import printable
 
 log = logging.getLogger("tilefuse.data")
 

@@ -7,7 +7,7 @@ from tilefuse.data.coco import annotation_files, read_coco
 from tilefuse.data.images import log
 from tilefuse.data.scenes import Scenes
 from tilefuse.data.voc import read_voc
-from tilefuse.printing import printable
+from tilefuse.utils.printing import printable
 
 _DEPTH = 3  # the folder itself, VOCdevkit, and what an archive unpacks to
 _NAMED = 10  # skipped annotations

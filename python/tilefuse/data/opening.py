@@ -17,7 +17,7 @@ from tilefuse.data.folders import is_image, list_files, open_folder
 from tilefuse.data.images import Data, Images, InMemory, Streamed, UnreadableError, log, spread
 from tilefuse.data.pixels import planes, reason_of
 from tilefuse.data.streaming import generators_kept
-from tilefuse.printing import printable
+from tilefuse.utils.printing import printable
 
 _ARCHIVE = re.compile(r"\.(zip|tar|tgz|7z|rar|tar\.\w+|(bin|np[yz])\.gz)\Z", re.IGNORECASE)
 _NUMPY = (".npy", ".npz")

@@ -9,7 +9,7 @@ import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
 
 from tilefuse.data.images import UnreadableError
-from tilefuse.printing import printable
+from tilefuse.utils.printing import printable
 
 _CHANNELS = (1, 3, 4)
 _ROUNDING = 1e-3  # how far outside [0, 1] a float may stray

@@ -9,8 +9,8 @@ import numpy as np
 from tilefuse.data.folders import Files, is_image, list_files, split_parts
 from tilefuse.data.images import Images, UnreadableError, log
 from tilefuse.data.pixels import opened_or_unreadable, reason_of, upright
-from tilefuse.hha import encode_hha
-from tilefuse.printing import printable
+from tilefuse.utils.printing import printable
+from tilefuse.views.hha import encode_hha
 
 _LEAST_SIDE = 64  # on a coarser grid, a normal's window spans several surfaces
 _KEPT_BYTES = 2**27  # a small set is read every few steps, and encoding it would take longer than they do

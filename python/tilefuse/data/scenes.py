@@ -11,7 +11,7 @@ import numpy as np
 from PIL import Image
 
 from tilefuse.data.pixels import opaque, opened_picture, upright, upright_size
-from tilefuse.printing import printable
+from tilefuse.utils.printing import printable
 
 BACKGROUND = "background"  # class 0 of a mask
 VOID = -1  # a pixel that is neither learnt nor scored

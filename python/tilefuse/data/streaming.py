@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from tilefuse.data.images import Images, Streamed, UnreadableError
-from tilefuse.printing import printable
+from tilefuse.utils.printing import printable
 
 # Workers share each batch in pieces of this many images. With a whole batch each, a large batch would be
 # held twice for every worker.

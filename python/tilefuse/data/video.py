@@ -12,8 +12,8 @@ from PIL import Image
 
 from tilefuse.data.folders import is_image
 from tilefuse.data.pixels import opaque, opened_picture, reason_of, upright
-from tilefuse.extras import train_extra
-from tilefuse.printing import printable
+from tilefuse.utils.extras import train_extra
+from tilefuse.utils.printing import printable
 
 _EXTENSIONS = re.compile(
     r"\.(mp4|m4v|mov|3gp|mkv|webm|avi|mpe?g|m2?ts|ts|wmv|flv|ogv|mxf|y4m)\Z", re.IGNORECASE

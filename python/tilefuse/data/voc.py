@@ -18,7 +18,7 @@ from tilefuse.data.scenes import (
     stripped_lines,
 )
 from tilefuse.data.voc_masks import Legend
-from tilefuse.printing import printable
+from tilefuse.utils.printing import printable
 
 _FLAGS = {"": False, "0": False, "false": False, "unspecified": False, "1": True, "true": True}
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from tilefuse.data.pixels import opened_picture
 from tilefuse.data.scenes import BACKGROUND, VOID, Scene, stripped_lines
-from tilefuse.printing import printable
+from tilefuse.utils.printing import printable
 
 _MOST_CLASSES = 4096
 _VOID_NUMBER, _VOID_COLOR = 255, (224, 224, 192)

@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 
 from tilefuse import bench
-from tilefuse.extras import train_extra
+from tilefuse.utils.extras import train_extra
 
 with train_extra():
     from rich.console import Console

@@ -8,7 +8,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tilefuse.color import lab_to_rgb
 from tilefuse.demo import data
 from tilefuse.demo.experiment import Comparison, Outcome, Setting
 from tilefuse.demo.picture import draw_sheet
@@ -17,6 +16,7 @@ from tilefuse.evaluation import calibrate
 from tilefuse.methods.base import Batch
 from tilefuse.methods.video_color import VideoColor
 from tilefuse.training import Recipe
+from tilefuse.views.color import lab_to_rgb
 
 RECIPE = Recipe(steps=700, learning_rate=5e-3)
 CLIPS_EACH, FRAME_SIZE = 4, 64  # a batch has this many clips of each photograph

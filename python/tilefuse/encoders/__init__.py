@@ -1,6 +1,6 @@
 """Encoders are timm models with no classifier: `model(images)` is (B, model.num_features)."""
 
-from tilefuse.extras import train_extra
+from tilefuse.utils.extras import train_extra
 
 with train_extra():
     from tilefuse.encoders.convnet import convnet

@@ -8,8 +8,8 @@ import timm
 import torch
 from torch import Tensor, nn
 
-from tilefuse.color import rgb_to_lab
 from tilefuse.reference.precision import widen
+from tilefuse.views.color import rgb_to_lab
 from tilefuse.views.view import mean_and_std
 
 WIDTHS = {"l": 1, "ab": 2, "rgb": 3, "hha": 3}

@@ -1,6 +1,6 @@
 """How good an encoder is, beside the same encoder untrained."""
 
-from tilefuse.extras import train_extra
+from tilefuse.utils.extras import train_extra
 
 with train_extra():
     from tilefuse.evaluation.encoding import calibrate, features

@@ -13,7 +13,7 @@ from tilefuse.evaluation.encoding import features
 from tilefuse.evaluation.parts import Part, Parts
 from tilefuse.evaluation.protocol import Problem
 from tilefuse.evaluation.splits import random_rows, take_fraction
-from tilefuse.extras import train_extra
+from tilefuse.utils.extras import train_extra
 
 _QUERIES, _NEIGHBOURS, _BANK = 10, 6, 10_000
 

@@ -11,7 +11,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from tilefuse.data import Images, ordered_batches
 from tilefuse.evaluation.splits import random_rows
-from tilefuse.ops import checks
+from tilefuse.utils.checks import check_integer
 from tilefuse.views import MEAN, STD, center_view
 
 _CALIBRATION_IMAGES = 256
@@ -34,7 +34,7 @@ class Input:
         if size is None and "input_size" not in config:
             raise ValueError("the encoder has no pretrained_cfg to give its input's size; pass image_size")
         if size is not None:
-            checks.whole_number("image_size", size, least=1)
+            check_integer("image_size", size, least=1)
         return cls(
             config["input_size"][-1] if size is None else size,
             min(config.get("crop_pct") or 1.0, 1.0),

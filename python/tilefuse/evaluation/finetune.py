@@ -25,7 +25,7 @@ from tilefuse.evaluation.tuning import (
 )
 from tilefuse.methods.base import Batch, Method
 from tilefuse.training import train
-from tilefuse.training.devices import quick_in_bfloat16
+from tilefuse.utils.devices import quick_in_bfloat16
 from tilefuse.views import View
 
 EPOCHS, LEAST_STEPS = 3, 100  # unless epochs are given

@@ -9,7 +9,7 @@ from torch import nn
 
 from tilefuse.evaluation.drawing import check_picture
 from tilefuse.evaluation.sources import Source
-from tilefuse.ops import checks
+from tilefuse.utils.checks import check_choice, check_integer
 
 CLASSIFIERS = ("knn", "linear", "finetune", "layers")
 DENSE = ("segmentation", "detection")
@@ -33,14 +33,14 @@ class Options:
     on_stage: Callable[[str], object]
 
     def __post_init__(self) -> None:
-        checks.choice("protocol", self.protocol, [*CLASSIFIERS, *DENSE])
+        check_choice("protocol", self.protocol, [*CLASSIFIERS, *DENSE])
         if not self.fractions or not all(0 < share <= 1 for share in self.fractions):
             got = ", ".join(f"{share:g}" for share in self.fractions) or "none"
             raise ValueError(f"fraction must be above 0 and at most 1, such as 0.1 for 10%; got {got}")
-        checks.whole_number("freeze", self.freeze, least=0)
+        check_integer("freeze", self.freeze, least=0)
         for name, value in {"epochs": self.epochs, "image_size": self.image_size}.items():
             if value is not None:
-                checks.whole_number(name, value, least=1)
+                check_integer(name, value, least=1)
         if fault := self._not_taken():
             raise ValueError(f"{fault}; the protocol is {self.protocol}")
         for path in (self.neighbours, self.predictions, self.curve):

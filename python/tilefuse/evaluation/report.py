@@ -9,8 +9,8 @@ from torch import nn
 from tilefuse.evaluation.classifiers import evaluate_classifier
 from tilefuse.evaluation.options import DENSE, Options
 from tilefuse.evaluation.sources import Source
-from tilefuse.extras import train_extra
-from tilefuse.training.devices import find_device
+from tilefuse.utils.devices import find_device
+from tilefuse.utils.extras import train_extra
 
 
 @torch.inference_mode(False)  # callers often turn gradients off to evaluate, and fine-tuning needs them

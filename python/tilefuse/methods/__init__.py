@@ -1,6 +1,6 @@
 """Training methods, one a file: each wraps an encoder in its heads, and defines its views and its loss."""
 
-from tilefuse.extras import train_extra
+from tilefuse.utils.extras import train_extra
 
 with train_extra():
     from tilefuse.methods.base import Method

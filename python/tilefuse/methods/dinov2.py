@@ -8,7 +8,6 @@ from matplotlib.figure import Figure
 from torch import Tensor, nn
 
 from tilefuse import dino_head_loss, ema_update_, ibot_head_loss, koleo, random_masking, sinkhorn_center
-from tilefuse.distributed import or_world
 from tilefuse.encoders.creation import is_vit
 from tilefuse.encoders.folders import load_encoder
 from tilefuse.encoders.tokens import image_and_patch_features
@@ -18,6 +17,7 @@ from tilefuse.methods.parts import follower
 from tilefuse.methods.self_distillation import Head, SelfDistillation, SelfDistillationSettings
 from tilefuse.pictures.patches import principal_components
 from tilefuse.pictures.sheet import plain_views, shown
+from tilefuse.utils.distributed import or_world
 
 
 class DINOv2(SelfDistillation):

@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from tilefuse.distributed import or_world, whole_mean
 from tilefuse.encoders.tokens import image_and_patch_features
+from tilefuse.utils.distributed import or_world, whole_mean
 from tilefuse.views import MEAN, STD
 
 _SPREAD = 1 / 8  # of the logits: that of cosines in 64 dimensions, which suits the usual temperatures

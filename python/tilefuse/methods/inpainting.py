@@ -16,9 +16,9 @@ from tilefuse.methods.discriminator import Discriminator
 from tilefuse.methods.parts import augmented, with_global_batch_norm
 from tilefuse.methods.pretext import Pretext
 from tilefuse.methods.settings import Settings
-from tilefuse.ops import checks
 from tilefuse.pictures.reconstruction import unpatchify
 from tilefuse.pictures.sheet import colors, plain_views, sheet, shown
+from tilefuse.utils.checks import check_choice
 from tilefuse.views import View
 
 PATTERNS = ("center", "block", "random")
@@ -47,7 +47,7 @@ class Inpainting(Pretext):
         discriminator_rate: float = 0.1,
     ) -> None:
         super().__init__()
-        checks.choice("mask_pattern", mask_pattern, PATTERNS)
+        check_choice("mask_pattern", mask_pattern, PATTERNS)
         if not reconstruction_weight and not adversarial_weight:
             raise ValueError(
                 "reconstruction_weight and adversarial_weight are both 0, so nothing would train"

@@ -11,12 +11,12 @@ from torch import Tensor, nn
 from tilefuse import ema_update_, info_nce
 from tilefuse.data import Images
 from tilefuse.data.images import log
-from tilefuse.distributed import gather_rows, or_world
 from tilefuse.encoders import create_encoder
 from tilefuse.methods.base import Batch, Method
 from tilefuse.methods.parts import augmented, follower, input_dtype, jittered_crop
 from tilefuse.methods.settings import Settings
 from tilefuse.nn import Queue
+from tilefuse.utils.distributed import gather_rows, or_world
 from tilefuse.views import Augmentation
 
 

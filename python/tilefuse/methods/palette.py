@@ -7,8 +7,8 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from tilefuse.distributed import or_world
-from tilefuse.extras import train_extra
+from tilefuse.utils.distributed import or_world
+from tilefuse.utils.extras import train_extra
 
 _MOST_SAMPLES = 2**15
 

@@ -8,9 +8,9 @@ import torch.distributed as dist
 from timm.layers import DropPath, convert_sync_batchnorm
 from torch import Tensor, nn
 
-from tilefuse.distributed import or_world
 from tilefuse.encoders.channels import ChannelEncoder
 from tilefuse.methods.base import Batch, Method
+from tilefuse.utils.distributed import or_world
 from tilefuse.views import Augmentation, View
 
 Network = TypeVar("Network", bound=nn.Module)

@@ -10,7 +10,7 @@ from dataclasses import dataclass, fields
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from tilefuse.methods.base import Method
-from tilefuse.ops import checks
+from tilefuse.utils.checks import check_choice
 
 if TYPE_CHECKING:
     from tilefuse.data import Images
@@ -94,7 +94,7 @@ class Settings:
                 raise ValueError(f"{name} must be two shares above 0, the smaller first; got {least}, {most}")
 
     def _one_of(self, choices: Collection[str], name: str) -> None:
-        checks.choice(name, getattr(self, name), choices)
+        check_choice(name, getattr(self, name), choices)
 
 
 def _typed(name: str, value: Any, annotation: Any) -> Any:

@@ -7,12 +7,12 @@ import torch
 from torch import Tensor, nn
 
 from tilefuse import cached_backward, nt_xent
-from tilefuse.distributed import or_world
 from tilefuse.encoders import create_encoder
 from tilefuse.methods.base import Batch, Method
 from tilefuse.methods.parts import augmented, input_dtype, jittered_crop, with_global_batch_norm
 from tilefuse.methods.settings import Settings
-from tilefuse.ops import checks
+from tilefuse.utils.checks import check_choice
+from tilefuse.utils.distributed import or_world
 from tilefuse.views import Augmentation
 
 HEADS = ("none", "linear", "mlp")
@@ -36,7 +36,7 @@ class SimCLR(Method):
         chunk_size: int | None = None,
     ) -> None:
         super().__init__()
-        checks.choice("head", head, HEADS)
+        check_choice("head", head, HEADS)
         self.encoder, self.augment = encoder, augment
         self.temperature, self.chunk_size = temperature, chunk_size
         self.head = nn.Sequential()

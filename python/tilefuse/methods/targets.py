@@ -11,9 +11,9 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from tilefuse.color import rgb_to_lab
-from tilefuse.distributed import or_world
 from tilefuse.encoders.channels import LAB_UNIT
+from tilefuse.utils.distributed import or_world
+from tilefuse.views.color import rgb_to_lab
 
 _COLOR_BIN, _LIGHTNESS_BIN = 10, 2  # in Lab's units
 _ANNEALED = 0.38  # the colourisation paper's temperature, between dull and blotchy

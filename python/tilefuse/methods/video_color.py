@@ -9,7 +9,6 @@ from matplotlib.figure import Figure
 from torch import Tensor, nn
 
 from tilefuse import affinity_readout
-from tilefuse.color import lab_to_rgb, rgb_to_lab
 from tilefuse.data import Images
 from tilefuse.encoders import create_channel_encoder
 from tilefuse.encoders.channels import LAB_UNIT
@@ -20,6 +19,7 @@ from tilefuse.methods.pretext import Pretext
 from tilefuse.methods.settings import Settings
 from tilefuse.pictures.sheet import ROWS, sheet, shown
 from tilefuse.views import View
+from tilefuse.views.color import lab_to_rgb, rgb_to_lab
 from tilefuse.views.stacks import stack_views
 
 _LEAST_CHANCE = 1e-4  # a colour that no reference has cannot be copied, and must not cost infinity

@@ -6,10 +6,11 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from tilefuse.distributed import or_world, total
 from tilefuse.nn.buffers import lasting
 from tilefuse.ops import checks
-from tilefuse.sizes import larger
+from tilefuse.utils.checks import check_choice
+from tilefuse.utils.distributed import or_world, total
+from tilefuse.utils.sizes import larger
 
 MODES = ("mean",)
 
@@ -61,7 +62,7 @@ class Center(nn.Module):
         group: "torch.distributed.ProcessGroup | None" = None,
     ) -> None:
         super().__init__()
-        checks.choice("center_mode", mode, MODES)
+        check_choice("center_mode", mode, MODES)
         self.size, self.momentum, self.group = size, momentum, group
         self.dim = tuple(index for index, length in enumerate(size) if length == 1)
         self.register_buffer("center", torch.zeros(size))

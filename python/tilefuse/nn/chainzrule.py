@@ -8,9 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from tilefuse.ops import checks
 from tilefuse.ops.dual_stream import dual_stream
 from tilefuse.ops.poly import poly
+from tilefuse.utils.checks import check_integer
 
 
 class PolyLayer(nn.Module):
@@ -31,8 +31,8 @@ class PolyLayer(nn.Module):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
-        checks.whole_number("in_features", in_features, least=1)
-        checks.whole_number("out_features", out_features, least=1)
+        check_integer("in_features", in_features, least=1)
+        check_integer("out_features", out_features, least=1)
         self.in_features, self.out_features, self.noise = in_features, out_features, noise
         self.weight = nn.Parameter(torch.empty(out_features, in_features, device=device, dtype=dtype))
         self.bias = nn.Parameter(self.weight.new_empty(out_features)) if bias else None

@@ -7,11 +7,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from tilefuse import backends
-from tilefuse.distributed import gather_pairs, mean_share, or_world, total
-from tilefuse.dtypes import matmul_operands
 from tilefuse.ops import checks
 from tilefuse.ops.info_nce import info_nce, symmetric_loss
 from tilefuse.reference.precision import widen
+from tilefuse.utils.checks import check_integer
+from tilefuse.utils.distributed import gather_pairs, mean_share, or_world, total
+from tilefuse.utils.dtypes import matmul_operands
 
 
 class ClipLoss(nn.Module):
@@ -39,7 +40,7 @@ class ClipLoss(nn.Module):
         group: "torch.distributed.ProcessGroup | None" = None,
     ) -> None:
         super().__init__()
-        checks.whole_number("world_size", world_size, least=1)
+        check_integer("world_size", world_size, least=1)
         self.local_loss, self.gather_with_grad, self.cache_labels = local_loss, gather_with_grad, cache_labels
         self.rank, self.world_size = (rank, world_size) if group is None else (group.rank(), group.size())
         self.group = group

@@ -5,12 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tilefuse.distributed import or_world
 from tilefuse.nn.center import MODES, is_validation, toward_batch, toward_mean
 from tilefuse.nn.stacking import Views, stack_views
-from tilefuse.ops import checks
 from tilefuse.ops.dino_head_loss import dino_head_loss
 from tilefuse.ops.dino_loss import dino_loss
+from tilefuse.utils.checks import check_choice, check_integer
+from tilefuse.utils.distributed import or_world
 
 
 class DINOLoss(nn.Module):
@@ -43,9 +43,9 @@ class DINOLoss(nn.Module):
         group: "torch.distributed.ProcessGroup | None" = None,
     ) -> None:
         super().__init__()
-        checks.whole_number("output_dim", output_dim, least=1)
-        checks.whole_number("warmup_teacher_temp_epochs", warmup_teacher_temp_epochs, least=0)
-        checks.choice("center_mode", center_mode, MODES)
+        check_integer("output_dim", output_dim, least=1)
+        check_integer("warmup_teacher_temp_epochs", warmup_teacher_temp_epochs, least=0)
+        check_choice("center_mode", center_mode, MODES)
         self.teacher_temp, self.student_temp = teacher_temp, student_temp
         self.center_momentum, self.group = center_momentum, group
         self.warmup_teacher_temp_epochs = warmup_teacher_temp_epochs

@@ -5,11 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tilefuse.distributed import or_world
 from tilefuse.nn.center import Center, is_validation, toward_mean
-from tilefuse.ops import checks
 from tilefuse.ops.ibot_head_loss import ibot_head_loss
 from tilefuse.ops.ibot_loss import ibot_loss
+from tilefuse.utils.checks import check_integer
+from tilefuse.utils.distributed import or_world
 
 
 class IBOTPatchLoss(nn.Module):
@@ -29,7 +29,7 @@ class IBOTPatchLoss(nn.Module):
         group: "torch.distributed.ProcessGroup | None" = None,
     ) -> None:
         super().__init__()
-        checks.whole_number("output_dim", output_dim, least=1)
+        check_integer("output_dim", output_dim, least=1)
         self.teacher_temp, self.student_temp = teacher_temp, student_temp
         self.center = Center((1, output_dim), center_mode, center_momentum, group=group)
 

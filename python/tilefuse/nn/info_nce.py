@@ -4,10 +4,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from tilefuse.dtypes import matmul_operands
 from tilefuse.ops import checks
 from tilefuse.ops.info_nce import info_nce
 from tilefuse.reference.precision import widen
+from tilefuse.utils.checks import check_choice
+from tilefuse.utils.dtypes import matmul_operands
 
 _NEGATIVE_MODES = ("unpaired", "paired")
 
@@ -26,8 +27,8 @@ class InfoNCE(nn.Module):
         self, temperature: float | Tensor = 0.1, reduction: str = "mean", negative_mode: str = "unpaired"
     ) -> None:
         super().__init__()
-        checks.choice("reduction", reduction, checks.REDUCTIONS)
-        checks.choice("negative_mode", negative_mode, _NEGATIVE_MODES)
+        check_choice("reduction", reduction, checks.REDUCTIONS)
+        check_choice("negative_mode", negative_mode, _NEGATIVE_MODES)
         self.temperature, self.reduction, self.negative_mode = temperature, reduction, negative_mode
 
     def forward(self, query: Tensor, positive_key: Tensor, negative_keys: Tensor | None = None) -> Tensor:

@@ -6,12 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tilefuse.distributed import or_world
 from tilefuse.nn.queue import Queue
 from tilefuse.ops import checks
 from tilefuse.ops.info_nce import info_nce
 from tilefuse.ops.nt_xent import nt_xent
 from tilefuse.reference.precision import unit_rows, widen
+from tilefuse.utils.checks import check_integer
+from tilefuse.utils.distributed import or_world
 
 
 class MemoryBank(Queue):
@@ -30,7 +31,7 @@ class MemoryBank(Queue):
         if len(sizes) not in (1, 2):
             raise ValueError(f"memory_bank_size must be a number of rows or (rows, width); got {size}")
         for number in sizes:
-            checks.whole_number("memory_bank_size", number, least=0)
+            check_integer("memory_bank_size", number, least=0)
         width = sizes[1] if len(sizes) == 2 and sizes[0] else None
         super().__init__(sizes[0], width, gather_distributed=gather_distributed, group=group)
         self.size = sizes

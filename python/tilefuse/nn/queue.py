@@ -6,10 +6,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from tilefuse.distributed import gather_rows, or_world, total
 from tilefuse.nn.buffers import lasting
 from tilefuse.ops import checks
-from tilefuse.sizes import smaller
+from tilefuse.utils.checks import check_integer
+from tilefuse.utils.distributed import gather_rows, or_world, total
+from tilefuse.utils.sizes import smaller
 
 
 class Queue(nn.Module):
@@ -44,9 +45,9 @@ class Queue(nn.Module):
         group: "torch.distributed.ProcessGroup | None" = None,
     ) -> None:
         super().__init__()
-        checks.whole_number("size", size, least=0)
+        check_integer("size", size, least=0)
         if width is not None:
-            checks.whole_number("width", width, least=1)
+            check_integer("width", width, least=1)
         self.gather_distributed, self.group = gather_distributed or group is not None, group
         self._ranks_agree = False
         self.register_buffer("bank", _random_unit_rows(size, width or 0), persistent=size > 0)

@@ -5,10 +5,10 @@ from torch import Tensor
 
 from tilefuse import backends
 from tilefuse import reference as references
-from tilefuse.dtypes import cast, empty_float32, matmul_operands
 from tilefuse.ops import checks
 from tilefuse.ops.kept_scores import may_keep, worth_keeping
 from tilefuse.ops.library import Kernel, empty_gradients, with_backward
+from tilefuse.utils.dtypes import cast, empty_float32, matmul_operands
 
 
 def affinity_readout(

@@ -3,7 +3,6 @@
 import functools
 import math
 import numbers
-from collections.abc import Collection
 
 import torch
 from torch import Tensor
@@ -62,18 +61,6 @@ class Arguments:
             self._first, self._device = name, value.device
         elif value.device != self._device:
             raise ValueError(f"{name} is on {value.device}, but {self._first} is on {self._device}")
-
-
-def choice(name: str, value: str, choices: Collection[str]) -> None:
-    if value not in choices:
-        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}; got {value!r}")
-
-
-def whole_number(name: str, value: int, least: int) -> None:
-    if isinstance(value, bool) or not isinstance(value, (int, torch.SymInt, numbers.Integral)):
-        raise TypeError(f"{name} must be an integer; got {value!r}")
-    if value < least:
-        raise ValueError(f"{name} must be at least {least}; got {value}")
 
 
 def patch_count(images: Tensor, patch_size: int, source: str) -> int:

@@ -2,11 +2,11 @@ import torch
 from torch import Tensor
 
 from tilefuse import backends, reference
-from tilefuse.distributed import mean_share, whole_mean
-from tilefuse.dtypes import matmul_operands
 from tilefuse.ops import checks, distillation
 from tilefuse.ops.library import constant
 from tilefuse.reference.dino_loss import mean_over_pairs, pair_count
+from tilefuse.utils.distributed import mean_share, whole_mean
+from tilefuse.utils.dtypes import matmul_operands
 
 
 def dino_head_loss(

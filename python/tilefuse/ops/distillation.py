@@ -16,10 +16,10 @@ import torch
 from torch import Tensor
 
 from tilefuse import backends
-from tilefuse.dtypes import empty_float32
 from tilefuse.ops import checks
 from tilefuse.ops.kept_scores import worth_keeping
 from tilefuse.ops.library import Kernel, constant, empty_gradients, with_backward
+from tilefuse.utils.dtypes import empty_float32
 
 
 def temperatures(student: float | Tensor, teacher: float | Tensor, like: Tensor) -> tuple[Tensor, Tensor]:

@@ -9,6 +9,7 @@ from tilefuse.ops.render_views import FIELDS, check_pixels, runs_on_triton
 from tilefuse.reference import draw_views as reference
 from tilefuse.reference.draw_views import UNIFORMS_PER_VIEW, Distribution
 from tilefuse.reference.render_views import Draws
+from tilefuse.utils.checks import check_integer
 
 _BAD_SIZES = "sizes must hold heights and widths of at least 1"
 
@@ -24,7 +25,7 @@ def draw_views(
 
     A distribution takes one `torch.rand` and, on a GPU, one kernel, which also checks `sizes`.
     """
-    checks.whole_number("copies", copies, least=1)
+    check_integer("copies", copies, least=1)
     check_batch(pixels, sizes)
     batch, _, height, width = pixels.shape
     shape = copies * batch, UNIFORMS_PER_VIEW

@@ -5,10 +5,10 @@ import torch
 from torch import Tensor
 
 from tilefuse import backends, reference
-from tilefuse.cuda import limits
-from tilefuse.dtypes import matmul_operands, promoted
+from tilefuse.backends.cuda import limits
 from tilefuse.ops import checks
 from tilefuse.ops.library import Kernel
+from tilefuse.utils.dtypes import matmul_operands, promoted
 
 
 def dual_stream(

@@ -1,9 +1,9 @@
 from torch import Tensor
 
 from tilefuse import backends, reference
-from tilefuse.dtypes import matmul_operands, promoted
 from tilefuse.ops import checks
 from tilefuse.ops.library import Kernel, empty_gradients, with_backward
+from tilefuse.utils.dtypes import matmul_operands, promoted
 
 
 def embed_visible(

@@ -4,9 +4,9 @@ import torch
 from torch import Tensor
 
 from tilefuse import backends, reference
-from tilefuse.dtypes import promoted
 from tilefuse.ops import checks
 from tilefuse.ops.library import Kernel
+from tilefuse.utils.dtypes import promoted
 
 
 def gather_tokens(tokens: Tensor, keep: Tensor, position: Tensor | None = None) -> Tensor:

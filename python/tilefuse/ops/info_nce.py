@@ -5,11 +5,12 @@ import torch
 from torch import Tensor
 
 from tilefuse import backends, reference
-from tilefuse.distributed import gather_pairs, gather_rows, reduce_share
-from tilefuse.dtypes import empty_float32, matmul_operands
 from tilefuse.ops import checks
 from tilefuse.ops.kept_scores import may_keep
 from tilefuse.ops.library import Kernel, empty_gradients, with_backward
+from tilefuse.utils.checks import check_choice
+from tilefuse.utils.distributed import gather_pairs, gather_rows, reduce_share
+from tilefuse.utils.dtypes import empty_float32, matmul_operands
 
 
 def info_nce(
@@ -45,7 +46,7 @@ def info_nce(
     arguments.optional_floats("negatives", negatives, "K", "D")
     if symmetric and negatives is not None:
         raise ValueError("symmetric=True takes its candidates from the batch, so negatives must be None")
-    checks.choice("reduction", reduction, checks.REDUCTIONS)
+    check_choice("reduction", reduction, checks.REDUCTIONS)
     query, key, negatives = matmul_operands(query=query, key=key, negatives=negatives)
 
     form = " symmetric" if symmetric else ""

@@ -2,6 +2,7 @@ from torch import Tensor
 
 from tilefuse import reference
 from tilefuse.ops import checks
+from tilefuse.utils.checks import check_integer
 
 
 def info_nce_bound(loss: Tensor, candidates: int) -> Tensor:
@@ -15,5 +16,5 @@ def info_nce_bound(loss: Tensor, candidates: int) -> Tensor:
             B in a batch of B pairs, and 2B - 1 for `nt_xent`.
     """
     checks.Arguments().floats("loss", loss, *getattr(loss, "shape", ()))
-    checks.whole_number("candidates", candidates, least=1)
+    check_integer("candidates", candidates, least=1)
     return reference.info_nce_bound(loss, candidates)

@@ -4,9 +4,10 @@ import torch
 from torch import Tensor
 
 from tilefuse import backends, reference
-from tilefuse.dtypes import matmul_operands
 from tilefuse.ops import checks
 from tilefuse.ops.library import Kernel, constant
+from tilefuse.utils.checks import check_integer
+from tilefuse.utils.dtypes import matmul_operands
 
 
 def knn(queries: Tensor, bank: Tensor, k: int) -> tuple[Tensor, Tensor]:
@@ -24,7 +25,7 @@ def knn(queries: Tensor, bank: Tensor, k: int) -> tuple[Tensor, Tensor]:
     arguments = checks.Arguments()
     arguments.floats("queries", queries, "Q", "D")
     arguments.floats("bank", bank, "N", "D")
-    checks.whole_number("k", k, least=1)
+    check_integer("k", k, least=1)
     if k > bank.shape[0]:
         raise ValueError(f"k is {k}, but bank has only {bank.shape[0]} rows")
     queries, bank = matmul_operands(queries=constant(queries), bank=constant(bank))

@@ -4,9 +4,9 @@ import torch
 from torch import Tensor
 
 from tilefuse import backends, reference
-from tilefuse.distributed import gather_rows, has_two_rows, mean_share
 from tilefuse.ops import checks
 from tilefuse.ops.library import Kernel
+from tilefuse.utils.distributed import gather_rows, has_two_rows, mean_share
 
 
 def koleo(x: Tensor, *, eps: float = 1e-8, group: "torch.distributed.ProcessGroup | None" = None) -> Tensor:

@@ -6,6 +6,7 @@ from torch import Tensor
 from tilefuse import backends, reference
 from tilefuse.ops import checks
 from tilefuse.ops.library import Kernel, empty_gradients, with_backward
+from tilefuse.utils.checks import check_integer
 
 
 def masked_mse(
@@ -26,7 +27,7 @@ def masked_mse(
     Returns:
         The loss, in float32 (float64 for float64 inputs). It is 0 if nothing is hidden.
     """
-    checks.whole_number("patch_size", patch_size, least=1)
+    check_integer("patch_size", patch_size, least=1)
     arguments = checks.Arguments()
     arguments.floats("images", images, "B", "C", "H", "W")
     arguments.sizes["L"] = checks.patch_count(images, patch_size, "patch_size")

@@ -4,12 +4,13 @@ import torch
 from torch import Tensor
 
 from tilefuse import backends, reference
-from tilefuse.distributed import gather_rows, reduce_share
-from tilefuse.dtypes import empty_float32, matmul_operands
 from tilefuse.ops import checks
 from tilefuse.ops.info_nce import against_negatives, saved_units
 from tilefuse.ops.kept_scores import may_keep
 from tilefuse.ops.library import Kernel, empty_gradients, with_backward
+from tilefuse.utils.checks import check_choice
+from tilefuse.utils.distributed import gather_rows, reduce_share
+from tilefuse.utils.dtypes import empty_float32, matmul_operands
 
 
 def nt_xent(
@@ -39,7 +40,7 @@ def nt_xent(
     arguments.optional_floats("b", b, "B", "D")
     if b is None and a.shape[0] % 2:
         raise ValueError(f"without b, a must have an even number of rows; got {a.shape[0]}")
-    checks.choice("reduction", reduction, checks.REDUCTIONS)
+    check_choice("reduction", reduction, checks.REDUCTIONS)
     a, b = matmul_operands(a=a, b=b)
 
     backend = backends.choose("nt_xent", a, form=" interleaved" * (b is None), across_ranks=group is not None)

@@ -4,11 +4,11 @@ import torch
 from torch import Tensor
 
 from tilefuse import backends, reference
-from tilefuse.dtypes import promoted
 from tilefuse.ops import checks
 from tilefuse.ops.library import Kernel, empty_gradients
 from tilefuse.reference.poly import poly_slope
 from tilefuse.reference.precision import widen
+from tilefuse.utils.dtypes import promoted
 
 
 def poly(z: Tensor, coefficients: Tensor) -> Tensor:

@@ -4,10 +4,11 @@ from torch import Tensor
 
 from tilefuse import backends
 from tilefuse import reference as references
-from tilefuse.dtypes import matmul_operands
 from tilefuse.ops import checks
 from tilefuse.ops.library import Kernel, constant
-from tilefuse.sizes import larger, smaller
+from tilefuse.utils.checks import check_integer
+from tilefuse.utils.dtypes import matmul_operands
+from tilefuse.utils.sizes import larger, smaller
 
 
 def propagate_labels(
@@ -42,9 +43,9 @@ def propagate_labels(
     frames, height, width, _ = reference.shape
     if frames == 0:
         raise ValueError("reference must hold at least one frame")
-    checks.whole_number("top_k", top_k, least=1)
+    check_integer("top_k", top_k, least=1)
     if radius is not None:
-        checks.whole_number("radius", radius, least=0)
+        check_integer("radius", radius, least=0)
     temperature = constant(checks.temperature(temperature, reference))
     reference, target = matmul_operands(reference=constant(reference), target=constant(target))
 

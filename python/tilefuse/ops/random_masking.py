@@ -2,8 +2,8 @@ import torch
 from torch import Tensor
 
 from tilefuse import reference
-from tilefuse.ops import checks
 from tilefuse.reference.random_masking import PATTERNS
+from tilefuse.utils.checks import check_choice, check_integer
 
 
 def random_masking(
@@ -31,12 +31,12 @@ def random_masking(
     Returns:
         keep, (B, K) int64 indices in row-major order of the grid; and mask, (B, L) bool, true where hidden.
     """
-    checks.whole_number("batch", batch, least=0)
+    check_integer("batch", batch, least=0)
     if not isinstance(grid, (tuple, list)) or len(grid) != 2:
         raise TypeError(f"grid must be (rows, columns); got {grid!r}")
-    checks.whole_number("grid's rows", grid[0], least=1)
-    checks.whole_number("grid's columns", grid[1], least=1)
+    check_integer("grid's rows", grid[0], least=1)
+    check_integer("grid's columns", grid[1], least=1)
     if not 0 <= ratio <= 1:
         raise ValueError(f"ratio must be between 0 and 1; got {ratio}")
-    checks.choice("pattern", pattern, PATTERNS)
+    check_choice("pattern", pattern, PATTERNS)
     return reference.random_masking(batch, grid, ratio, pattern=pattern, generator=generator, device=device)

@@ -8,6 +8,7 @@ from tilefuse.ops import checks
 from tilefuse.ops.library import Kernel
 from tilefuse.reference import render_views as reference
 from tilefuse.reference.render_views import Draws
+from tilefuse.utils.checks import check_choice, check_integer
 
 # For each field of Draws: its dtype, and its shape after N.
 FIELDS = (
@@ -59,8 +60,8 @@ def check_pixels(pixels: Tensor) -> None:
 
 
 def check_output(size: int, interpolation: str, mean: Sequence[float], std: Sequence[float]) -> None:
-    checks.whole_number("size", size, least=1)
-    checks.choice("interpolation", interpolation, reference.INTERPOLATIONS)
+    check_integer("size", size, least=1)
+    check_choice("interpolation", interpolation, reference.INTERPOLATIONS)
     if not (isinstance(mean, Sequence) and len(mean) == 3 and all(abs(x) < torch.inf for x in mean)):
         raise ValueError(f"mean must be three finite numbers; got {mean}")
     if not (isinstance(std, Sequence) and len(std) == 3 and all(0 < x < torch.inf for x in std)):

@@ -4,9 +4,10 @@ import torch
 from torch import Tensor
 
 from tilefuse import backends, reference
-from tilefuse.dtypes import promoted
 from tilefuse.ops import checks
 from tilefuse.ops.library import Kernel
+from tilefuse.utils.checks import check_integer
+from tilefuse.utils.dtypes import promoted
 
 
 def scatter_tokens(
@@ -24,7 +25,7 @@ def scatter_tokens(
     Returns:
         (B, L, D), in the dtype of `visible + mask_token + position`.
     """
-    checks.whole_number("length", length, least=0)
+    check_integer("length", length, least=0)
     arguments = checks.Arguments(L=length)
     arguments.floats("visible", visible, "B", "K", "D")
     arguments.indices("keep", keep, "B", "K")

@@ -2,9 +2,10 @@ import torch
 from torch import Tensor
 
 from tilefuse import backends, reference
-from tilefuse.distributed import log_total
 from tilefuse.ops import checks
 from tilefuse.ops.library import Kernel, constant
+from tilefuse.utils.checks import check_integer
+from tilefuse.utils.distributed import log_total
 
 
 def sinkhorn(
@@ -60,7 +61,7 @@ def sinkhorn_center(
 
 def _checked(op: str, logits: Tensor, temperature: float | Tensor, iterations: int) -> tuple[Tensor, str]:
     checks.Arguments().floats("logits", logits, "B", "K")
-    checks.whole_number("iterations", iterations, least=1)
+    check_integer("iterations", iterations, least=1)
     return constant(checks.temperature(temperature, logits)), backends.choose(op, logits)
 
 

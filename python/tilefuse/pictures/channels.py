@@ -4,9 +4,9 @@ import torch
 from matplotlib.figure import Figure
 from torch import Tensor
 
-from tilefuse.color import lab_to_rgb
 from tilefuse.encoders.channels import LAB_UNIT
 from tilefuse.pictures.sheet import sheet
+from tilefuse.views.color import lab_to_rgb
 
 
 def lab_sheet(true: dict[str, Tensor], predicted: dict[str, Tensor]) -> Figure:

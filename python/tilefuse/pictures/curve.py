@@ -7,7 +7,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import NullLocator
 
-from tilefuse.printing import MEASURES
+from tilefuse.utils.printing import MEASURES
 
 _TRAINED, _UNTRAINED = "#2a6fbb", "#8b9199"
 _GUESSES = {"top1": 1, "top5": 5}

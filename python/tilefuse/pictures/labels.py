@@ -6,7 +6,7 @@ from typing import Any
 import matplotlib
 from matplotlib import font_manager
 
-from tilefuse.printing import printable
+from tilefuse.utils.printing import printable
 
 log = logging.getLogger("tilefuse.pictures")
 

@@ -1,9 +1,9 @@
 import torch
 from torch import Tensor
 
-from tilefuse.distributed import whole_mean
 from tilefuse.reference.dino_loss import dino_loss
 from tilefuse.reference.distillation import mean_logits
+from tilefuse.utils.distributed import whole_mean
 
 
 def dino_head_loss(

@@ -1,9 +1,9 @@
 import torch
 from torch import Tensor
 
-from tilefuse.distributed import mean_share
 from tilefuse.reference.distillation import cross_entropies
-from tilefuse.sizes import smaller
+from tilefuse.utils.distributed import mean_share
+from tilefuse.utils.sizes import smaller
 
 
 def dino_loss(

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from tilefuse.reference.precision import widen
-from tilefuse.sizes import larger
+from tilefuse.utils.sizes import larger
 
 
 def cross_entropies(

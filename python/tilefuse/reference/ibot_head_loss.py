@@ -1,9 +1,9 @@
 import torch
 from torch import Tensor
 
-from tilefuse.distributed import whole_mean
 from tilefuse.reference.distillation import mean_logits
 from tilefuse.reference.ibot_loss import ibot_loss
+from tilefuse.utils.distributed import whole_mean
 
 
 def ibot_head_loss(

@@ -1,8 +1,8 @@
 import torch
 from torch import Tensor
 
-from tilefuse.distributed import mean_share
 from tilefuse.reference.distillation import cross_entropies
+from tilefuse.utils.distributed import mean_share
 
 
 def ibot_loss(

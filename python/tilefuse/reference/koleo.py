@@ -2,8 +2,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tilefuse.distributed import gather_rows, has_two_rows, mean_share
 from tilefuse.reference.precision import widen
+from tilefuse.utils.distributed import gather_rows, has_two_rows, mean_share
 
 
 def koleo(x: Tensor, *, eps: float = 1e-8, group: "torch.distributed.ProcessGroup | None" = None) -> Tensor:

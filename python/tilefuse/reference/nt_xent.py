@@ -2,8 +2,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tilefuse.distributed import gather_rows, reduce_share
 from tilefuse.reference.precision import unit_rows, widen
+from tilefuse.utils.distributed import gather_rows, reduce_share
 
 
 def nt_xent(

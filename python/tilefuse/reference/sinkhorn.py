@@ -1,8 +1,8 @@
 import torch
 from torch import Tensor
 
-from tilefuse.distributed import log_total
 from tilefuse.reference.precision import widen
+from tilefuse.utils.distributed import log_total
 
 
 def sinkhorn(

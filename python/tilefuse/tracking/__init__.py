@@ -1,6 +1,6 @@
 """Masks and keypoints, carried from a clip's first frame through the rest by an encoder's features."""
 
-from tilefuse.extras import train_extra
+from tilefuse.utils.extras import train_extra
 
 with train_extra():
     from tilefuse.tracking.run import track

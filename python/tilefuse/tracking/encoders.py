@@ -9,7 +9,7 @@ from typing import Any
 from torch import nn
 
 from tilefuse.evaluation.sources import fresh_copy, open_encoder
-from tilefuse.extras import train_extra
+from tilefuse.utils.extras import train_extra
 
 Encoder = nn.Module | str | os.PathLike[str]
 

@@ -12,7 +12,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from tilefuse.evaluation.blocks import find_blocks
 from tilefuse.evaluation.encoding import calibrate, taking
-from tilefuse.ops import checks
+from tilefuse.utils.checks import check_integer
 from tilefuse.views import MEAN, STD
 
 _COARSEST_STRIDE = 16
@@ -120,7 +120,7 @@ def _working_size(frame_size: tuple[int, int], size: int | None, stride: int, un
     """The frame's shape with a shorter side of about `size`, in multiples of `unit`."""
     if size is None:
         size = max(_FEWEST_CELLS * stride, min(*frame_size, _MOST_CELLS * stride, _MOST_PIXELS))
-    checks.whole_number("size", size, least=stride)
+    check_integer("size", size, least=stride)
     width, height = (unit * max(1, round(side * size / min(frame_size) / unit)) for side in frame_size)
     if width * height > min(_CELL_LIMIT * stride**2, _PIXEL_LIMIT):
         raise ValueError(

@@ -10,8 +10,8 @@ from pathlib import Path
 import numpy as np
 
 from tilefuse.data.pixels import reason_of
-from tilefuse.extras import train_extra
-from tilefuse.printing import printable
+from tilefuse.utils.extras import train_extra
+from tilefuse.utils.printing import printable
 
 JHMDB_JOINTS = (
     "neck",

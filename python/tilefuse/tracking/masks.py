@@ -8,9 +8,9 @@ import numpy as np
 from PIL import Image
 
 from tilefuse.data.pixels import opened_picture, upright
-from tilefuse.printing import printable
 from tilefuse.tracking.overpainting import lift_paint
 from tilefuse.tracking.paint import CLEAR, WHITE, channels, flat_colors
+from tilefuse.utils.printing import printable
 
 VOID = 255
 _GREY_NUMBERS = 64  # grey levels below this are too dark to have been painted, so they are object numbers

@@ -8,8 +8,8 @@ import os
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
-from tilefuse.printing import printable
-from tilefuse.training.files import staged
+from tilefuse.utils.files import staged
+from tilefuse.utils.printing import printable
 
 RECORD = ".tilefuse-track.json"  # the name and the digest of each file that was written
 _FORMAT = 1

@@ -18,7 +18,7 @@ from tilefuse.tracking.start import first_mask, first_points
 from tilefuse.tracking.tracker import Tracked, Tracker, check_settings
 from tilefuse.tracking.truth import open_truths
 from tilefuse.tracking.writing import file_names, frame_writer
-from tilefuse.training.devices import find_device
+from tilefuse.utils.devices import find_device
 
 _CALIBRATION_FRAMES = 8
 _Path = str | os.PathLike[str]

@@ -8,9 +8,9 @@ import numpy as np
 
 from tilefuse.data.pixels import reason_of
 from tilefuse.data.video import Clip, open_clip
-from tilefuse.printing import printable
 from tilefuse.tracking.keypoints import read_keypoints
 from tilefuse.tracking.masks import Mask, read_mask
+from tilefuse.utils.printing import printable
 
 _MOST_KEYPOINTS = 1024
 

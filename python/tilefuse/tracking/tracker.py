@@ -14,7 +14,8 @@ from tilefuse.ops import checks
 from tilefuse.tracking.encoders import Encoder, find_encoder
 from tilefuse.tracking.features import FeatureMaps
 from tilefuse.tracking.labels import elect, mask_from, mask_shares, point_votes
-from tilefuse.training.devices import find_device
+from tilefuse.utils.checks import check_integer
+from tilefuse.utils.devices import find_device
 
 _MEMORY_LIMIT = 2**33  # bytes of remembered features and labels
 
@@ -114,11 +115,11 @@ class Tracker:
 
 
 def check_settings(context: int, temperature: float, top_k: int, radius: int | None) -> None:
-    checks.whole_number("context", context, least=0)
+    check_integer("context", context, least=0)
     checks.temperature(temperature, torch.empty(0))
-    checks.whole_number("top_k", top_k, least=1)
+    check_integer("top_k", top_k, least=1)
     if radius is not None:
-        checks.whole_number("radius", radius, least=0)
+        check_integer("radius", radius, least=0)
 
 
 def _checked(mask: np.ndarray | None, keypoints: np.ndarray | None, size: tuple[int, int]) -> Tracked:

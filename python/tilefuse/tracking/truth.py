@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 
 from tilefuse.data.video import Clip, FrameFolder, list_frames
-from tilefuse.printing import printable
 from tilefuse.tracking.keypoints import read_keypoints
 from tilefuse.tracking.masks import VOID, Mask, read_mask
 from tilefuse.tracking.scores import PCK_THRESHOLDS, boundary_accuracy, keypoint_errors, region_similarity
 from tilefuse.tracking.start import Points, require_size
 from tilefuse.tracking.tracker import Tracked
+from tilefuse.utils.printing import printable
 
 
 class MaskTruth:

@@ -1,6 +1,5 @@
 """A learner's whole state, as one safetensors file. docs/training.md gives the format."""
 
-import json
 import zlib
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,13 +7,12 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
 from torch import Tensor
 
-from tilefuse.training.files import FORMAT, check_format, staged
 from tilefuse.training.hardware import Hardware
 from tilefuse.training.step import Learner
+from tilefuse.utils.files import staged
+from tilefuse.utils.tensor_files import TensorFormat, UnreadableFileError, cpu_copy
 
 
 @dataclass(frozen=True)
@@ -23,33 +21,22 @@ class Checkpoint:
     state: dict[str, Any]  # the loop's, and the loss scaler's
 
     def save(self, path: Path) -> None:
-        tensors = {name: _own_copy(x) for name, x in self.tensors.items()}
+        tensors = {name: cpu_copy(x) for name, x in self.tensors.items()}
         for name, tensor in tensors.items():
             if not tensor.isfinite().all():
                 raise FloatingPointError(f"{name} is not finite after step {self.state['step']}")
-        state = json.dumps(self.state)
-        metadata = {"tilefuse_format": str(FORMAT), "state": state, "crc32": _checksum(tensors, state)}
         with staged(path.parent) as stage:
-            try:
-                save_file(tensors, stage / path.name, metadata)
-            except SafetensorError as error:  # a full disk
-                raise OSError(f"cannot write {path}: {error}") from error
+            FORMAT.write(stage / path.name, self.state, tensors)
 
     @classmethod
     def load(cls, path: Path) -> "Checkpoint":
-        damaged = f"{path} is damaged ({{}}): restore a copy, or delete it to start from the first step"
         try:
-            with safe_open(path, "pt") as file:
-                metadata = file.metadata() or {}
-                if not metadata.get("tilefuse_format", "").isdecimal():
-                    raise ValueError(damaged.replace("{}", "it has no format version"))
-                check_format(int(metadata["tilefuse_format"]), path)
-                tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
-        except SafetensorError as error:
-            raise ValueError(damaged.replace("{}", str(error))) from error
-        if metadata.get("crc32") != _checksum(tensors, metadata.get("state", "")):
-            raise ValueError(damaged.replace("{}", "its checksum is wrong"))
-        return cls(tensors, json.loads(metadata["state"]))
+            state, tensors = FORMAT.read(path)
+        except UnreadableFileError as error:
+            raise ValueError(
+                f"{path} is damaged ({error}): restore a copy, or delete it to start from the first step"
+            ) from error
+        return cls(tensors, state)
 
     @classmethod
     def capture(cls, learner: Learner, hardware: Hardware, state: dict[str, Any]) -> "Checkpoint":
@@ -92,18 +79,16 @@ def _own_buffers(learner: Learner) -> dict[str, Tensor]:
             first = buffer.detach().clone(memory_format=torch.contiguous_format)
             dist.broadcast(first, 0)
             if not torch.equal(first, buffer):
-                own[name] = _own_copy(buffer)
+                own[name] = cpu_copy(buffer)
     return own
 
 
-def _own_copy(tensor: Tensor) -> Tensor:
-    """safetensors takes contiguous tensors that share no memory."""
-    return torch.empty(tensor.shape, dtype=tensor.dtype).copy_(tensor.detach())
-
-
-def _checksum(tensors: dict[str, Tensor], state: str) -> str:
+def _checksum(state: str, tensors: dict[str, Tensor]) -> str:
     total = zlib.crc32(state.encode())
     for name in sorted(tensors):
         total = zlib.crc32(name.encode(), total)
         total = zlib.crc32(tensors[name].flatten().view(torch.uint8).numpy().data, total)
     return f"{total:08x}"
+
+
+FORMAT = TensorFormat(1, "tilefuse_format", "state", "crc32", _checksum)

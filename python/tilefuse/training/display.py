@@ -8,7 +8,7 @@ from typing import Self
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
-from tilefuse.printing import printable
+from tilefuse.utils.printing import printable
 
 SECONDS_BETWEEN_LINES = 15
 

@@ -6,7 +6,7 @@ import torch
 
 from tilefuse.encoders import save_encoder
 from tilefuse.methods.base import Batch, Method
-from tilefuse.training.files import staged
+from tilefuse.utils.files import staged
 
 
 @torch.no_grad()

@@ -6,8 +6,10 @@ import os
 from pathlib import Path
 from typing import Any, Self
 
-from tilefuse.training.files import FORMAT, STAGE, check_format, staged
+from tilefuse.utils.checks import check_format
+from tilefuse.utils.files import STAGE, staged
 
+FORMAT = 1
 LOCK = ".lock"
 NOT_CONTENT = {LOCK, STAGE, "lost+found", ".DS_Store"}
 ENCODER_FILES = ("config.json", "model.safetensors")
@@ -90,7 +92,7 @@ class RunFolder:
         except ValueError:
             record = None
         if isinstance(record, dict) and isinstance(record.get("format"), int):
-            check_format(record["format"], file)
+            check_format(record["format"], FORMAT, file)
             if all(isinstance(record.get(key), kind) for key, kind in RECORD_TYPES.items()):
                 return record
         raise ValueError(f"{file} is damaged, or is not tilefuse's: restore it, or choose another --out")

@@ -12,13 +12,13 @@ from accelerate import Accelerator, DistributedDataParallelKwargs
 from accelerate.state import AcceleratorState, GradientState, PartialState
 from accelerate.utils import broadcast_object_list, gather_object, patch_environment
 
-from tilefuse.distributed import or_world
 from tilefuse.methods.base import Method
-from tilefuse.ops import checks
 from tilefuse.training.convolutions import widen_lone_pixels
-from tilefuse.training.devices import find_device, quick_in_bfloat16
 from tilefuse.training.recipe import Recipe
 from tilefuse.training.step import Learner
+from tilefuse.utils.checks import check_choice
+from tilefuse.utils.devices import find_device, quick_in_bfloat16
+from tilefuse.utils.distributed import or_world
 
 T = TypeVar("T")
 PRECISIONS = ("auto", "fp32", "bf16", "fp16")
@@ -38,7 +38,7 @@ class Hardware:
             )
 
     def choose_precision(self, precision: str) -> str:
-        checks.choice("precision", precision, PRECISIONS)
+        check_choice("precision", precision, PRECISIONS)
         if precision == "fp16" and self.device.type == "cpu":
             raise ValueError("precision fp16 needs a GPU; a CPU trains in fp32 or bf16")
         if precision != "auto":

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from tilefuse.methods.presets import Settings, settings_for
-from tilefuse.ops import checks
 from tilefuse.training.recipe import Recipe
+from tilefuse.utils.checks import check_integer
 
 
 @dataclass(frozen=True)
@@ -46,11 +46,11 @@ class Request:
         if len(self._length()) > 1:
             raise ValueError(f"give one of epochs, steps and minutes; got {' and '.join(self._length())}")
         if self.steps is not None:
-            checks.whole_number("steps", self.steps, least=1)
+            check_integer("steps", self.steps, least=1)
         if self.minutes is not None and not 0 < self.minutes < math.inf:
             raise ValueError(f"minutes must be positive and finite; got {self.minutes}")
         if self.seed is not None:
-            checks.whole_number("seed", self.seed, least=0)
+            check_integer("seed", self.seed, least=0)
             if self.seed >= 2**32:
                 raise ValueError(f"seed must be below 2**32; got {self.seed}")
 

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from tilefuse.methods.settings import OPTIMIZERS, Settings
-from tilefuse.ops import checks
+from tilefuse.utils.checks import check_choice, check_integer
 
 
 @dataclass(frozen=True)
@@ -32,8 +32,8 @@ class Recipe:
     momentum: float = 0.9
 
     def __post_init__(self) -> None:
-        checks.whole_number("steps", self.steps, least=1)
-        checks.choice("optimizer", self.optimizer, OPTIMIZERS)
+        check_integer("steps", self.steps, least=1)
+        check_choice("optimizer", self.optimizer, OPTIMIZERS)
         if not 0 <= self.warmup <= 1:
             raise ValueError(f"warmup must be a share of the steps, from 0 to 1; got {self.warmup}")
         if self.max_gradient_norm is not None and not self.max_gradient_norm > 0:

@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from tilefuse.extras import train_extra
-from tilefuse.ops import checks
+from tilefuse.utils.checks import check_integer
+from tilefuse.utils.extras import train_extra
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,7 @@ def pretrain(
         from tilefuse.training.sitting import Sitting
 
     if workers is not None:
-        checks.whole_number("workers", workers, least=0)
+        check_integer("workers", workers, least=0)
     if checkpoint_seconds is not None and not 0 <= checkpoint_seconds <= math.inf:
         raise ValueError(f"checkpoint_seconds must be 0 or more; got {checkpoint_seconds}")
     request = Request(method, preset, dict(settings or {}), seed, epochs, steps, minutes)

@@ -15,7 +15,6 @@ from tilefuse.training.display import Display
 from tilefuse.training.export import export
 from tilefuse.training.folder import RunFolder
 from tilefuse.training.hardware import Hardware
-from tilefuse.training.heap import freed_memory_kept
 from tilefuse.training.log import Log
 from tilefuse.training.loop import Loop
 from tilefuse.training.plan import Request
@@ -63,8 +62,6 @@ class Sitting:
         loop = self._prepare(workers)
         with contextlib.ExitStack() as stack:
             signals = stack.enter_context(deferred_signals())
-            if self.hardware.device.type == "cpu":
-                stack.enter_context(freed_memory_kept())
             stack.callback(getattr(loop.batches, "close", lambda: None))
             if trains := not loop.done:
                 self._first_step(loop)

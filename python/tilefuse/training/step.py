@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from tilefuse.methods.base import Batch, Method
-from tilefuse.ops import checks
 from tilefuse.training.recipe import Recipe, create_optimizer
+from tilefuse.utils.checks import check_integer
 
 
 class Learner:
@@ -92,7 +92,7 @@ def train(
 
 def shuffled_batches(data: Batch, batch_size: int, generator: torch.Generator) -> Iterator[Batch]:
     """Whole batches of the tensors' rows without end, in a new order each epoch."""
-    checks.whole_number("batch_size", batch_size, least=1)
+    check_integer("batch_size", batch_size, least=1)
     count = len(data[0])
     if any(len(tensor) != count for tensor in data):
         raise ValueError(f"the tensors must have equally many rows; got {[len(tensor) for tensor in data]}")

@@ -9,7 +9,7 @@ from sklearn import metrics
 
 from tests.support.tables import customers, save_encoder, sentences
 from tilefuse.chainzrule import ChainzRuleClassifier
-from tilefuse.chainzrule.tables import Reading, TableModel, TableWarning, storage
+from tilefuse.chainzrule.tables import Reading, TableModel, TableWarning
 
 pytestmark = pytest.mark.filterwarnings("ignore::tilefuse.chainzrule.tables.TableWarning")
 FORMAT_1 = Path(__file__).parent / "format_1"
@@ -188,7 +188,7 @@ def test_a_saved_model_predicts_the_same_bits(model, tmp_path):
 
 def test_a_failed_save_leaves_the_old_file(model, tmp_path, monkeypatch):
     (path := tmp_path / "model").write_text("old")
-    monkeypatch.setattr(storage.os, "fsync", lambda _: 1 / 0)
+    monkeypatch.setattr("os.fsync", lambda _: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         model.save(path)
     assert [x.read_text() for x in tmp_path.iterdir()] == ["old"]

@@ -3,7 +3,7 @@ from functools import partial
 import torch
 
 from tests.kernels.case import H100_BFLOAT16, Case, empty, ones
-from tilefuse.tuning.designs import forced_design
+from tilefuse.backends.tuning.designs import forced_design
 
 
 def step(dtype, batch=8, references=3072, targets=1024, width=64, channels=16, design="hybrid", needs=2):

@@ -3,8 +3,8 @@ from functools import partial
 import torch
 
 from tests.kernels.case import H100_BFLOAT16, Case, empty, ones
+from tilefuse.backends.tuning.designs import forced_design
 from tilefuse.ops.render_views import FIELDS
-from tilefuse.tuning.designs import forced_design
 
 
 def render(dtype, batch=256, side=256, size=224, bicubic=False, floats=False, steps=True, design="cache"):

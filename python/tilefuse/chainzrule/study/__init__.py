@@ -1,6 +1,6 @@
 """ChainzRule beside its rivals on one table, with the same splits and tuning budget. See docs/study.md."""
 
-from tilefuse.extras import train_extra
+from tilefuse.utils.extras import train_extra
 
 with train_extra():
     from tilefuse.chainzrule.study.models import MODELS

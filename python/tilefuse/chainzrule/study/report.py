@@ -13,8 +13,8 @@ import pandas as pd
 
 from tilefuse.chainzrule.study.models import MODELS
 from tilefuse.chainzrule.study.significance import LEVEL, paired_tests, seeds_for_wilcoxon
-from tilefuse.extras import train_extra
-from tilefuse.training.files import staged
+from tilefuse.utils.extras import train_extra
+from tilefuse.utils.files import staged
 
 FILES = ("study.txt", "study.json", "summary.csv", "runs.csv", "accuracy.png", "margins.png", "cost.png")
 _TESTS = ["margin", "wins", "ties", "losses", "p_t", "p_wilcoxon", "p_t_bonferroni", "p_wilcoxon_bonferroni"]

@@ -20,9 +20,9 @@ from tilefuse.chainzrule.study.models import MODELS
 from tilefuse.chainzrule.study.report import Study, prepare_folder
 from tilefuse.chainzrule.study.splits import split
 from tilefuse.chainzrule.study.tuning import Part, tune
-from tilefuse.extras import train_extra
-from tilefuse.ops import checks
-from tilefuse.training.devices import find_device
+from tilefuse.utils.checks import check_choice, check_integer
+from tilefuse.utils.devices import find_device
+from tilefuse.utils.extras import train_extra
 
 FRACTIONS = (0.05, 0.1, 0.25, 0.5, 1.0)
 MOST_SVM_ROWS = 50_000
@@ -54,7 +54,7 @@ def study(
         progress: `progress(done, total)` is called at the start, and after each tuned model.
     """
     names, seeds, fractions = _models(models), _seeds(seeds), _fractions(fractions)
-    checks.whole_number("trials", trials, least=1)
+    check_integer("trials", trials, least=1)
     device = find_device(device)
     table, classes = _data(X, y, vectors)
     largest = len(split(classes, seeds[0], fractions[-1]).training)
@@ -106,7 +106,7 @@ def _models(models: Sequence[str] | None) -> list[str]:
     if not names:
         raise ValueError("models must name one model or more")
     for name in names:
-        checks.choice("a model", name, MODELS)
+        check_choice("a model", name, MODELS)
     with train_extra():  # imported now, or their seconds would count as the first model's
         if "xgboost" in names:
             importlib.import_module("xgboost")
@@ -116,11 +116,11 @@ def _models(models: Sequence[str] | None) -> list[str]:
 
 def _seeds(seeds: Any) -> list[int]:
     if not np.iterable(seeds):
-        checks.whole_number("seeds", seeds, least=1)
+        check_integer("seeds", seeds, least=1)
         return list(range(seeds))
     seeds = list(seeds)
     for seed in seeds:
-        checks.whole_number("a seed", seed, least=0)
+        check_integer("a seed", seed, least=0)
     if not seeds or len(set(seeds)) < len(seeds) or max(seeds) >= 2**32:
         raise ValueError(f"seeds must be a count, or different seeds below 2**32; got {seeds}")
     return [int(seed) for seed in seeds]

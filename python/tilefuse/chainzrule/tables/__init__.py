@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
-from tilefuse.extras import train_extra
+from tilefuse.utils.extras import train_extra
 
 with train_extra():
     from tilefuse.chainzrule.tables.table import Reading

@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 
 from tilefuse.chainzrule.tables.table import Grid, check_size, listed, quoted
-from tilefuse.extras import train_extra
+from tilefuse.utils.extras import train_extra
 
 _UNCOMPUTED = re.compile(
     rb'<c r="([A-Z]+\d+)"(?![^>]*t="str")[^>]*><f[^>]*?(?:/>|>[^<]*</f>)(?:<v ?/>|<v></v>)?</c>'

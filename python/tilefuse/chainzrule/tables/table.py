@@ -8,7 +8,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from tilefuse.ops import checks
+from tilefuse.utils.checks import check_choice
 
 MOST_BYTES = 256 * 10**6  # of a text file, or of a workbook once unpacked
 MOST_CELLS = 10**7
@@ -35,9 +35,9 @@ class Reading:
                 f"--separator must be one punctuation mark, a space or 'tab'; got {self.separator!r}"
             )
         if self.decimal is not None:
-            checks.choice("--decimal", self.decimal, (".", ","))
+            check_choice("--decimal", self.decimal, (".", ","))
         if self.dates is not None:
-            checks.choice("--dates", self.dates, ("dmy", "mdy"))
+            check_choice("--dates", self.dates, ("dmy", "mdy"))
 
 
 @dataclasses.dataclass

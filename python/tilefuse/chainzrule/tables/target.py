@@ -11,7 +11,7 @@ from tilefuse.chainzrule.tables.columns import Column, check_unit
 from tilefuse.chainzrule.tables.kinds import FEW, written_kind
 from tilefuse.chainzrule.tables.numbers import MISSING, is_missing, read_numbers
 from tilefuse.chainzrule.tables.table import Table, listed, on_lines, quoted
-from tilefuse.ops import checks
+from tilefuse.utils.checks import check_choice
 
 TASKS = ("classification", "regression", "ordinal")
 MOST_CLASSES = 1000
@@ -38,7 +38,7 @@ class Target(Column):
 def learn_target(table: Table, position: int, task: str | None, order: Sequence[str]) -> tuple[Target, Table]:
     """The target, and the table without the rows that lack it."""
     if task is not None:
-        checks.choice("--task", task, TASKS)
+        check_choice("--task", task, TASKS)
     if order and task not in (None, "ordinal"):
         raise ValueError(f"--order is for --task ordinal; got --task {task}")
     name, cells = table.names[position], table.cells[:, position]

@@ -7,8 +7,8 @@ from typing import Any
 import pandas as pd
 
 from tilefuse.chainzrule.tables.numbers import is_number
-from tilefuse.chainzrule.tables.storage import replacing
-from tilefuse.extras import train_extra
+from tilefuse.utils.extras import train_extra
+from tilefuse.utils.files import replacing
 
 SUFFIXES = (".csv", ".tsv", ".xlsx")
 _SHEET_ROWS = 2**20 - 1

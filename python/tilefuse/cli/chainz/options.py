@@ -93,6 +93,6 @@ def require_free(out: Path, inputs: list[Path], overwrite: bool) -> None:
 
 def check_device(name: str) -> None:
     if name not in ("auto", "cpu"):
-        from tilefuse.training.devices import find_device
+        from tilefuse.utils.devices import find_device
 
         find_device(name)

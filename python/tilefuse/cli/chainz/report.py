@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import typer
 
 from tilefuse.cli.terminal import console, print_table, stage_line
-from tilefuse.printing import printable
+from tilefuse.utils.printing import printable
 
 if TYPE_CHECKING:
     from tilefuse.chainzrule.tables.encoder import TextEncoder

@@ -67,12 +67,12 @@ def study(
     from tilefuse.chainzrule.study.report import prepare_folder
     from tilefuse.chainzrule.study.running import FRACTIONS
     from tilefuse.chainzrule.tables.columns import text_vectors
-    from tilefuse.ops import checks
+    from tilefuse.utils.checks import check_choice
 
     with refusing():
         options.check_device(device)
         for name in model or ():
-            checks.choice("--model", name, MODELS)
+            check_choice("--model", name, MODELS)
         if out is not None:
             prepare_folder(out)
     if not as_json:

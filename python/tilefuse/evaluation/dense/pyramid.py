@@ -11,7 +11,7 @@ from torchvision.ops import FeaturePyramidNetwork
 from tilefuse.data.scenes import Size
 from tilefuse.evaluation.blocks import Block, block_maps
 from tilefuse.evaluation.tuning import prepare_for_bfloat16
-from tilefuse.training.devices import quick_in_bfloat16
+from tilefuse.utils.devices import quick_in_bfloat16
 
 _FINEST = 4  # stride
 _LEVELS = 4

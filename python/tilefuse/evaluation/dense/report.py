@@ -31,7 +31,7 @@ from tilefuse.evaluation.options import Options
 from tilefuse.evaluation.sources import Source, open_encoders
 from tilefuse.evaluation.splits import random_rows
 from tilefuse.evaluation.tuning import DEFAULT_RATE, seeded
-from tilefuse.extras import train_extra
+from tilefuse.utils.extras import train_extra
 
 _USUAL_SIDE, _LONGEST_SIDE = 512, 2048
 _USUAL_PATCHES = 40  # along a side; attention costs their fourth power

@@ -1,0 +1,41 @@
+"""Sends a call to the plain formula where `tilefuse tune` found that faster, and it fits the budget."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from torch import Tensor
+
+from tilefuse.backends.tuning import designs
+from tilefuse.backends.tuning.budget import memory_budget
+from tilefuse.backends.tuning.file import winners
+
+
+class Call(NamedTuple):
+    op: str
+    precision: str
+    sizes: tuple[int, ...]  # of all its tensors
+
+    @property
+    def question(self) -> str:
+        return f"plain {self.op} {self.precision}"
+
+
+def plain_is_faster(op: str, first: Tensor, others: Sequence[Tensor | None]) -> bool:
+    """An answer in the file is the formula's peak bytes beyond its results, or None if the kernels won."""
+    stored = winners(first.device)
+    if not stored.entries and designs.watched is None:
+        return False
+    sizes = tuple([size for x in (first, *others) if x is not None for size in x.shape])
+    call = Call(op, designs.precision_of(first.dtype), sizes)
+    if designs.watched is not None:
+        designs.watched.append(call)
+        return False
+    if not all(type(size) is int for size in sizes):  # a tracer's symbols
+        return False
+    timed_sizes, peak_bytes = stored.nearest(call.question, sizes) or (sizes, None)
+    if peak_bytes is None:
+        return False
+    # Any size may count twice, as the batch does in a matrix of logits.
+    growth = math.prod(max(1, size / timed) ** 2 for size, timed in zip(sizes, timed_sizes, strict=True))
+    return peak_bytes * growth <= memory_budget()

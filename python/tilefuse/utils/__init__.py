@@ -1,0 +1,1 @@
+"""General helpers. They import nothing else of tilefuse."""
