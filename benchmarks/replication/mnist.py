@@ -23,8 +23,7 @@ from tilefuse.chainzrule.base import DREG_STRENGTH
 from tilefuse.chainzrule.tails import gradient_norms, ratio_of
 from tilefuse.methods.chainzrule import DREG
 from tilefuse.nn import ChainzRule
-from tilefuse.training.recipe import Recipe
-from tilefuse.training.step import shuffled_batches, train
+from tilefuse.training import Recipe, shuffled_batches, train
 
 OURS, ABLATION, MLP = "ChainzRule", "ChainzRule, no DREG", "ReLU MLP"
 STRENGTHS = {OURS: DREG_STRENGTH, ABLATION: 0.0, MLP: 0.0}

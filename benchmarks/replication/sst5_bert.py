@@ -21,7 +21,8 @@ from tilefuse.chainzrule.base import DREG_STRENGTH
 from tilefuse.cli.heap import freed_memory_kept
 from tilefuse.methods.chainzrule import DREG
 from tilefuse.nn import ChainzRule
-from tilefuse.training.recipe import Recipe, create_optimizer
+from tilefuse.training import Recipe
+from tilefuse.training.recipe import create_optimizer
 
 HEADS = {"ChainzRule": DREG_STRENGTH, "linear": 0.0}  # with DREG's strength
 PAPER = {"ChainzRule": "55.79", "linear": "54.9"}

@@ -12,8 +12,7 @@ from torch import Tensor
 from tilefuse.chainzrule.networks import outputs
 from tilefuse.methods.base import Batch, Method
 from tilefuse.ops.ema_update import ema_update_
-from tilefuse.training.recipe import Recipe
-from tilefuse.training.step import shuffled_batches, train
+from tilefuse.training import Recipe, shuffled_batches, train
 
 Loss = Callable[[Tensor, Tensor], Tensor]
 _LEAST_GAIN = 1e-4  # in the validation loss, to count against the patience
