@@ -10,7 +10,8 @@ from PIL import Image
 
 from tilefuse.data.folders import is_image, list_files, split_parts
 from tilefuse.data.images import Images, Streamed, UnreadableError, log, spread
-from tilefuse.data.video import Clip, is_video, open_clip
+from tilefuse.data.video import is_video, open_clip
+from tilefuse.data.video_base import Clip
 from tilefuse.utils.printing import printable
 
 _MASK_FOLDER = re.compile(r"(^|/)(annotations|masks)([-_ ][^/]*)?/", re.IGNORECASE)

@@ -11,7 +11,7 @@ from av.container import InputContainer
 from PIL import Image
 
 from tilefuse.data.pixels import reason_of
-from tilefuse.data.video import Clip
+from tilefuse.data.video_base import Clip
 
 # FFmpeg goes by a file's contents, and a playlist named clip.mp4 would have it open other files and URLs.
 _LOCAL = {

@@ -9,7 +9,8 @@ import numpy as np
 import torch
 
 from tilefuse.data.images import spread
-from tilefuse.data.video import FrameFolder, open_clip
+from tilefuse.data.video import open_clip
+from tilefuse.data.video_folder import FrameFolder
 from tilefuse.tracking.encoders import Encoder, find_encoder, untrained_copy
 from tilefuse.tracking.features import FeatureMaps
 from tilefuse.tracking.masks import Mask

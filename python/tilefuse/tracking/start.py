@@ -7,7 +7,8 @@ from pathlib import Path
 import numpy as np
 
 from tilefuse.data.pixels import reason_of
-from tilefuse.data.video import Clip, open_clip
+from tilefuse.data.video import open_clip
+from tilefuse.data.video_base import Clip
 from tilefuse.tracking.keypoints import read_keypoints
 from tilefuse.tracking.masks import Mask, read_mask
 from tilefuse.utils.printing import printable

@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from tilefuse.data.video import Clip, FrameFolder, list_frames
+from tilefuse.data.video_base import Clip
+from tilefuse.data.video_folder import FrameFolder, list_frames
 from tilefuse.tracking.keypoints import read_keypoints
 from tilefuse.tracking.masks import VOID, Mask, read_mask
 from tilefuse.tracking.scores import PCK_THRESHOLDS, boundary_accuracy, keypoint_errors, region_similarity

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from PIL import Image
 
-from tilefuse.data.video import Clip
+from tilefuse.data.video_base import Clip
 from tilefuse.tracking.keypoints import as_text
 from tilefuse.tracking.masks import Mask
 from tilefuse.tracking.overlay import draw_objects, draw_points, video_writer
