@@ -1,0 +1,64 @@
+"""What a release stored opens whole. Table models have their fixtures in tests/chainzrule/tables/format_1."""
+
+import json
+import pickle
+import shutil
+
+import numpy as np
+import pytest
+
+from tests.compatibility import stored
+from tests.methods import small
+from tests.tracking.scenes import Colors, write_squares
+from tests.training.toy import log_of
+from tilefuse.encoders import load_encoder
+from tilefuse.tracking import track
+
+# Processors round differently, so the bits cannot be stored.
+TOLERANCE = {"rel": 1e-3, "abs": 1e-5}
+
+
+def losses_of(release, method):
+    return pytest.approx(json.loads((release / "losses.json").read_text())[method], **TOLERANCE)
+
+
+@pytest.mark.parametrize("method", small.OPTIONS)
+def test_a_stopped_run_resumes_to_the_losses_that_the_release_reached(release, method, tmp_path):
+    out = shutil.copytree(release / "runs" / method, tmp_path / "run")
+    assert len(log_of(out)) == stored.STOPPED_AFTER
+    stored.run(method, out, resume=True)
+    assert [entry["loss"] for entry in log_of(out)] == losses_of(release, method)
+
+
+@pytest.mark.parametrize("method", small.OPTIONS)
+def test_a_new_run_with_the_same_seed_and_settings_has_the_releases_losses(release, method, tmp_path):
+    settings = json.loads((release / "runs" / method / "run.json").read_text())["settings"]
+    del settings["epochs"]
+    stored.run(method, tmp_path / "run", settings=settings, steps=stored.STEPS)
+    assert [entry["loss"] for entry in log_of(tmp_path / "run")] == losses_of(release, method)
+
+
+@pytest.mark.parametrize("method", stored.EXPORTED)
+def test_an_exported_encoder_gives_the_same_features(release, method):
+    expected = json.loads((release / "features.json").read_text())[method]
+    found = stored.features(load_encoder(release / "encoders" / method))
+    assert found == pytest.approx(expected, **TOLERANCE)
+
+
+@pytest.mark.filterwarnings("ignore:Trying to unpickle")  # scikit-learn's, of its own versions
+def test_pickled_estimators_predict_as_they_did(release):
+    pairs = pickle.loads((release / "estimators.pickle").read_bytes())
+    assert len(pairs) == 3
+    for estimator, expected in pairs:
+        found = getattr(estimator, "predict_proba", estimator.predict)(stored.ROWS)
+        np.testing.assert_allclose(found, expected, rtol=1e-5, atol=1e-6)
+
+
+def test_a_tracking_record_still_tells_its_own_files_from_the_users(release, tmp_path):
+    out = shutil.copytree(release / "tracked", tmp_path / "tracked")
+    write_squares(tmp_path, 2)
+    (out / "notes.txt").write_text("mine")
+    track(Colors(), tmp_path / "frames", out, mask=tmp_path / "truth/f8.png")
+    assert (release / "tracked/f10.png").exists()
+    assert not (out / "f10.png").exists()
+    assert (out / "notes.txt").read_text() == "mine"
