@@ -13,7 +13,7 @@ CXX_SOURCES := $(shell find csrc tests -name '*.cpp' -o -name '*.h' -o -name '*.
 # The test processes share the cores, so a thread that waited by spinning would hold up another's work.
 PYTEST := OMP_WAIT_POLICY=passive OPENBLAS_NUM_THREADS=1 $(BIN)/python -m pytest -q -n $(JOBS) --dist worksteal
 
-.PHONY: demo test test-native test-interpreter lint format bench sanitize gpu-proof check-install check-neon
+.PHONY: demo test test-native test-interpreter lint format docs bench sanitize gpu-proof check-install check-neon
 
 demo: $(VENV)/installed-train
 	$(BIN)/tilefuse demo
@@ -39,6 +39,10 @@ format: $(VENV)/installed-dev
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
 	$(BIN)/clang-format -i $(CXX_SOURCES)
+
+# The manual, in build/site. A broken link or a malformed docstring fails it.
+docs: $(VENV)/installed-dev
+	$(BIN)/mkdocs build --strict
 
 bench: $(VENV)/installed-dev
 	$(BIN)/tilefuse bench --json benchmarks/results/cpu.json --markdown benchmarks/results/cpu.md \
@@ -77,5 +81,5 @@ $(VENV)/installed-train: $(BUILD_INPUTS) | $(BIN)/python
 	touch $@
 
 $(VENV)/installed-dev: $(BUILD_INPUTS) | $(BIN)/python
-	$(BIN)/pip install --no-compile --editable ".[test,lint]"
+	$(BIN)/pip install --no-compile --editable ".[test,lint,docs]"
 	touch $@ $(VENV)/installed-train
