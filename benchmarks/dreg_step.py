@@ -1,4 +1,4 @@
-"""A whole DREG training step on the fused op, beside other ways to take it and cheaper steps.
+"""Times a DREG training step with the fused op, against other implementations and steps with no DREG.
 
 python -m benchmarks.dreg_step [--device cuda] [--no-compile] [--json FILE]
 """
@@ -16,13 +16,13 @@ from torch import nn
 
 from tilefuse import reference
 from tilefuse.bench.allocator import pages_kept
-from tilefuse.bench.cases.dual_stream import full_jacobian, qr_form
 from tilefuse.bench.machine import describe_machine
-from tilefuse.bench.peers import compiled
 from tilefuse.bench.runner import checked_device
 from tilefuse.bench.timing import time_steps
 from tilefuse.chainzrule.base import DREG_STRENGTH
 from tilefuse.nn import ChainzRule
+from tilefuse.opinfo.core.peers import compiled
+from tilefuse.opinfo.dual_stream import full_jacobian, qr_form
 
 CLASSES = 5
 TOLERANCE = 1e-4  # of each tensor's norm
@@ -30,22 +30,22 @@ FUSED = "DREG, fused"
 
 
 def by_jvp(x, *parameters):
-    """One sweep of tangents passes every layer. This is `jacfwd` under `vmap`, in a form that compiles."""
+    """Forward mode, with one pass for all layers: `jacfwd` under `vmap`, in a form that compiles."""
 
-    def push(tangent):
+    def jvp(tangent):
         layers = zip(*parameters, strict=True)
-        return torch.func.jvp(lambda rows: _values(rows, layers), (x,), (tangent.expand_as(x),))
+        return torch.func.jvp(lambda rows: _activations(rows, layers), (x,), (tangent.expand_as(x),))
 
-    values, jacobians = torch.vmap(push, out_dims=(None, 1))(torch.eye(x.shape[1], device=x.device))
+    values, jacobians = torch.vmap(jvp, out_dims=(None, 1))(torch.eye(x.shape[1], device=x.device))
     return values[-1], _norms(jacobians)
 
 
 def by_jacrev(x, *parameters):
-    """A sweep for each layer, since a shared one would carry the early layers' zeros through the late."""
+    """Reverse mode, with one pass per layer. A shared pass would jvp zeros through the later layers."""
     layers, jacobians = list(zip(*parameters, strict=True)), []
 
     def one_layer(row, depth):
-        value = _values(row, layers[:depth])[-1]
+        value = _activations(row, layers[:depth])[-1]
         return value, value
 
     for depth in range(1, len(layers) + 1):
@@ -54,7 +54,7 @@ def by_jacrev(x, *parameters):
     return hidden, _norms(jacobians)
 
 
-def _values(row, layers):
+def _activations(row, layers):
     values = []
     for weight, bias, cubic in layers:
         values.append(row := reference.poly(F.linear(row, weight, bias), cubic))
@@ -65,7 +65,7 @@ def _norms(jacobians):
     return torch.stack([jacobian.square().sum((1, 2)) for jacobian in jacobians], dim=1)
 
 
-RIVALS = {
+BASELINES = {
     "DREG, QR form": qr_form,
     "DREG, plain Jacobian stream": full_jacobian,
     "DREG, `torch.func.jvp`": by_jvp,
@@ -104,7 +104,7 @@ class Step:
     def __init__(self, network, loss, batch):
         self.network, self.loss, self.batch = copy.deepcopy(network), loss, batch
         self.parameters = list(self.network.parameters())
-        # A rate of 0 costs the same. Another would soon fit the one batch, and time subnormal gradients.
+        # lr=0 costs the same. A real one would overfit the batch and give slow subnormal gradients.
         self.optimizer = torch.optim.Adam(self.parameters, lr=0.0, fused=True)
 
     def __call__(self):
@@ -128,17 +128,17 @@ def measure(widths, batch_size, device, seconds, with_compiled):
     hidden = (x for pair in itertools.pairwise(widths) for x in (nn.Linear(*pair), nn.ReLU()))
     mlp = nn.Sequential(*hidden, nn.Linear(widths[-1], CLASSES)).to(device)
 
-    rivals = {}
-    for name, stream in RIVALS.items():
-        rivals[name] = loss_through(stream)
+    baselines = {}
+    for name, stream in BASELINES.items():
+        baselines[name] = loss_through(stream)
         if with_compiled:
-            rivals[f"{name}, compiled"] = compiled(rivals[name])
-    losses = {FUSED: fused_loss, **rivals}
+            baselines[f"{name}, compiled"] = compiled(baselines[name])
+    losses = {FUSED: fused_loss, **baselines}
     steps = {name: Step(network, loss, batch) for name, loss in losses.items()}
     differences = {name: difference(steps[FUSED], step) for name, step in steps.items() if name != FUSED}
-    for name, gap in differences.items():
-        if not gap <= TOLERANCE:
-            raise ArithmeticError(f"{name}: its loss or a gradient differs from the fused one by {gap:.1e}")
+    for name, error in differences.items():
+        if not error <= TOLERANCE:
+            raise ArithmeticError(f"{name}: its loss or a gradient differs from the fused one by {error:.1e}")
 
     steps |= {
         "ChainzRule, no penalty": Step(network, plain_loss, batch),
@@ -147,13 +147,13 @@ def measure(widths, batch_size, device, seconds, with_compiled):
     }
     for step in steps.values():
         step()
-    with pages_kept() as allocator:  # or the rivals would pay for fresh pages under each Jacobian
+    with pages_kept() as allocator:  # or the baselines would page-fault on each Jacobian
         samples = time_steps(steps, device, seconds)
     times = {}
     for name, rounds in samples.items():
         low, median, high = np.percentile(rounds, [25, 50, 75]).tolist()
         times[name] = {"seconds": median, "spread": (high - low) / median, "rounds": len(rounds)}
-    fastest = min(rivals, key=lambda name: times[name]["seconds"])
+    fastest = min(baselines, key=lambda name: times[name]["seconds"])
     return {
         "machine": describe_machine(),
         "device": str(device),
@@ -187,7 +187,9 @@ def markdown(results):
 
 def main(command_line=None):
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--widths", type=int, nargs="+", default=[768, 128, 128], help="the input's first")
+    parser.add_argument(
+        "--widths", type=int, nargs="+", default=[768, 128, 128], help="the input's, then each layer's"
+    )
     parser.add_argument("--batch-size", type=int, default=128)
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--seconds", type=float, default=3, help="about how long each step is timed")

@@ -1,4 +1,4 @@
-"""How each op's time and memory grow from its usual size to ten times that. For Linux.
+"""How each op's time and memory grow from its usual size to ten times that. Needs Linux.
 
 python -m benchmarks.growth [--ops OP ...] [--markdown FILE]
 """
@@ -12,46 +12,27 @@ from pathlib import Path
 import torch
 
 from benchmarks.tables import table
-from tilefuse.bench import cases
-from tilefuse.bench.case import Case
 from tilefuse.bench.memory import peak_bytes
 from tilefuse.bench.tables import format_bytes
 from tilefuse.bench.timing import time_steps
 from tilefuse.bench.workload import Workload
+from tilefuse.opinfo import op_infos
+from tilefuse.opinfo.core import Case
 
 CPU = torch.device("cpu")
 FACTOR = 10
 
-# Each op's case at a multiple of its usual size. Where a matrix of scores would be, both its sides grow.
+# Op -> its case at n times the usual size.
 CASES: dict[str, Callable[[int], Case]] = {
-    "nt_xent": lambda n: cases.nt_xent.case("cpu", 1024 * n),
-    "info_nce": lambda n: cases.info_nce.case("cpu", 256 * n, 65536 * n),
-    "clip_loss": lambda n: cases.clip_loss.case("cpu", 1024 * n),
-    "affinity_readout": lambda n: cases.affinity_readout.case("cpu", 8, 3072 * n, 1024 * n),
-    "masked_mse": lambda n: cases.masked_mse.case("cpu", 128 * n),
-    "gather_tokens": lambda n: cases.gather_tokens.case("cpu", 128 * n),
-    "embed_visible": lambda n: cases.embed_visible.case("cpu", 64 * n),
-    "scatter_tokens": lambda n: cases.scatter_tokens.case("cpu", 128 * n),
-    "poly": lambda n: cases.poly.case("cpu", 4096 * n, 1024),
-    "dual_stream": lambda n: cases.dual_stream.case("cpu", 128 * n, (768, 128, 128)),
-    "dino_loss": lambda n: cases.dino_loss.case("cpu", 32 * n, 65536),
-    "dino_head_loss": lambda n: cases.dino_head_loss.case("cpu", 64 * n, 65536),
-    "ibot_loss": lambda n: cases.ibot_loss.case("cpu", 2048 * n, 8192),
-    "ibot_head_loss": lambda n: cases.ibot_head_loss.case("cpu", 2048 * n, 8192),
-    "koleo": lambda n: cases.koleo.case("cpu", 1024 * n),
-    "sinkhorn": lambda n: cases.sinkhorn.case("cpu", 256 * n, 65536),
-    "ema_update_": lambda n: cases.ema_update.case("cpu", 384, 12 * n),
-    "knn": lambda n: cases.knn.case("cpu", 1000 * n, 50000),
-    "propagate_labels": lambda n: cases.propagate_labels.case("cpu", 8 * n, 60, 107, 12),
-    "render_views": lambda n: cases.render_views.case("cpu", "SimCLR", 16 * n),
+    info.name: info.growth for info in op_infos(first=["nt_xent", "info_nce", "clip_loss"])
 }
 
 
 @dataclass(frozen=True)
 class Growth:
-    work: float  # the large case's over the usual one's
-    time: float
-    peaks: tuple[int | None, ...]  # in bytes, of each
+    work: float  # large / usual
+    time: float  # large / usual
+    peaks: tuple[int | None, ...]  # peak bytes: (usual, large)
 
 
 def growth(usual: Case, large: Case, seconds: float) -> Growth:

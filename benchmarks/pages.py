@@ -1,4 +1,4 @@
-"""What kept pages and huge pages are worth to the memory-bound ops, and to eager PyTorch. For Linux.
+"""How page reuse and huge pages affect the memory-bound ops and eager PyTorch. Needs Linux.
 
 python -m benchmarks.pages [--markdown FILE]
 """
@@ -17,10 +17,10 @@ from tilefuse import _C
 from tilefuse.backends.native import runtime
 from tilefuse.bench import select_cases
 from tilefuse.bench.allocator import pages_kept
-from tilefuse.bench.peers import EAGER
 from tilefuse.bench.results import OURS
 from tilefuse.bench.timing import time_steps
 from tilefuse.bench.workload import Workload
+from tilefuse.opinfo.core.peers import EAGER
 
 OPS = ["masked_mse", "gather_tokens", "scatter_tokens", "dino_loss"]
 CPU = torch.device("cpu")

@@ -1,4 +1,4 @@
-"""Whole training steps on the CPU beside lightly's recipes: images a second and peak memory. Needs Linux.
+"""Images per second and peak memory of CPU training steps, against lightly's recipes. Needs Linux.
 
 python -m benchmarks.training_step --data PATH [--json FILE] [--markdown FILE]
 """
@@ -25,10 +25,10 @@ from tilefuse.data import open_data, ordered_batches
 from tilefuse.methods.presets import Settings, settings_for
 from tilefuse.utils.devices import quick_in_bfloat16
 
-MOST_IMAGES = 10_000  # they are held decoded, so that neither side is timed on reading files
+MAX_IMAGES = 10_000  # they are held decoded, so that neither side is timed on reading files
 
 
-def divisions(cores: int) -> list[tuple[int, int]]:
+def worker_thread_splits(cores: int) -> list[tuple[int, int]]:
     """The (DataLoader workers, torch threads) that lightly's recipe chooses from."""
     half = max(cores // 2, 1)
     return sorted({(0, cores), (half, cores), (half, max(cores - half, 1)), (cores, cores)})
@@ -46,17 +46,17 @@ def compare(
         )
         return {"workers": workers, "threads": threads, "images_per_second": speed, "peak_bytes": peak}
 
-    search = [measure("lightly", *division, with_memory=False) for division in divisions(cores)]
+    search = [measure("lightly", *split, with_memory=False) for split in worker_thread_splits(cores)]
     best = max(search, key=lambda trial: trial["images_per_second"])
     trials = {variant: [] for variant in VARIANTS}
-    for turn in range(rounds):  # back and forth, so that a machine whose speed drifts treats all alike
-        for variant in list(VARIANTS)[:: -1 if turn % 2 else 1]:
-            division = (best["workers"], best["threads"]) if variant.startswith("lightly") else (0, cores)
-            trials[variant].append(measure(variant, *division, with_memory=turn == 0))
+    for index in range(rounds):  # in alternating order, to cancel any drift in the machine's speed
+        for variant in list(VARIANTS)[:: -1 if index % 2 else 1]:
+            split = (best["workers"], best["threads"]) if variant.startswith("lightly") else (0, cores)
+            trials[variant].append(measure(variant, *split, with_memory=index == 0))
     variants = {}
-    for variant, own in trials.items():
-        speeds = [trial["images_per_second"] for trial in own]
-        variants[variant] = own[0] | {"images_per_second": statistics.median(speeds), "rounds": speeds}
+    for variant, runs in trials.items():
+        speeds = [trial["images_per_second"] for trial in runs]
+        variants[variant] = runs[0] | {"images_per_second": statistics.median(speeds), "rounds": speeds}
     return {
         "encoder": settings.encoder,
         "batch_size": settings.batch_size,
@@ -81,15 +81,16 @@ def markdown(results: dict) -> str:
         f" {results['allocator']}. The last three factors multiply to the speed-up. Memory is sampled. It"
         " includes the workers', and leaves out the imports and the images."
     )
-    of_gains = ["method", "encoder", "batch", "speed-up", "method's code", "views", "fused ops"]
-    of_steps = ["method", "variant", "workers", "threads", "images/s", "peak MiB"]
-    return f"{caption}\n\n{table(of_gains, gains, words=(0, 1))}\n\n{table(of_steps, steps, words=(0, 1))}\n"
+    gains_header = ["method", "encoder", "batch", "speed-up", "method's code", "views", "fused ops"]
+    steps_header = ["method", "variant", "workers", "threads", "images/s", "peak MiB"]
+    tables = table(gains_header, gains, words=(0, 1)), table(steps_header, steps, words=(0, 1))
+    return "\n\n".join([caption, *tables]) + "\n"
 
 
 def load_pixels(source: str, side: int) -> Tensor:
     """uint8 (N, 3, H, W), channels last as PIL wants them."""
     images = open_data(source).train
-    images = images.subset(range(min(len(images), MOST_IMAGES)))
+    images = images.subset(range(min(len(images), MAX_IMAGES)))
     pixels = torch.cat([batch[0] for batch in ordered_batches(images, 256, side=side)])
     return pixels.contiguous(memory_format=torch.channels_last)
 
@@ -100,8 +101,10 @@ def main(command_line: list[str] | None = None) -> None:
     parser.add_argument("--json", type=Path, default="benchmarks/results/training_step.json")
     parser.add_argument("--markdown", type=Path, default="benchmarks/results/training_step.md")
     parser.add_argument("--methods", nargs="+", choices=RECIPES, default=list(RECIPES))
-    usual = "bf16" if quick_in_bfloat16(torch.device("cpu")) else "fp32"
-    parser.add_argument("--precision", choices=("fp32", "bf16"), default=usual, help="of every variant")
+    default_precision = "bf16" if quick_in_bfloat16(torch.device("cpu")) else "fp32"
+    parser.add_argument(
+        "--precision", choices=("fp32", "bf16"), default=default_precision, help="of every variant"
+    )
     parser.add_argument("--seconds", type=float, default=2, help="how long a variant is timed in a round")
     parser.add_argument("--rounds", type=int, default=5, help="a variant's speed is their median")
     parser.add_argument("--cores", type=int, help="use only this many")
@@ -127,19 +130,19 @@ def main(command_line: list[str] | None = None) -> None:
             path.parent.mkdir(parents=True, exist_ok=True)
     except (ValueError, OSError) as error:
         parser.error(str(error))
-    if len(pixels) < (least := max(settings.batch_size for settings in presets.values())):
-        parser.error(f"--data must hold a batch of {least} images; it has {len(pixels)}")
+    if len(pixels) < (needed := max(settings.batch_size for settings in presets.values())):
+        parser.error(f"--data must hold a batch of {needed} images; it has {len(pixels)}")
 
-    terms = {
+    options = {
         "precision": arguments.precision,
         "cores": cores,
         "seconds": arguments.seconds,
         "rounds": arguments.rounds,
     }
-    methods = {name: compare(name, settings, pixels, **terms) for name, settings in presets.items()}
+    methods = {name: compare(name, settings, pixels, **options) for name, settings in presets.items()}
     machine = describe_machine() | {"threads": cores}
-    with pages_kept() as allocator:  # as every variant had it
-        results = {"machine": machine, "allocator": allocator, **terms, "methods": methods}
+    with pages_kept() as allocator:  # only for its name: every variant ran under it
+        results = {"machine": machine, "allocator": allocator, **options, "methods": methods}
     arguments.json.write_text(json.dumps(results, indent=1) + "\n")
     arguments.markdown.write_text(markdown(results), encoding="utf-8")
     print(markdown(results), end="")

@@ -1,4 +1,4 @@
-"""A batch's views on the CPU: torchvision on each PIL image, the plain reference, and the fused kernel.
+"""Times a batch's augmentations on the CPU: torchvision per PIL image, the reference, and the kernel.
 
 python -m benchmarks.views
 """
@@ -18,7 +18,7 @@ from tilefuse.views import View
 
 COLORS = {"jitter": 0.8, "grey": 0.2, "blur": 0.5}
 DINO = COLORS | {"interpolation": "bicubic"}
-# name: (images, their side, each view with its copies)
+# name: (batch size, image size, {view: copies per image})
 CASES = {
     "256 images of 32², 2 views": (256, 32, {View(32, **COLORS): 2}),
     "the same, 2 crops of 32² and 8 of 16²": (
@@ -39,7 +39,7 @@ def torchvision_transform(view: View) -> v2.Compose:
         v2.RandomGrayscale(view.grey),
         v2.PILToTensor(),
         v2.ToDtype(torch.float32, scale=True),
-        v2.RandomApply([v2.GaussianBlur(view.size // 10 | 1, view.sigma)], view.blur),  # SimCLR's size
+        v2.RandomApply([v2.GaussianBlur(view.size // 10 | 1, view.sigma)], view.blur),  # SimCLR's kernel
         v2.Normalize(view.mean, view.std),
     ]
     return v2.Compose(steps)

@@ -9,27 +9,27 @@ from pathlib import Path
 import torch
 
 from tilefuse import bench
-from tilefuse.bench.case import Case, Target
 from tilefuse.bench.reports import results_of
+from tilefuse.opinfo.core import Case, Target
 
-SECONDS_A_CONTENDER = 0.15  # for its loop, and as much again for its kernels
-LEVEL = Target(ratio=1)  # what every case with a peer should reach
+SECONDS_PER_CONTENDER = 0.15  # for its loop, and as much again for its kernels
+PARITY = Target(ratio=1)  # what every case with a peer should reach
 
 
 def in_order(cases: list[Case]) -> list[Case]:
     """First the cases that should beat their peers, then those with other targets of their own.
 
-    The rest take turns by op, so that a run that is cut short has seen every op.
+    The rest go round-robin by op, so that a run that is cut short has covered every op.
     """
     seen: Counter[str] = Counter()
 
-    def rank(case: Case) -> tuple[int, int]:
-        if case.target not in (None, LEVEL):
+    def priority(case: Case) -> tuple[int, int]:
+        if case.target not in (None, PARITY):
             return (0 if (case.target.ratio or 1) > 1 else 1), 0
         seen[case.op] += 1
         return 2, seen[case.op]
 
-    return sorted(cases, key=rank)
+    return sorted(cases, key=priority)
 
 
 def main(command_line: list[str] | None = None) -> int:
@@ -43,10 +43,10 @@ def main(command_line: list[str] | None = None) -> int:
         if str(case) in done:
             continue
         print(case, flush=True)
-        results.append(bench.run_case(case, torch.device("cuda"), seconds=SECONDS_A_CONTENDER))
-        draft = options.out.with_suffix(".draft")
-        draft.write_text(json.dumps(bench.report(results)), encoding="utf-8")
-        draft.replace(options.out)
+        results.append(bench.run_case(case, torch.device("cuda"), seconds=SECONDS_PER_CONTENDER))
+        temporary = options.out.with_suffix(".draft")
+        temporary.write_text(json.dumps(bench.report(results)), encoding="utf-8")
+        temporary.replace(options.out)
     print(bench.markdown(bench.report(results)))
     return int(any(result.faulty for result in results))
 

@@ -27,7 +27,7 @@ ROOT = Path(__file__).resolve().parents[1]
 GRACE_SECONDS = 5  # for an interrupted pytest to write its counts
 POLL_SECONDS = 0.1
 NOT_ASKED_FOR = "not asked for"
-LIBRARIES = ("numpy", "triton")  # beside torch
+LIBRARIES = ("numpy", "triton")  # besides torch
 WORKER_BYTES = 6 * 2**30  # of GPU memory: the tests of offsets past 2^31 take 4 GiB
 
 
@@ -36,19 +36,19 @@ class Stage:
     """Commands that run in turn until one fails."""
 
     name: str
-    share: float  # of the time. What a stage leaves unused goes to the next.
+    time_weight: float  # its relative part of the time limit. Unused time passes to the next stage.
     commands: Sequence[Sequence[str | Path]]
     packages: Sequence[str] = ()
     programs: Sequence[str] = ()
     variables: dict[str, str] = field(default_factory=dict)
-    concurrent: bool = False  # such neighbours run at the same time, within the largest of their shares
+    concurrent: bool = False  # adjacent concurrent stages run together, on the largest of their weights
 
 
 def plan(work: Path, workers: int) -> list[Stage]:
     python, package = sys.executable, work / "site" / "tilefuse"
 
     def pytest(
-        name: str, share: float, arguments: list[str], tool: str | None = None, concurrent: bool = True
+        name: str, weight: float, arguments: list[str], tool: str | None = None, concurrent: bool = True
     ) -> Stage:
         command = [python, "-m", "pytest", "-q", "--tb=short", "--continue-on-collection-errors", *arguments]
         command += [f"--junitxml={work / name}.xml", "-p", "no:cacheprovider"]
@@ -56,15 +56,15 @@ def plan(work: Path, workers: int) -> list[Stage]:
         if tool is None:
             if importlib.util.find_spec("xdist"):
                 command += ["-n", str(workers), "--dist", "worksteal"]
-            return Stage(name, share, [command], packages, [], {"OMP_NUM_THREADS": "1"}, concurrent)
+            return Stage(name, weight, [command], packages, [], {"OMP_NUM_THREADS": "1"}, concurrent)
         sanitizer = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "86"]
         sanitizer += ["--launch-timeout", "120"]  # importing torch can outlast the default
         # Libraries probe the driver with calls that may fail, and Triton's compiler needs no watching.
         sanitizer += ["--report-api-errors", "no", "--target-processes", "application-only"]
-        # In the caching allocator's large blocks, a step out of bounds would go unseen.
+        # In the caching allocator's large blocks, an out-of-bounds access would go unseen.
         variables = {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"} if tool == "memcheck" else {}
         return Stage(
-            name, share, [sanitizer + command], packages, ["compute-sanitizer"], variables, concurrent
+            name, weight, [sanitizer + command], packages, ["compute-sanitizer"], variables, concurrent
         )
 
     configure: list[str | Path] = ["cmake", "-GNinja", "-S", ROOT, "-B", work / "cmake"]
@@ -92,7 +92,7 @@ def plan(work: Path, workers: int) -> list[Stage]:
 
 
 def copy_package(work: Path) -> None:
-    """The Python files alone. The build adds the compiled modules."""
+    """Copies only the Python files. The build adds the compiled modules."""
     if work.exists():
         shutil.rmtree(work)
     ignore = shutil.ignore_patterns("*.so", "__pycache__")
@@ -210,10 +210,10 @@ def prove(
         for stage in stages
     }
     deadline, benchmark = time.monotonic(), work / "benchmark.json"
-    shares = [max(stage.share for stage in group) for group in rounds(chosen)]
-    for group, share in zip(rounds(chosen), shares, strict=True):
+    weights = [max(stage.time_weight for stage in group) for group in rounds(chosen)]
+    for group, weight in zip(rounds(chosen), weights, strict=True):
         print(", ".join(stage.name for stage in group), "...", flush=True)
-        deadline += seconds * share / sum(shares)
+        deadline += seconds * weight / sum(weights)
         for stage, outcome in zip(group, run_together(group, work, deadline), strict=True):
             outcomes[stage.name] = outcome
             for line in outcome.get("end_of_log", []):
@@ -223,10 +223,10 @@ def prove(
         # With the benchmark's report at its top level, the file is one that tilefuse.bench.load_report reads.
         report = json.loads(benchmark.read_text(encoding="utf-8")) if benchmark.exists() else {}
         proved = all(x["status"] == "passed" for x in outcomes.values())
-        draft = out.with_name(f"{out.name}.draft")
+        temporary = out.with_name(f"{out.name}.draft")
         record = {"gpu": gpu, "proved": proved, "stages": outcomes} | report
-        draft.write_text(json.dumps(record, indent=1) + "\n", encoding="utf-8")
-        draft.replace(out)
+        temporary.write_text(json.dumps(record, indent=1) + "\n", encoding="utf-8")
+        temporary.replace(out)
     print("", *(summary(*item) for item in outcomes.items()), f"Results: {out}", f"Logs: {work}", sep="\n")
     return all(outcomes[stage.name]["status"] == "passed" for stage in chosen)
 
@@ -238,7 +238,7 @@ def summary(name: str, outcome: dict[str, Any]) -> str:
 
 
 def find_gpu() -> tuple[str, int]:
-    """Its name and its bytes of memory."""
+    """The GPU's name and its memory in bytes."""
     if not importlib.util.find_spec("torch"):
         sys.exit("gpu_proof needs PyTorch, which this Python lacks. Nothing was run.")
     import torch

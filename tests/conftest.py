@@ -10,17 +10,17 @@ import pytest
 import torch
 from hypothesis import HealthCheck, Phase, settings
 
-from tests.support.interpreter import BORROWERS, INTERPRETED, ONE_TILE
+from tests.support.interpreter import INTERPRETED, ONE_TILE, REDUNDANT_SAMPLES
 from tilefuse import backends, check
 
 MARKERS = {
     "big": "crosses the kernels' largest blocks; too slow for Triton's interpreter",
-    "narrow": "a dual stream that the CUDA C++ back end takes too",
-    "only_on(*backends)": "concerns the targets of these back ends",
-    "above_kernels": "concerns the Python that all back ends share: per_backend, and not interpreted",
-    "per_backend": "does not depend on the instruction set, so the best one stands for all",
+    "narrow": "a dual stream narrow enough to run on the CUDA C++ back end too",
+    "only_on(*backends)": "runs only on the targets of these back ends",
+    "above_kernels": "tests the Python above the kernels: like per_backend, and skipped in the interpreter",
+    "per_backend": "does not depend on the instruction set, so it runs only on the best one",
     "unpoisoned": "runs without PyTorch's deterministic mode, which fills torch.empty with NaN",
-    "samples(*names)": "concerns these of check.SAMPLES",
+    "samples(*names)": "runs only on these entries of check.SAMPLES",
 }
 
 # Examples are slow in Triton's interpreter, and on a GPU each compiles its own kernels.
@@ -55,7 +55,7 @@ def pytest_generate_tests(metafunc):
         targets = [next(same) for _, same in itertools.groupby(targets, lambda x: x.backend)]
     if "sample_name" in metafunc.fixturenames:
         names = marker("samples").args if marker("samples") else check.SAMPLES
-        names = [name for name in names if not (INTERPRETED and name in BORROWERS)]
+        names = [name for name in names if not (INTERPRETED and name in REDUNDANT_SAMPLES)]
         pairs = [(x, name) for name in names for x in targets if x.has(name.partition("-")[0])]
         metafunc.parametrize(("target", "sample_name"), pairs, indirect=["target"], ids=str)
     else:
@@ -65,7 +65,7 @@ def pytest_generate_tests(metafunc):
 
 @pytest.fixture
 def target(request):
-    """Forces a back end, seeds the generator, and poisons new tensors so that an unwritten element shows."""
+    """Forces a back end, seeds the generator, and fills `torch.empty` with NaN to expose missed writes."""
     marker = request.node.get_closest_marker
     if INTERPRETED and (marker("big") or marker("above_kernels")):
         pytest.skip("left out of Triton's interpreter, which is slow")

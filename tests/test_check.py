@@ -1,4 +1,4 @@
-"""The yardstick passes what is right, and fails what is a little wrong."""
+"""`tilefuse.check` passes correct results, and fails slightly wrong ones."""
 
 import math
 
@@ -43,16 +43,16 @@ def test_each_instruction_set_is_a_target(unforced):
 
 @pytest.fixture
 def checks_with_poly_backward(monkeypatch):
-    """Runs the native checks of two ops, with `spoil` applied to what poly's backward kernel writes."""
+    """Runs the native checks of two ops, with `corrupt` applied to what poly's backward kernel writes."""
 
-    def run(spoil):
+    def run(corrupt):
         backward = _C.poly_backward
 
-        def spoilt(*tensors):
+        def corrupted(*tensors):
             backward(*tensors)
-            spoil(*tensors[-2:])
+            corrupt(*tensors[-2:])
 
-        monkeypatch.setattr(_C, "poly_backward", spoilt)
+        monkeypatch.setattr(_C, "poly_backward", corrupted)
         monkeypatch.setattr(
             check.runner, "SAMPLES", {op: check.SAMPLES[op] for op in ("poly", "gather_tokens")}
         )
@@ -99,12 +99,12 @@ def test_the_correctly_rounded_result_passes(dtype):
 
 @pytest.mark.parametrize("value", [torch.nan, torch.inf])
 def test_one_element_that_is_not_finite_fails(value):
-    def spoilt(z, coefficients):
+    def corrupted(z, coefficients):
         result = tilefuse.reference.poly(z, coefficients)
         result.data[3, 5] = value
         return result
 
-    assert failures(check.sample("poly"), spoilt) == ["output 0"]
+    assert failures(check.sample("poly"), corrupted) == ["output 0"]
 
 
 def test_a_hidden_nan_fails():
@@ -114,19 +114,19 @@ def test_a_hidden_nan_fails():
 
 
 @pytest.mark.parametrize(
-    "spoil",
+    "corrupt",
     [lambda x: x.flip(1), lambda x: x.roll(1, 0), lambda x: x - 131, lambda x: x[:, [0, 0, 2, 3, 4]]],
     ids=["order", "another query's", "negative", "repeated"],
 )
-def test_wrong_indices_fail_beside_the_right_cosines(spoil):
+def test_wrong_indices_fail_even_with_the_right_cosines(corrupt):
     call = check.sample("knn")
     call.arguments["bank"][1:130:2] = call.arguments["bank"][:130:2]  # so that a repeat has the right cosine
 
-    def spoilt(**arguments):
+    def corrupted(**arguments):
         cosines, indices = tilefuse.reference.knn(**arguments)
-        return cosines, spoil(indices)
+        return cosines, corrupt(indices)
 
-    assert failures(call, spoilt) == ["output 1"]
+    assert failures(call, corrupted) == ["output 1"]
 
 
 def test_indices_may_differ_among_rows_that_tie():
@@ -140,7 +140,7 @@ def test_indices_may_differ_among_rows_that_tie():
     assert failures(call, last_rows) == []
 
 
-def test_an_op_that_works_in_place_is_judged_by_what_it_writes_and_is_undone():
+def test_an_op_that_works_in_place_is_checked_on_what_it_writes_and_restored():
     call = check.sample("ema_update_")
     assert failures(call, lambda **_: None) == ["output 0", "output 1"]
     assert failures(call, tilefuse.reference.ema_update_) == []
@@ -152,5 +152,5 @@ def test_a_wrong_dtype_raises():
         check.measure(check.sample("poly"), lambda **arguments: tilefuse.reference.poly(**arguments).double())
 
 
-def test_the_tests_poison_new_tensors(device):
+def test_the_target_fixture_fills_empty_tensors_with_nan(device):
     assert torch.empty(3, device=device).isnan().all()

@@ -1,7 +1,7 @@
 """The host's time in a small GPU call, with no GPU: python -m benchmarks.counts.host
 
 The tensors are on the CPU and no kernel runs. What is timed is our Python, autograd and the allocations, then
-Triton's binding of each launch's arguments. The driver's share of a launch, a few microseconds, is not in it.
+Triton's binding of each launch's arguments. The driver's few microseconds per launch are not included.
 """
 
 import timeit

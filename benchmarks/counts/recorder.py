@@ -1,4 +1,4 @@
-"""Runs a step on meta tensors as a GPU would get it, and lists what it launches: Triton's and PyTorch's."""
+"""Runs a step on meta tensors as if on a GPU, and records its Triton and PyTorch kernel launches."""
 
 import contextlib
 import weakref
@@ -16,9 +16,9 @@ from tilefuse import backends
 from tilefuse.kernels.launch import recording
 
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
-# These only allocate, or look at a tensor's description.
+# These only allocate, or change a tensor's metadata.
 _NO_LAUNCH = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided", "_unsafe_view"}
-# A product's name -> the place of its left operand.
+# Matmul operator -> the index of its left operand among the arguments.
 _PRODUCTS = {"mm": 0, "bmm": 0, "addmm": 1, "addmm_": 1, "baddbmm": 1, "baddbmm_": 1}
 
 
@@ -30,7 +30,7 @@ class Recorded(NamedTuple):
 
 class Counts(NamedTuple):
     recorded: list[Recorded]
-    peak_bytes: int  # the most that the step's own tensors took at once
+    peak_bytes: int  # of the tensors that the step allocated
 
     @property
     def launches(self) -> int:
@@ -81,7 +81,7 @@ class _Recorder(TorchDispatchMode):
             with self:  # its launcher, which meta tensors would not reach
                 return operator._op_dk(torch._C.DispatchKey.CUDA, *arguments, **keywords)
         if torch._C._dispatch_has_kernel_for_dispatch_key(operator.name(), _COMPOSITE):
-            with self:  # inside a launcher, operators such as matmul arrive whole
+            with self:  # inside a launcher, operators such as matmul are not yet decomposed
                 return operator._op_dk(_COMPOSITE, *arguments, **keywords)
         result = operator(*arguments, **keywords)
         inputs, outputs = _on_device(arguments, keywords), _on_device(result)
@@ -97,7 +97,7 @@ class _Recorder(TorchDispatchMode):
         return result
 
     def collect(self) -> None:
-        """Takes the Triton launches since the last operator, and lets go of their tensors."""
+        """Records the Triton launches since the last operator, and releases their tensors."""
         for launch in self.pending:
             tensors = [x for x in tree_leaves(launch.arguments) if isinstance(x, Tensor)]
             if not all(x.is_meta for x in tensors):

@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from benchmarks.counts.recorder import Counts, count
 from benchmarks.tables import table
 from tilefuse.bench import select_cases
-from tilefuse.bench.case import MIB, Case, Draw
+from tilefuse.opinfo.core import MIB, Case, RandomInputs
 
 CASES = {str(case): case for case in select_cases("cuda")}
 HEADER = [
@@ -33,24 +33,24 @@ class Row(NamedTuple):
 
 def count_case(case: Case, function=None, architecture: str = "sm_90") -> Counts:
     """A forward pass and, if the op has one, a backward pass. `function` builds a peer from the arguments."""
-    arguments = case.arguments(Draw(torch.device("meta"), case.dtype))
+    arguments = case.arguments(RandomInputs(torch.device("meta"), case.dtype))
     if case.in_place:
-        arguments = _apart(arguments)
+        arguments = _at_distinct_addresses(arguments)
     leaves = [x for x in tree_leaves(arguments) if isinstance(x, torch.Tensor) and x.requires_grad]
     call = function(*arguments) if function else case.ours
 
     def step() -> None:
         outputs = call(*arguments)
         if leaves:
-            ends = [x for x in tree_leaves(outputs) if x.requires_grad]
-            torch.autograd.grad(ends, leaves, [torch.empty_like(x) for x in ends])
+            with_grad = [x for x in tree_leaves(outputs) if x.requires_grad]
+            torch.autograd.grad(with_grad, leaves, [torch.empty_like(x) for x in with_grad])
 
     with case.precision():
         return count(step, architecture)
 
 
-def _apart(arguments):
-    """Meta tensors all lie at address 0, which `ema_update_` would take for tied weights."""
+def _at_distinct_addresses(arguments):
+    """Meta tensors all have address 0, which `ema_update_` would mistake for tied weights."""
     offsets = itertools.count(0, 2**32)
 
     def moved(x):

@@ -1,6 +1,6 @@
 """Each method as lightly's examples write it: its transform, its heads and its loss.
 
-A recipe takes its encoder, and every size and strength, from our own method `ours`. It is a Method, so that
+A recipe takes its encoder, and all hyperparameters, from our own method `ours`. It is a Method, so that
 the same loop and optimizer drive both. Its batch is the list of views that lightly's transform makes.
 """
 
@@ -15,7 +15,7 @@ from tilefuse.methods.base import Method
 
 
 def transform_like(name, ours):
-    """lightly's transform for a method, set as our views are."""
+    """lightly's transform for a method, with the same parameters as our views."""
     if name == "mae":
         return transforms.MAETransform(ours.augment.size, min_scale=ours.augment.scale[0])
     if name == "dino":
@@ -49,9 +49,9 @@ def _colors(view):
 
 
 def _frozen_copy(network):
-    twin = copy.deepcopy(network)
-    utils.deactivate_requires_grad(twin)
-    return twin
+    frozen = copy.deepcopy(network)
+    utils.deactivate_requires_grad(frozen)
+    return frozen
 
 
 class SimCLR(Method):
@@ -67,7 +67,7 @@ class SimCLR(Method):
 
 
 class MoCo(Method):
-    """As in the example, BatchNorm sees the whole batch. That is less work than our groups, but it leaks."""
+    """As in the example, BatchNorm sees the whole batch. That is cheaper than our split BatchNorm."""
 
     def __init__(self, ours, settings):
         super().__init__()
@@ -121,11 +121,11 @@ class MAE(Method):
 
     def forward(self, images):
         size = len(images), self.encoder.sequence_length
-        keep, hidden = utils.random_token_mask(size, self.settings.mask_ratio)
+        keep, masked = utils.random_token_mask(size, self.settings.mask_ratio)
         visible = self.to_decoder(self.encoder.encode(images, idx_keep=keep))
         tokens = utils.set_at_index(visible.new_zeros(*size, visible.shape[2]), keep, visible)
-        prediction = self.to_pixels(utils.get_at_index(self.decoder(tokens, idx_mask=hidden), hidden))
-        target = utils.get_at_index(utils.patchify(images, self.patch_size), hidden - 1)  # no class token
+        prediction = self.to_pixels(utils.get_at_index(self.decoder(tokens, idx_mask=masked), masked))
+        target = utils.get_at_index(utils.patchify(images, self.patch_size), masked - 1)  # no class token
         return F.mse_loss(prediction, utils.normalize_mean_var(target) if self.settings.norm_pix else target)
 
 

@@ -13,7 +13,7 @@ import torch
 
 
 def prepare_to_fork(cores: Iterable[int]) -> None:
-    """Keeps this process and its trials to these cores. It must come before any work in torch."""
+    """Pins this process and its trials to these cores. Call it before any work in torch."""
     os.sched_setaffinity(0, cores)
     torch.set_num_threads(1)  # OpenMP's threads would not survive a fork
     gc.freeze()  # or a trial's collector would copy the pages of everything imported
@@ -22,7 +22,7 @@ def prepare_to_fork(cores: Iterable[int]) -> None:
 def run_trial(
     make_steps: Callable[[], Generator], threads: int, seconds: float, burst: int, with_memory: bool
 ) -> tuple[float, int | None]:
-    """Returns the steps a second, and the most bytes that training added to this process's (or None).
+    """Returns (steps per second, peak bytes beyond this process's own, or None if not `with_memory`).
 
     `make_steps()` gives an iterator whose items each take a step. Workers deliver `burst` batches at a time.
     """
@@ -34,7 +34,7 @@ def run_trial(
         with contextlib.closing(make_steps()) as steps:
             _rate(steps, 0.3 * seconds, 2 * burst)  # also uses up the batches that the workers made ahead
             sender.send(_rate(steps, seconds, burst))
-            if with_memory:  # apart from the timing, because reading it takes a core
+            if with_memory:  # after the timing, because polling the memory takes a core
                 _rate(steps, 0.2 * seconds, 2)
 
     before = peak = _resident_bytes()

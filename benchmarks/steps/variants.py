@@ -43,7 +43,7 @@ class Transformed(Dataset):
 def losses(
     variant: str, name: str, settings: Settings, pixels: Tensor, precision: str, workers: int
 ) -> Iterator[float]:
-    """Takes a training step for each loss that is asked of it. `pixels` are uint8 (N, 3, H, W)."""
+    """Yields the loss of one training step at a time. `pixels` are uint8 (N, 3, H, W)."""
     torch.manual_seed(0)
     method = settings.build()
     if variant in ("lightly", "lightly_views"):
@@ -55,7 +55,7 @@ def losses(
     if variant == "lightly":
         method = RECIPES[name](method, settings)
     elif variant == "lightly_views":
-        _accept_finished_views(name, method)
+        _accept_augmented_views(name, method)
     elif variant == "reference_ops":
         method.views = tilefuse.backend("native")(method.views)
     if precision == "bf16":
@@ -74,7 +74,7 @@ def _lightly_batches(pixels: Tensor, transform: Callable, batch_size: int, worke
     return DataLoader(dataset, batch_size, sampler=sampler, num_workers=workers)
 
 
-def _accept_finished_views(name: str, method: Method) -> None:
+def _accept_augmented_views(name: str, method: Method) -> None:
     if name == "mae":
         method.augment = None  # its `views` still draws the masks
     elif name == "dino":

@@ -7,8 +7,8 @@ import torch
 
 from tests.support.process import output_of
 from tilefuse.bench import allocator
-from tilefuse.bench.case import MIB
 from tilefuse.bench.memory import peak_bytes
+from tilefuse.opinfo.core import MIB
 
 SIZE = 48 * MIB  # glibc would map it afresh each time
 
@@ -56,12 +56,12 @@ def seen():
     return json.loads(output_of("from tests.bench.test_allocator import *; print_observations()"))
 
 
-def test_pages_are_kept_inside_the_block_alone(seen):
+def test_pages_are_kept_only_inside_the_block(seen):
     huge = allocator.huge_page_mode() in ("always", "madvise")
     assert seen["allocator"] in ((allocator.KEPT, allocator.KEPT_HUGE) if huge else (allocator.KEPT,))
-    least = SIZE // (2 * MIB)  # if every page were huge
-    assert seen["inside"] < least / 4
-    assert min(seen["before"], seen["after"]) >= least
+    min_faults = SIZE // (2 * MIB)  # if every page were huge
+    assert seen["inside"] < min_faults / 4
+    assert min(seen["before"], seen["after"]) >= min_faults
 
 
 def test_a_free_block_left_in_the_heap_does_not_raise_a_later_peak(seen):

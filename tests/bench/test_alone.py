@@ -9,7 +9,7 @@ print(bench.markdown(bench.report(results)))
 """
 
 
-def test_the_benchmark_needs_torch_alone():
+def test_the_benchmark_needs_only_torch():
     output = output_of(WITHOUT_EXTRAS)
     assert "| eager |" in output
     assert "lightly has no time in nt_xent B=512 D=128: lightly is not installed." in output

@@ -7,26 +7,18 @@ from torch.utils._pytree import tree_leaves
 
 from tilefuse import check
 from tilefuse.bench import quick_results, select_cases
-from tilefuse.bench.case import Draw, Target
-from tilefuse.bench.cases import (
-    CASES,
-    DEMO_OPS,
-    OPS,
-    affinity_readout,
-    dual_stream,
-    ema_update,
-    info_nce,
-    propagate_labels,
-)
-from tilefuse.bench.peers import COMPILED, EAGER, pytorch
+from tilefuse.bench.cases import CASES, DEMO_OPS, OPS
 from tilefuse.bench.workload import Workload
+from tilefuse.opinfo import affinity_readout, dual_stream, ema_update, info_nce, propagate_labels
+from tilefuse.opinfo.core import RandomInputs, Target
+from tilefuse.opinfo.core.peers import COMPILED, EAGER, formula_peers
 
 CPU, META = torch.device("cpu"), torch.device("meta")
 PACKAGES = {"lightly": "lightly", "faiss flat": "faiss", "open_clip": "open_clip"}
 
 
 @pytest.mark.parametrize("suite", ["cpu", "cuda", "quick"])
-def test_every_op_has_cases_with_their_own_names_and_one_kind_of_work(suite):
+def test_every_op_has_cases_with_unique_names_and_either_flops_or_traffic(suite):
     cases = [case for case in CASES if case.suite == suite]
     assert {case.op for case in cases} == set(OPS)
     assert len(set(map(str, cases))) == len(cases)
@@ -45,7 +37,7 @@ def test_every_op_has_cases_with_their_own_names_and_one_kind_of_work(suite):
     ids=str,
 )
 def test_every_peer_computes_what_we_do(case, monkeypatch):
-    monkeypatch.setattr(torch, "compile", lambda function, **_: function)  # its formula, without the wait
+    monkeypatch.setattr(torch, "compile", lambda function, **_: function)  # skips the compilation
     workload = Workload(case, CPU)
     steps = []
     for peer in case.peers:
@@ -61,7 +53,7 @@ def test_every_peer_computes_what_we_do(case, monkeypatch):
 @pytest.mark.usefixtures("unforced")
 @pytest.mark.parametrize("case", select_cases("cuda"), ids=str)
 def test_a_gpu_case_and_its_eager_peers_run_on_the_meta_device(case):
-    arguments = case.arguments(Draw(META, case.dtype))
+    arguments = case.arguments(RandomInputs(META, case.dtype))
     with case.precision():
         ours, *peers = (
             [x.shape for x in tree_leaves(function(*arguments)) if x is not None]
@@ -82,7 +74,7 @@ def test_every_gpu_case_with_a_peer_should_at_least_match_it():
 
 @pytest.mark.parametrize("before", ["highest", "high", "medium"])
 @pytest.mark.parametrize("tf32", [False, True])
-def test_a_cases_precision_holds_inside_the_block_alone(before, tf32):
+def test_a_cases_precision_holds_only_inside_the_block(before, tf32):
     def settings():
         matmul = torch.backends.cuda.matmul
         return matmul.allow_tf32, matmul.fp32_precision, torch.get_float32_matmul_precision()
@@ -99,13 +91,13 @@ def test_a_cases_precision_holds_inside_the_block_alone(before, tf32):
 
 def test_a_compiled_peer_asks_for_one_static_graph(monkeypatch):
     monkeypatch.setattr(torch, "compile", lambda function, **options: (function, options))
-    eager, compiled = pytorch(torch.sin, torch.cos)
+    eager, compiled = formula_peers(torch.sin, torch.cos)
     assert (eager.name, eager.build()) == (EAGER, torch.sin)
     assert (compiled.name, compiled.build()) == (COMPILED, (torch.cos, {"fullgraph": True, "dynamic": False}))
 
 
 def test_the_attention_peer_takes_the_flash_path():
-    arguments = affinity_readout.case("quick", 1, 32, 16).arguments(Draw(CPU))
+    arguments = affinity_readout.case("quick", 1, 32, 16).arguments(RandomInputs(CPU))
     with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.FLASH_ATTENTION):
         assert affinity_readout.attention(*arguments).shape == (1, 16, 16)
 
@@ -122,13 +114,13 @@ def test_the_dual_streams_flops(widths, flops):
     assert dual_stream.flops_per_sample(widths) == flops
 
 
-def test_the_averages_are_shaped_as_vit_s():
-    shapes = ema_update.shapes(384, 12)
+def test_the_ema_case_has_the_parameters_of_vit_small():
+    shapes = ema_update.vit_shapes(384, 12)
     assert (len(shapes), sum(map(math.prod, shapes))) == (150, 21_665_664)
 
 
-def test_a_windows_work_leaves_out_what_the_border_cuts():
-    assert [propagate_labels.within(5, radius) for radius in (0, 1, 9)] == [5, 13, 25]
+def test_window_pairs_exclude_positions_beyond_the_border():
+    assert [propagate_labels.pairs_within(5, radius) for radius in (0, 1, 9)] == [5, 13, 25]
 
 
 def test_cases_are_selected_by_op_and_by_name():

@@ -10,10 +10,10 @@ import torch
 from torch.autograd import DeviceType
 
 from tilefuse.bench import ceilings, kernel_time, runner, timing
-from tilefuse.bench.case import Case
 from tilefuse.bench.kernel_time import GRAPH, PROFILER, kernel_seconds
-from tilefuse.bench.peers import plain
 from tilefuse.bench.workload import Workload
+from tilefuse.opinfo.core import Case
+from tilefuse.opinfo.core.peers import eager_peer
 
 CUDA = torch.device("cuda")
 
@@ -87,12 +87,12 @@ def test_a_step_is_timed_by_its_graph(gpu):
     assert kernel_seconds(lambda: [gpu.launch(0.25), gpu.launch(0.5)], CUDA, 0) == (0.75, GRAPH)
 
 
-def test_a_step_that_waits_is_profiled_and_never_captured(gpu):
+def test_a_step_that_syncs_is_profiled_and_never_captured(gpu):
     assert kernel_seconds(lambda: [gpu.launch(0.25), gpu.wait()], CUDA, 0) == (0.25, PROFILER)
     assert gpu.sync_mode == 0
 
 
-def test_a_step_that_refuses_the_capture_is_profiled(gpu):
+def test_a_step_that_cannot_be_captured_is_profiled(gpu):
     def step():
         if gpu.captured:
             raise RuntimeError("this generator is not registered with the graph")
@@ -113,6 +113,8 @@ def test_a_gpu_case_gets_both_times_and_the_ceiling_of_its_precision(gpu, monkey
     monkeypatch.setattr(runner, "Workload", lambda case, device: Workload(case, torch.device("cpu")))
     monkeypatch.setattr(runner, "peak_bytes", lambda step, device: 1)
     monkeypatch.setattr(ceilings, "_matmul_rate", lambda device, dtype, tf32: 300.0 if tf32 else 50.0)
-    case = Case("square", "N=8", "cuda", lambda draw: (draw.normal(8),), square(1), [], flops=8).in_tf32()
-    result = runner.run_case(replace(case, peers=[plain("eager", square(0.25, 0.25, 0.25))]), CUDA, seconds=0)
+    case = Case("square", "N=8", "cuda", lambda inputs: (inputs.normal(8),), square(1), [], flops=8).in_tf32()
+    result = runner.run_case(
+        replace(case, peers=[eager_peer("eager", square(0.25, 0.25, 0.25))]), CUDA, seconds=0
+    )
     assert (result.ratio, result.kernel_ratio, result.ceiling) == (3.75 / 2, 0.75, 300)

@@ -6,7 +6,7 @@ import torch
 
 from tests.support.process import output_of
 from tilefuse.bench import memory
-from tilefuse.bench.case import MIB
+from tilefuse.opinfo.core import MIB
 
 CPU = torch.device("cpu")
 SIZE = 24 * MIB

@@ -5,9 +5,9 @@ import pytest
 
 from tilefuse.bench import Measurement, Result, load_report, markdown, report
 from tilefuse.bench.allocator import KEPT
-from tilefuse.bench.case import MIB, Target
 from tilefuse.bench.plot import save_plot
 from tilefuse.bench.reports import caption, results_of
+from tilefuse.opinfo.core import MIB, Target
 
 RESULT = Result(
     "op",

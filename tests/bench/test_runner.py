@@ -7,12 +7,12 @@ import pytest
 import torch
 
 from tilefuse.bench import allocator, ceilings, run_case, timing
-from tilefuse.bench.case import Case, Target
-from tilefuse.bench.peers import Peer, plain, plain_and_compiled, pytorch
+from tilefuse.opinfo.core import Case, Target
+from tilefuse.opinfo.core.peers import Peer, eager_peer, formula_peers, variant_peers
 
 CPU = torch.device("cpu")
 SQUARE = Case(
-    "square", "N=8", "quick", lambda draw: (draw.normal(8, grad=True),), torch.square, [], traffic=40
+    "square", "N=8", "quick", lambda inputs: (inputs.normal(8, grad=True),), torch.square, [], traffic=40
 )
 
 
@@ -26,14 +26,14 @@ def run(**changes):
 
 
 def test_a_result_counts_its_work_and_its_outputs_and_gradients():
-    result = run(peers=[plain("product", lambda x: x * x)])
+    result = run(peers=[eager_peer("product", lambda x: x * x)])
     assert (result.work, result.work_unit, result.ceiling, result.output_bytes) == (160, "B", 1e9, 64)
     assert result.ours.rounds == result.peers[0].rounds >= 7
     assert not result.faulty
 
 
 def test_an_op_without_gradients_is_run_forward_only():
-    result = run(arguments=lambda draw: (draw.normal(8),), peers=[plain("product", lambda x: x * x)])
+    result = run(arguments=lambda inputs: (inputs.normal(8),), peers=[eager_peer("product", lambda x: x * x)])
     assert (result.output_bytes, list(result.peer_seconds)) == (32, ["product"])
 
 
@@ -41,19 +41,19 @@ def test_an_output_without_a_gradient_is_compared_too():
     def with_sum(factor):
         return lambda x: (x * x, factor * x.detach().sum())
 
-    result = run(ours=with_sum(1), peers=[plain("right", with_sum(1)), plain("wrong", with_sum(2))])
+    result = run(ours=with_sum(1), peers=[eager_peer("right", with_sum(1)), eager_peer("wrong", with_sum(2))])
     assert list(result.peer_seconds) == ["right"]
     assert "output 1 differs" in result.peers[1].absence
 
 
 def test_an_op_in_place_is_compared_by_what_it_changes():
-    def shrinking(share):
-        return lambda tensors: torch._foreach_mul_(tensors, 1 - share)
+    def shrinking(fraction):
+        return lambda tensors: torch._foreach_mul_(tensors, 1 - fraction)
 
     result = run(
-        arguments=lambda draw: ([draw.normal(8), draw.normal(3)],),
+        arguments=lambda inputs: ([inputs.normal(8), inputs.normal(3)],),
         ours=shrinking(1e-4),
-        peers=[plain("right", shrinking(1e-4)), plain("wrong", shrinking(2e-4))],
+        peers=[eager_peer("right", shrinking(1e-4)), eager_peer("wrong", shrinking(2e-4))],
         in_place=True,
     )
     assert (result.output_bytes, list(result.peer_seconds)) == (0, ["right"])
@@ -76,7 +76,7 @@ def test_a_target_for_scratch_memory_leaves_out_the_outputs_and_gradients(monkey
     ],
 )
 def test_a_peer_that_disagrees_is_not_timed(function, absence):
-    result = run(peers=[plain("wrong", function)])
+    result = run(peers=[eager_peer("wrong", function)])
     assert absence in result.peers[0].absence
     assert (result.peer_seconds, result.faulty) == ({}, True)
 
@@ -87,12 +87,12 @@ def test_a_peer_that_cannot_run_is_kept_with_the_reason():
 
     result = run(
         peers=[
-            *pytorch(torch.square),
-            *plain_and_compiled("product", lambda x: x * x),
+            *formula_peers(torch.square),
+            *variant_peers("product", lambda x: x * x),
             Peer("optional", lambda x: importlib.import_module("no_such_peer")),
             Peer("outdated", lambda x: importlib.import_module("json.newer")),
-            plain("greedy", lambda x: torch.empty(2**60, dtype=torch.uint8)),
-            plain("broken", without_compiler),
+            eager_peer("greedy", lambda x: torch.empty(2**60, dtype=torch.uint8)),
+            eager_peer("broken", without_compiler),
         ]
     )
     assert {peer.name: peer.absence for peer in result.peers} == {
@@ -126,7 +126,7 @@ def test_steps_are_timed_in_interleaved_rounds_and_a_slow_one_once(monkeypatch):
     assert order[3:9] == list("abbaab")
 
 
-def test_long_rounds_are_fewer(monkeypatch):
+def test_slow_steps_get_fewer_rounds(monkeypatch):
     monkeypatch.setattr(timing, "clock", lambda *_: 4.0)
     assert timing.time_steps({"a": None, "b": None}, CPU, 0) == {"a": [4.0] * 3, "b": [4.0] * 3}
 
@@ -169,14 +169,14 @@ def test_every_step_runs_in_the_cases_precision():
         seen.add(torch.backends.cuda.matmul.fp32_precision)
         return x * x
 
-    result = run(ours=square, peers=[plain("peer", square)], tf32=True)
+    result = run(ours=square, peers=[eager_peer("peer", square)], tf32=True)
     assert (seen, result.precision) == ({"tf32"}, "TF32")
 
 
 def test_one_function_compiles_for_more_shapes_than_the_recompile_limit(monkeypatch):
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="eager"))
-    peers = pytorch(lambda x: x * x)
+    peers = formula_peers(lambda x: x * x)
     with torch._dynamo.config.patch(recompile_limit=1):
         for size in (2, 3):
-            case = replace(SQUARE, arguments=lambda draw, size=size: (draw.normal(size),), peers=peers)
+            case = replace(SQUARE, arguments=lambda inputs, size=size: (inputs.normal(size),), peers=peers)
             assert run_case(case, CPU, seconds=0, time_alone=True).absent_peers == []

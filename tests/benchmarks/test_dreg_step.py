@@ -10,14 +10,14 @@ SMALL = ["--widths", "12", "6", "5", "--batch-size=4", "--seconds=0", "--no-comp
 
 @pytest.mark.filterwarnings("ignore:.*jit.script")  # torch.func's forward mode uses it
 @pytest.mark.parametrize("fastest", ["DREG, `torch.func.jacrev`", "DREG, QR form"])
-def test_the_speed_up_is_over_the_fastest_rival(fastest, tmp_path, monkeypatch, capsys):
-    def made_up_times(steps, device, seconds):
-        return {name: [0.001 * place] * 3 for place, name in enumerate(steps, 1)} | {
+def test_the_speed_up_is_over_the_fastest_baseline(fastest, tmp_path, monkeypatch, capsys):
+    def fake_times(steps, device, seconds):
+        return {name: [0.001 * index] * 3 for index, name in enumerate(steps, 1)} | {
             fastest: [0.0014, 0.0015, 0.1],
             "MLP, no penalty": [0.0001] * 3,
         }
 
-    monkeypatch.setattr(dreg_step, "time_steps", made_up_times)
+    monkeypatch.setattr(dreg_step, "time_steps", fake_times)
     dreg_step.main([*SMALL, f"--json={tmp_path / 'step.json'}"])
     results = json.loads((tmp_path / "step.json").read_text())
     assert (results["fastest_rival"], results["speed_up"]) == (fastest, 1.5)
@@ -31,6 +31,6 @@ def test_a_step_that_drops_the_penaltys_gradient_is_not_timed(tmp_path, monkeypa
         hidden, norms = dreg_step.full_jacobian(*arguments)
         return hidden, norms.detach()
 
-    monkeypatch.setattr(dreg_step, "RIVALS", {"detached": detached})
+    monkeypatch.setattr(dreg_step, "BASELINES", {"detached": detached})
     with pytest.raises(ArithmeticError, match="detached: its loss or a gradient differs"):
         dreg_step.main([*SMALL, f"--json={tmp_path / 'step.json'}"])

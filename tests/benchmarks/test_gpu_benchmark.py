@@ -7,11 +7,11 @@ from tilefuse.bench.reports import results_of
 ORDER = gpu_benchmark.in_order(bench.select_cases("cuda"))
 
 
-def test_the_named_targets_come_first_and_then_every_op_has_a_turn():
+def test_cases_with_their_own_targets_come_first_and_the_rest_go_round_robin():
     names = list(map(str, ORDER))
     assert sorted(names) == sorted(map(str, bench.select_cases("cuda")))
     assert names[0] == "nt_xent B=8192 D=128"
-    named = sum(case.target not in (None, gpu_benchmark.LEVEL) for case in ORDER)
+    named = sum(case.target not in (None, gpu_benchmark.PARITY) for case in ORDER)
     assert names.index("clip_loss B=32768 D=768") < names.index("nt_xent B=262144 D=128") < named
     ops = {case.op for case in ORDER[named:]}
     assert {case.op for case in ORDER[named : named + len(ops)]} == ops

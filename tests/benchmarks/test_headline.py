@@ -4,8 +4,8 @@ import pytest
 
 from benchmarks import headline
 from tilefuse.bench import Measurement, Result, report
-from tilefuse.bench.case import Target
 from tilefuse.bench.reports import results_of
+from tilefuse.opinfo.core import Target
 
 
 def result(op, case, *peer_seconds):
@@ -21,7 +21,7 @@ RESULTS = [
 ]
 
 
-def test_each_op_is_shown_at_its_least_ratio_beside_the_range_of_all():
+def test_each_op_is_shown_at_its_lowest_ratio_with_the_range_of_all_ratios():
     shown = results_of(headline.headline(report(RESULTS)))
     assert [(x.op, x.case, x.ratio, x.target) for x in shown] == [
         (op, "poor", 2, None) for op in headline.SHOWN

@@ -21,10 +21,10 @@ RATES = {"lightly": 10, "lightly_views": 12, "reference_ops": 30, "tilefuse": 33
 
 
 @pytest.mark.parametrize("name", ["simclr", "moco", "dino", "mae"])
-def test_each_variant_trains_on_its_own_kernels_and_the_gain_is_split(name, tmp_path, monkeypatch):
+def test_each_variant_trains_on_its_own_kernels_and_the_speed_up_is_broken_down(name, tmp_path, monkeypatch):
     kernels = {}
 
-    def one_step_here(make_steps, threads, seconds, burst, with_memory):
+    def one_step_in_process(make_steps, threads, seconds, burst, with_memory):
         variant, *_, workers = make_steps.args
         if with_memory:
             with contextlib.closing(make_steps()) as steps, Launches() as launches:
@@ -37,7 +37,7 @@ def test_each_variant_trains_on_its_own_kernels_and_the_gain_is_split(name, tmp_
     )
     files = {"data": "data.npz", "json": "out.json", "markdown": "out.md"}
     options = [f"--{option}={tmp_path / file}" for option, file in files.items()]
-    monkeypatch.setattr(training_step, "run_trial", one_step_here)
+    monkeypatch.setattr(training_step, "run_trial", one_step_in_process)
     monkeypatch.setattr(training_step, "prepare_to_fork", lambda cores: None)
     training_step.main([*options, f"--methods={name}", "--batch-size=8", "--cores=1", "--rounds=1"])
 

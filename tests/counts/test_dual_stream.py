@@ -9,10 +9,10 @@ pytest.importorskip("triton", reason="Triton is not installed")
 
 import tilefuse
 from benchmarks.counts.recorder import count
-from tests.kernels.case import ARCHITECTURES
 from tests.support.accuracy import label
 from tilefuse.backends import KERNEL_DTYPES
 from tilefuse.check import dual_stream_call
+from tilefuse.opinfo.core.compile_case import ARCHITECTURES
 
 DEEP = (784, 128, 128, 128, 128)
 each_dtype = pytest.mark.parametrize("dtype", KERNEL_DTYPES, ids=label)
@@ -38,7 +38,7 @@ def test_four_layers_at_4096_rows(dtype, architecture):
     # Two layers' tangents are written twice and read three times, and two layers' adjoints once each.
     one_layer = 4096 * 128 * 128 * dtype.itemsize
     assert counts.bytes < 1.2 * 14 * one_layer
-    # For each sample, 9 products of two 128×128 matrices, and 6 with G, which has two terms in bfloat16.
+    # Per sample: 9 products of 128×128 matrices, and 6 with the Gram matrix (two terms in bfloat16).
     products = 9 + 6 * (2 if dtype == torch.bfloat16 else 1)
     assert counts.flops < 1.03 * products * 4096 * 2 * 128**3
 

@@ -6,7 +6,8 @@ import pytest
 import torch
 
 import tilefuse
-from tests.kernels.case import empty, float32_precision
+from tests.kernels.case import float32_precision
+from tilefuse.opinfo.core import empty
 
 pytest.importorskip("triton", reason="Triton is not installed")
 
@@ -75,7 +76,7 @@ def test_launches_and_bytes_of_dino_head_loss(precision, launches, passes):
 
 @pytest.mark.parametrize("precision", ["bfloat16", "float32"])
 @pytest.mark.parametrize(("views", "batch"), [(DINO, 256), (DINO, 2048), (IBOT, 16384)], ids=str)
-def test_memory_is_the_budget_and_a_few_copies_of_the_inputs(precision, views, batch):
+def test_memory_is_within_the_budget_plus_a_few_copies_of_the_inputs(precision, views, batch):
     inputs = 4 * 256 * (65536 + sum(views) * batch)  # in float32
     assert (
         head_counts(precision, views, batch, 65536, 256).peak_bytes <= tilefuse.memory_budget() + 2 * inputs
@@ -83,7 +84,7 @@ def test_memory_is_the_budget_and_a_few_copies_of_the_inputs(precision, views, b
 
 
 def test_launches_of_the_losses_from_logits():
-    """One of each count makes the loss's own gradient, and three check the mask."""
+    """Each count includes one launch for the loss's grad_output. Three of the last check the mask."""
     student, teacher = (empty(views, 256, 65536, dtype=torch.bfloat16) for views in DINO)
     center, mask = empty(65536), empty(8, 196, dtype=torch.bool)
     patches = student[0].detach().requires_grad_()

@@ -4,8 +4,9 @@ import pytest
 import torch
 
 import tilefuse
-from tests.kernels.case import empty, float32_precision
-from tilefuse.bench.cases.propagate_labels import within
+from tests.kernels.case import float32_precision
+from tilefuse.opinfo.core import empty
+from tilefuse.opinfo.propagate_labels import pairs_within
 
 pytest.importorskip("triton", reason="Triton is not installed")
 
@@ -52,7 +53,11 @@ def test_the_tensor_cores_write_no_scores(dtype, precision):
     with float32_precision(precision):
         search, tracking = knn(50000, 200000, 512, 20, dtype), propagate_labels((8, 60, 107), 384, 12, dtype)
     assert search.flops == search.triton_flops <= 1.01 * 2 * 50000 * 200000 * 512
-    assert tracking.flops == tracking.triton_flops <= 2.2 * 2 * 8 * within(60, 12) * within(107, 12) * 384
+    assert (
+        tracking.flops
+        == tracking.triton_flops
+        <= 2.2 * 2 * 8 * pairs_within(60, 12) * pairs_within(107, 12) * 384
+    )
     assert search.launches <= 4
     assert tracking.launches <= 3
 

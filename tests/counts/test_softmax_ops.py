@@ -11,7 +11,7 @@ import tilefuse
 from benchmarks.counts.table import count_case
 from tests.support.accuracy import label
 from tilefuse.backends.tuning import budget
-from tilefuse.bench.case import MIB, Case
+from tilefuse.opinfo.core import MIB, Case
 
 PRECISIONS = {
     "bfloat16": {"dtype": torch.bfloat16},
@@ -26,38 +26,45 @@ def clip(images, texts, scale):
     return tilefuse.nn.ClipLoss()(images, texts, scale)
 
 
-def pair(draw, batch, width):
-    return draw.normal(batch, width, grad=True), draw.normal(batch, width, grad=True)
+def pair(inputs, batch, width):
+    return inputs.normal(batch, width, grad=True), inputs.normal(batch, width, grad=True)
 
 
-def learnt(draw):
-    return torch.ones((), device=draw.device, requires_grad=True)
+def learnable_scale(inputs):
+    return torch.ones((), device=inputs.device, requires_grad=True)
 
 
 # name: (the call, its arguments, eager's flops), for a batch of n and a width of d
 FORMS = {
     "nt_xent": (tilefuse.nt_xent, pair, lambda n, d: 6 * (2 * n) ** 2 * d),
-    "clip": (clip, lambda draw, n, d: (*pair(draw, n, d), learnt(draw)), lambda n, d: 6 * n * n * d),
+    "clip": (
+        clip,
+        lambda inputs, n, d: (*pair(inputs, n, d), learnable_scale(inputs)),
+        lambda n, d: 6 * n * n * d,
+    ),
     "symmetric": (partial(tilefuse.info_nce, symmetric=True), pair, lambda n, d: 6 * n * n * d),
     "in-batch": (tilefuse.info_nce, pair, lambda n, d: 6 * n * n * d),
     "queue": (
         tilefuse.info_nce,
-        lambda draw, n, d: (*pair(draw, n, d), draw.normal(2 * n, d)),
+        lambda inputs, n, d: (*pair(inputs, n, d), inputs.normal(2 * n, d)),
         lambda n, d: 4 * n * 2 * n * d,
     ),
     "negatives": (
         tilefuse.info_nce,
-        lambda draw, n, d: (*pair(draw, n, d), draw.normal(2 * n, d, grad=True)),
+        lambda inputs, n, d: (*pair(inputs, n, d), inputs.normal(2 * n, d, grad=True)),
         lambda n, d: 6 * n * 2 * n * d,
     ),
     "affinity": (
         tilefuse.affinity_readout,
-        lambda draw, n, d: (*(draw.normal(2, n, d, grad=True) for _ in range(2)), draw.normal(2, n, 16)),
+        lambda inputs, n, d: (
+            *(inputs.normal(2, n, d, grad=True) for _ in range(2)),
+            inputs.normal(2, n, 16),
+        ),
         lambda n, d: 2 * n * n * (6 * d + 4 * 16),
     ),
     "attention": (
         tilefuse.affinity_readout,
-        lambda draw, n, d: tuple(draw.normal(2, n, d, grad=True) for _ in range(3)),
+        lambda inputs, n, d: tuple(inputs.normal(2, n, d, grad=True) for _ in range(3)),
         lambda n, d: 2 * n * n * 12 * d,
     ),
 }
@@ -66,7 +73,13 @@ FORMS = {
 def counts(form, batch, width, precision="bfloat16", architecture="sm_90"):
     function, arguments, _ = FORMS[form]
     case = Case(
-        form, "", "cuda", lambda draw: arguments(draw, batch, width), function, [], **PRECISIONS[precision]
+        form,
+        "",
+        "cuda",
+        lambda inputs: arguments(inputs, batch, width),
+        function,
+        [],
+        **PRECISIONS[precision],
     )
     return count_case(case, architecture=architecture)
 
@@ -77,15 +90,8 @@ def test_at_most_eight_sixths_of_eagers_flops(form, precision):
     for batch in (256, 2048, 8192):
         for width in WIDTHS:
             ours, eager = counts(form, batch, width, precision), FORMS[form][2](batch, width)
-            # delta, the affinity readout's one number for each target, is a small product of its own.
-            linear = (
-                2
-                * 2
-                * batch
-                * 16
-                * (16 if form == "affinity" else width)
-                * (form in ("affinity", "attention"))
-            )
+            # affinity_readout also computes delta = rowsum(dO * O), in a small product of its own.
+            linear = 2 * 2 * batch * 16 * {"affinity": 16, "attention": width}.get(form, 0)
             assert 0 < 6 * (ours.flops - linear) <= 8 * eager, (batch, width)
             assert precision != "float32" or ours.triton_flops == 0, (batch, width)
 
@@ -99,8 +105,8 @@ def test_five_launches_up_to_a_batch_of_1024(form, precision, architecture):
             assert counts(form, batch, width, precision, architecture).launches <= 5, (batch, width)
 
 
-def test_the_register_design_stays_where_it_does_less():
-    """Nothing quadratic reaches memory: the matrix alone would take 512 MiB."""
+def test_narrow_features_use_the_register_design():
+    """The scores are never written to memory: the matrix alone would take 512 MiB."""
     for form in ("nt_xent", "queue"):
         assert counts(form, 8192, 128).bytes < 64 * MIB
 

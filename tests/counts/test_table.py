@@ -1,4 +1,4 @@
-"""The counts of every case of the GPU benchmark, beside eager PyTorch's, and their table in docs/gpu.md."""
+"""The counts of every case of the GPU benchmark, against eager PyTorch's, and their table in docs/gpu.md."""
 
 from pathlib import Path
 
@@ -10,7 +10,7 @@ pytest.importorskip("triton", reason="Triton is not installed")
 from benchmarks.counts import table
 
 SOFTMAX_OPS = "nt_xent", "info_nce", "clip_loss", "affinity_readout", "dino_head_loss", "ibot_head_loss"
-# Exact float32 has no fused product, and past the budget it computes its scores twice.
+# float32 without TF32 has no fused product, and past the budget it computes its scores twice.
 BYTES_OVER_EAGERS = {"affinity_readout B=8 R=3072 T=1024 D=64 C=16 float32": 1.5}
 LAUNCHES = {
     "nt_xent B=256 D=128": 5,
@@ -30,7 +30,7 @@ def test_each_case_keeps_its_bounds_and_its_row_in_the_docs(name):
         assert ours.triton_flops == 0
     if eager and case.op in SOFTMAX_OPS:
         assert 6 * ours.flops <= 8 * eager.flops
-    if eager and ours.bytes > 64 * 2**20:  # less is hidden behind the launches
+    if eager and ours.bytes > 64 * 2**20:  # below that, launch overhead dominates
         assert ours.bytes <= BYTES_OVER_EAGERS.get(name, 1) * eager.bytes
 
     if torch.__version__ >= "2.14":  # earlier releases need a launch more for each slab

@@ -1,4 +1,4 @@
-"""What the papers' views take on a GPU, from the uint8 batch to the encoder's input."""
+"""GPU counts of the papers' augmentations, from the uint8 batch to the encoder's input."""
 
 import pytest
 import torch
@@ -22,7 +22,7 @@ def batch_of(size):
 
 
 def counted(name, batch_size, dtype):
-    """The counts, and the least bytes: the pixels once and the views once."""
+    """Returns the counts, the bytes of the input pixels, and the bytes of the views."""
     paper = vars(settings_for(name, "paper"))
     method = build(name, **{key: paper[key] for key in PAPER if key in paper})
     method.view_dtype, batch, views = dtype, batch_of(batch_size), []
@@ -39,7 +39,7 @@ def names(counts):
     ("name", "batch_size", "launches"),
     [("simclr", 256, DRAW + RENDER), ("dino", 64, [DRAW[0], *DRAW, DRAW[1], *RENDER, *DRAW, *RENDER])],
 )
-def test_half_precision_views_take_two_launches_a_size_and_a_cache_of_their_own_bytes(
+def test_half_precision_views_take_two_launches_per_size_and_a_cache_as_large_as_the_views(
     name, batch_size, launches
 ):
     counts, pixels, views = counted(name, batch_size, torch.bfloat16)
@@ -47,7 +47,7 @@ def test_half_precision_views_take_two_launches_a_size_and_a_cache_of_their_own_
     assert names(counts) == launches
     assert counts.bytes <= 1.01 * (sizes * pixels + 3 * views)
     assert counts.peak_bytes <= 2.01 * views
-    assert counts.flops <= 500 * views / 2  # for each number of the views
+    assert counts.flops <= 500 * views / 2  # 500 per element of the views
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)

@@ -1,4 +1,4 @@
-"""A bad value on the GPU ends in a device-side assert. That spoils the process, so each case has its own."""
+"""A bad value on the GPU ends in a device-side assert. That is fatal, so each case has its own process."""
 
 import subprocess
 import sys
@@ -24,7 +24,7 @@ BAD_VALUES = {"keep": [-1, 2**32], "temperature": [0]}  # 2**32 is a good index 
 CASES = [
     (name, argument, value)
     for name in check.SAMPLES
-    if "-" not in name  # an op's other forms share its checks
+    if "-" not in name  # an op's other variants share its checks
     for argument in check.sample(name).tensors()
     for value in BAD_VALUES.get(argument, [])
 ]

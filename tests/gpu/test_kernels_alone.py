@@ -1,4 +1,4 @@
-"""Small launches of every kernel with no reference beside them: what compute-sanitizer is run on."""
+"""Small launches of every kernel that run no reference, for compute-sanitizer."""
 
 import pytest
 import torch

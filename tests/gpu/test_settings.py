@@ -1,4 +1,4 @@
-"""The two switches that only a GPU obeys: autotuning, and TF32."""
+"""The two settings that only matter on a GPU: autotuning, and TF32."""
 
 import pytest
 

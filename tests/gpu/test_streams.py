@@ -10,16 +10,16 @@ from tests.support.calls import tracking
 pytestmark = [pytest.mark.only_on("triton", "cuda"), pytest.mark.unpoisoned]
 
 
-def both_passes(call):
-    """Outputs and gradients. Unlike `call.results` it draws no cotangents, which would come from the host."""
+def forward_backward(call):
+    """Outputs and gradients. Unlike `call.results` it makes no random grad_outputs on the host."""
     call = call.tracked()
     outputs = call()
-    ends, leaves = tracking(outputs), tracking(call.floats().values())
-    gradients = torch.autograd.grad(ends, leaves, [end.detach() for end in ends]) if leaves else ()
+    with_grad, leaves = tracking(outputs), tracking(call.floats().values())
+    gradients = torch.autograd.grad(with_grad, leaves, [x.detach() for x in with_grad]) if leaves else ()
     return [*(output.detach() for output in outputs), *gradients]
 
 
-def other_numbers(call):
+def with_other_values(call):
     """Shifted as well as scaled, since some ops normalise their rows."""
     return call.map(lambda _, x: x * 0.75 + 0.1 if x.is_floating_point() else x.flip(0))
 
@@ -30,12 +30,12 @@ def overwrite(call, source):
 
 
 def test_a_captured_graph_replays_on_new_inputs(call):
-    inputs = [other_numbers(call), call.map(lambda _, x: x.clone())]
-    expected = [both_passes(x) for x in inputs]  # which also compiles the kernels
+    inputs = [with_other_values(call), call.map(lambda _, x: x.clone())]
+    expected = [forward_backward(x) for x in inputs]  # which also compiles the kernels
     assert not torch.equal(expected[0][0], expected[1][0])
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
-        captured = both_passes(call)
+        captured = forward_backward(call)
     for source, results in zip(inputs, expected, strict=True):
         overwrite(call, source)
         graph.replay()
@@ -44,27 +44,27 @@ def test_a_captured_graph_replays_on_new_inputs(call):
 
 @pytest.mark.filterwarnings("ignore:Synchronization debug mode")
 @pytest.mark.parametrize("scalars", ["tensors", "numbers"])
-def test_the_host_never_waits(call, scalars):
+def test_there_is_no_host_sync(call, scalars):
     if scalars == "numbers":
         call = call.map(lambda _, x: x if x.ndim else x.item())
-    expected = both_passes(call)
+    expected = forward_backward(call)
     torch.cuda.set_sync_debug_mode("error")
     try:
-        results = both_passes(call)
+        results = forward_backward(call)
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert_same_bits(results, expected)
 
 
 def test_work_stays_on_a_side_stream(call):
-    source = other_numbers(call)
-    expected = both_passes(source)
+    source = with_other_values(call)
+    expected = forward_backward(source)
     torch.cuda.synchronize()
     with torch.cuda.stream(torch.cuda.Stream()):
-        both_passes(call)  # fills this stream's memory pool: growing it later might wait for the GPU
-        torch.cuda._sleep(200_000_000)  # cycles. A kernel on another stream would now read the old numbers.
+        forward_backward(call)  # fills this stream's memory pool: growing it later might wait for the GPU
+        torch.cuda._sleep(200_000_000)  # cycles. A kernel on another stream would now read the old values.
         overwrite(call, source)
-        results = both_passes(call)
+        results = forward_backward(call)
     torch.cuda.synchronize()
     assert_same_bits(results, expected)
 
@@ -72,7 +72,7 @@ def test_work_stays_on_a_side_stream(call):
 def test_tensors_on_a_device_that_is_not_the_current_one(call):
     if torch.cuda.device_count() < 2:
         pytest.skip("needs two GPUs")
-    results = both_passes(call.to("cuda:1"))
+    results = forward_backward(call.to("cuda:1"))
     assert torch.cuda.current_device() == 0
     assert {x.device.index for x in results} == {1}
-    torch.testing.assert_close(results, both_passes(call), check_device=False)
+    torch.testing.assert_close(results, forward_backward(call), check_device=False)

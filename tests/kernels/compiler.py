@@ -1,4 +1,4 @@
-"""Compiles a recorded launch with no GPU, and reads what the result needs."""
+"""Compiles a recorded launch with no GPU, and reads the binary's resource usage."""
 
 import re
 import subprocess
@@ -19,7 +19,7 @@ class Binary(NamedTuple):
     shared_bytes: int
     registers: int
     spilled_bytes: int
-    multiplies_matrices: bool  # other than exact float32, for which there are no tensor cores
+    multiplies_matrices: bool  # excluding IEEE float32, for which there are no tensor cores
     uses_tensor_cores: bool
     asserts: bool
 

@@ -3,7 +3,6 @@
 import importlib
 import itertools
 import pkgutil
-from pathlib import Path
 
 import pytest
 import torch
@@ -13,23 +12,21 @@ triton = pytest.importorskip("triton", reason="Triton is not installed")
 if triton.knobs.runtime.interpret:
     pytest.skip("TRITON_INTERPRET=1 replaces the compiler", allow_module_level=True)
 
-from tests.kernels.case import ARCHITECTURES, DTYPES, float32_precision  # noqa: E402
+from tests.kernels.case import float32_precision  # noqa: E402
 from tests.kernels.compiler import compile_launch, inspect, translate_launch  # noqa: E402
 from tilefuse import kernels  # noqa: E402
 from tilefuse.kernels.launch import recording  # noqa: E402
+from tilefuse.opinfo import op_infos  # noqa: E402
+from tilefuse.opinfo.core.compile_case import ARCHITECTURES, DTYPES  # noqa: E402
 
 SHARED_BYTES = {"sm_80": 163 * 1024, "sm_89": 99 * 1024, "sm_90": 227 * 1024}
 
-CASES = {
-    f"{file.stem}-{case.name}": case
-    for file in sorted(Path(__file__).with_name("cases").glob("[a-z]*.py"))
-    for case in importlib.import_module(f"tests.kernels.cases.{file.stem}").CASES
-}
+CASES = {f"{info.name}-{case.name}": case for info in op_infos() for case in info.compile_cases}
 
 
 def launches_of(case, dtype, architecture):
     with float32_precision("tf32" if case.tf32 else "ieee"), recording(architecture) as launches:
-        case.step(dtype)
+        case.launch(dtype)
     if not case.kernels:
         return launches
     by_name = {launch.kernel.fn.__name__: launch for launch in sorted(launches, key=tensor_count)}
@@ -49,12 +46,12 @@ def name_of(kernel):
     [
         pytest.param(case, dtype, architecture, id=f"{name}-{str(dtype).split('.')[1]}-{architecture}")
         for name, case in CASES.items()
-        if case.lowered
+        if not case.frontend_only
         for dtype in case.dtypes
         for architecture in case.architectures
     ],
 )
-def test_compiles_within_the_chips_limits(case, dtype, architecture):
+def test_compiles_within_the_gpus_limits(case, dtype, architecture):
     launches = launches_of(case, dtype, architecture)
     assert launches
     for launch in launches:
@@ -66,8 +63,8 @@ def test_compiles_within_the_chips_limits(case, dtype, architecture):
         assert binary.asserts == bool(launch.kernel.debug), where
 
 
-@pytest.mark.parametrize("name", [name for name, case in CASES.items() if not case.lowered])
-def test_translates(name):
+@pytest.mark.parametrize("name", [name for name, case in CASES.items() if case.frontend_only])
+def test_translates_to_triton_ir(name):
     case = CASES[name]
     for dtype, architecture in itertools.product(case.dtypes, case.architectures):
         launches = launches_of(case, dtype, architecture)
@@ -98,7 +95,7 @@ def test_every_kernel_has_a_case(dtype, architecture):
     launched = {
         name_of(launch.kernel)
         for case in CASES.values()
-        if case.lowered and dtype in case.dtypes and architecture in case.architectures
+        if not case.frontend_only and dtype in case.dtypes and architecture in case.architectures
         for launch in launches_of(case, dtype, architecture)
     }
     assert launched == declared

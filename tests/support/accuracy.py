@@ -26,7 +26,7 @@ dtypes = strategies.sampled_from(KERNEL_DTYPES)
 
 
 def each_shape(small, big):
-    """Parameters `shape` and `dtype`. Big shapes run in float32 alone, but the first in bfloat16 too."""
+    """Parameters `shape` and `dtype`. Big shapes run in float32, and the first also in bfloat16."""
     cases = [pytest.param(*case) for case in itertools.product(small, TESTED_DTYPES)]
     big_cases = [(shape, torch.float32) for shape in big] + [(big[0], torch.bfloat16)]
     cases += [pytest.param(*case, marks=pytest.mark.big) for case in big_cases]
@@ -34,7 +34,7 @@ def each_shape(small, big):
 
 
 def assert_accurate(call, function=None, **options):
-    """The call's values and gradients are as near to float64 as every op promises."""
+    """The call's values and gradients meet the accuracy rule of `tilefuse.check`."""
     failures = [str(error) for error in check.measure(call, function, **options) if not error.passed]
     assert not failures, f"{call.op}: {'; '.join(failures)}"
 

@@ -1,4 +1,4 @@
-"""Ways to watch and to vary a `tilefuse.check.Call`."""
+"""Helpers to inspect and modify a `tilefuse.check.Call`."""
 
 import pytest
 import torch
@@ -18,7 +18,7 @@ def reference_of(call):
 
 
 def arrays(call):
-    """The names of the floating-point tensors but the scalars."""
+    """The names of the floating-point tensors, excluding scalars."""
     return [name for name, x in call.floats().items() if x.ndim]
 
 
@@ -28,6 +28,7 @@ def temperatures(call):
 
 
 def tracking(tensors):
+    """Those that require grad."""
     return [x for x in tensors if x.requires_grad]
 
 
@@ -37,7 +38,7 @@ def changed(call, name, change):
 
 
 def with_cotangents(call, change):
-    """The call's op, with `change(cotangent)` for each cotangent that its backward pass gets."""
+    """The call's op, with `change` applied to each grad_output of its backward pass."""
 
     def function(**arguments):
         outputs = call.replace(**arguments)()
@@ -49,7 +50,7 @@ def with_cotangents(call, change):
 
 
 def ones_backward(call, function=None, **options):
-    """The gradients of the outputs' sum, whose cotangents have strides of 0."""
+    """The gradients of the outputs' sum, whose grad_outputs have strides of 0."""
     leaves = tracking(call.floats().values())
     return torch.autograd.grad(sum(output.sum() for output in call(function)), leaves, **options)
 
@@ -75,11 +76,11 @@ def saved_bytes(call):
     """How much the call's graph keeps for the backward pass, beyond its inputs."""
     call, storages = call.tracked(), {}
 
-    def note(x):
+    def record(x):
         storages[x.untyped_storage().data_ptr()] = x.untyped_storage().nbytes()
         return x
 
-    with torch.autograd.graph.saved_tensors_hooks(note, lambda x: x):
+    with torch.autograd.graph.saved_tensors_hooks(record, lambda x: x):
         call()
     inputs = {x.untyped_storage().data_ptr() for x in call.tensors().values()}
     return sum(size for address, size in storages.items() if address not in inputs)

@@ -1,4 +1,4 @@
-"""Holds the formulas of benchmarks/counts/flops to the products that Triton's interpreter makes."""
+"""Checks the `OpInfo.kernel_flops` formulas against the `tl.dot` calls that Triton's interpreter runs."""
 
 import math
 

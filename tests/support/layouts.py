@@ -13,7 +13,7 @@ def channels_last(x):
 
 
 def within(x, step):
-    """`x` as a misaligned slice of a tensor of NaN, or of wild indices, which shows any read beside it."""
+    """`x` as a misaligned slice of a tensor of NaN or huge indices, which exposes out-of-bounds reads."""
     filler = torch.nan if x.is_floating_point() else 2**40
     around = x.new_full([size * step + 3 for size in x.shape], filler)
     return around[tuple(slice(1, 1 + size * step, step) for size in x.shape)].copy_(x)

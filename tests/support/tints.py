@@ -7,7 +7,7 @@ COLORS = np.array([[1, 0, 0], [0, 1, 0], [0, 0, 1], [1, 1, 0], [0, 1, 1], [1, 0,
 
 
 def tints(per_class, seed, classes=6, noise=30):
-    """uint8 (N, 8, 8, 3) and labels (N,). A class is a colour, and each image strays from it by `noise`."""
+    """uint8 (N, 8, 8, 3) and labels (N,). A class is a colour, and each image deviates from it by `noise`."""
     random = np.random.default_rng(seed)
     labels = np.arange(classes).repeat(per_class)
     colors = 80 + 100 * COLORS[labels] + random.normal(0, noise, (len(labels), 3))

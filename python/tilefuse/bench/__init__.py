@@ -1,7 +1,7 @@
-"""Times each op beside the fastest ways to compute it without tilefuse. It needs torch alone.
+"""Times each op against its peers, the fastest ways to compute it without tilefuse. It needs only torch.
 
-results = run_cases(device="cpu", only=["nt_xent"])
-print(markdown(report(results)))
+A case is one op at one size. A step is a forward pass plus, if the op has one, a backward pass. A case's
+contenders are tilefuse and the peers.
 """
 
 from tilefuse.bench.cases import select_cases

@@ -1,4 +1,7 @@
-"""glibc's allocator, set so that PyTorch's CPU tensors get the pages that our outputs get."""
+"""Settings of glibc's malloc for fair timing and for measuring memory.
+
+tilefuse reuses the pages of its large outputs. `pages_kept` gives PyTorch's CPU tensors the same advantage.
+"""
 
 import contextlib
 import ctypes
@@ -11,7 +14,7 @@ from pathlib import Path
 
 import torch
 
-from tilefuse.bench.case import MIB
+from tilefuse.opinfo.core import MIB
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4  # from malloc.h
 _NEVER = -1
@@ -23,9 +26,9 @@ DEFAULT, KEPT, KEPT_HUGE = "PyTorch's default allocator", "peers keep their page
 
 @contextlib.contextmanager
 def pages_kept(*, huge: bool = True) -> Iterator[str]:
-    """Freed tensors' pages stay in the process, so that no step pays the system to clear fresh ones.
+    """Keeps the pages of freed tensors in the process, so that no step pays for page faults.
 
-    This is `MALLOC_MMAP_MAX_=0` with no limit to `MALLOC_TRIM_THRESHOLD_`, for the block alone. It yields
+    This is `MALLOC_MMAP_MAX_=0` with no limit to `MALLOC_TRIM_THRESHOLD_`, only inside the block. It yields
     what took effect: KEPT_HUGE, KEPT, or DEFAULT where tensors do not come from glibc's heap.
     """
     if (libc := _glibc()) is None:
@@ -81,7 +84,7 @@ def huge_page_mode() -> str | None:
 
 
 def _advise_huge_pages(libc: ctypes.CDLL) -> bool:
-    """The advice does not pass to pages that the heap gains later, so the heap grows first."""
+    """Grows the heap first, since madvise does not apply to pages that the heap gains later."""
     try:  # a failed malloc would move this thread off the main heap for good, so mmap tries first
         mmap.mmap(-1, _HUGE_PAGES_BYTES, flags=mmap.MAP_PRIVATE).close()
     except OSError:
@@ -92,7 +95,7 @@ def _advise_huge_pages(libc: ctypes.CDLL) -> bool:
 
 
 def _restore(libc: ctypes.CDLL) -> None:
-    """The earlier limits cannot be read. These are where glibc puts them once it has seen large tensors."""
+    """The earlier limits cannot be read. These are the values that glibc adapts to with large tensors."""
     libc.mallopt(_M_MMAP_MAX, 65536)
     libc.mallopt(_M_MMAP_THRESHOLD, 32 * MIB)
     libc.mallopt(_M_TRIM_THRESHOLD, 64 * MIB)

@@ -1,12 +1,12 @@
-"""The most that a device can compute and move in a second."""
+"""A device's measured peak flops and memory bandwidth: the ceilings of a roofline model."""
 
 import functools
 from collections.abc import Callable
 
 import torch
 
-from tilefuse.bench.case import MIB, Draw
 from tilefuse.bench.timing import clock
+from tilefuse.opinfo.core import MIB, RandomInputs
 
 
 def flops_per_second(device: torch.device, dtype: torch.dtype, tf32: bool) -> float | None:
@@ -23,17 +23,17 @@ def flops_per_second(device: torch.device, dtype: torch.dtype, tf32: bool) -> fl
     return runtime.fma_peak()
 
 
-@functools.cache  # a GPU's rate is steady, and takes seconds to measure in exact float32
+@functools.cache  # a GPU's rate is steady, and takes seconds to measure in float32 without TF32
 def _matmul_rate(device: torch.device, dtype: torch.dtype, tf32: bool) -> float:
     side = 8192
-    matrix = Draw(device, dtype).normal(side, side)
+    matrix = RandomInputs(device, dtype).normal(side, side)
     return 2 * side**3 / _best_seconds(lambda: matrix @ matrix.T, device)
 
 
 def bytes_per_second(device: torch.device) -> float:
-    """Bytes read plus bytes written, by a copy or by a sum in place, whichever moves more.
+    """Bytes read plus written per second, by `copy_` or `add_`, whichever is higher.
 
-    The buffers are mapped, and too large for the caches.
+    The buffers are already paged in, and too large for the caches.
     """
     size = (1024 if device.type == "cuda" else 256) * MIB
     source, destination = torch.ones(2, size // 4, dtype=torch.float32, device=device)

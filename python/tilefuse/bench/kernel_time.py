@@ -17,7 +17,7 @@ _PROFILED_STEPS = 5
 def kernel_seconds(
     step: Callable[[], object], device: torch.device, seconds: float
 ) -> tuple[float, str] | tuple[None, None]:
-    """The time, and which of GRAPH and PROFILER gave it. The step has run before.
+    """Returns (seconds, GRAPH or PROFILER). The step must have run before.
 
     The graph is freed on return. Each holds its step's whole memory, so several might not fit.
     """
@@ -25,7 +25,7 @@ def kernel_seconds(
         try:
             graph = _capture(step)
         except RuntimeError:
-            graph = None  # profiled below, once the traceback has let go of the step's tensors
+            graph = None  # profiled below, once the traceback has released the step's tensors
         if graph is not None:
             return statistics.median(time_steps({GRAPH: graph.replay}, device, seconds)[GRAPH]), GRAPH
         try:
@@ -38,18 +38,18 @@ def kernel_seconds(
 def _capture(step: Callable[[], object]) -> torch.cuda.CUDAGraph:
     stream = torch.cuda.Stream()
     torch.cuda.synchronize()
-    # `torch.cuda.graph` stays on its stream if the capture fails, and this leaves it.
+    # `torch.cuda.graph` does not restore the current stream if the capture fails. This block does.
     with torch.cuda.stream(stream):
         step()  # libraries set up their workspaces for a new stream
-        _run_without_waiting(step)
+        _run_without_sync(step)
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph, stream=stream):
             step()
     return graph
 
 
-def _run_without_waiting(step: Callable[[], object]) -> None:
-    """Raises if the step waits for the GPU. Inside a capture, that would leave CUDA in an error state."""
+def _run_without_sync(step: Callable[[], object]) -> None:
+    """Raises if the step syncs with the GPU. Inside a capture, that would leave CUDA in an error state."""
     previous = torch.cuda.get_sync_debug_mode()
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Synchronization debug mode")

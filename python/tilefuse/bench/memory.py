@@ -1,4 +1,4 @@
-"""The most memory that a step holds at once, beyond what was held before it."""
+"""A step's peak memory, beyond what was allocated before it."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -39,7 +39,7 @@ def _high_water_mark() -> int:
 def resident_peak_works() -> bool:
     """It needs Linux and glibc, and an allocator that does not hide a temporary by keeping its pages.
 
-    glibc starts to do so once an allocation has failed, so the answer cannot be kept.
+    glibc starts to do so once an allocation has failed, so the answer cannot be cached.
     """
     size = 16 * 2**20
 

@@ -1,4 +1,4 @@
-"""A report as a picture: speed on the left, memory on the right. It needs matplotlib."""
+"""Plots a report: speed on the left, memory on the right. It needs matplotlib."""
 
 from pathlib import Path
 
@@ -6,13 +6,13 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, NullLocator
 
-from tilefuse.bench.case import MIB
 from tilefuse.bench.reports import Report, caption, results_of
 from tilefuse.bench.results import OURS, Result
 from tilefuse.bench.tables import format_bytes, format_ratio
+from tilefuse.opinfo.core import MIB
 
-_OURS, _PEER, _SLOWER, _INK = "#2a6fbb", "#b4b9c0", "#d1603d", "#30343a"
-_LEAST_MIB = 0.05  # where the logarithmic bars start
+_OURS, _PEER, _SLOWER, _TEXT = "#2a6fbb", "#b4b9c0", "#d1603d", "#30343a"
+_MIN_MIB = 0.05  # where the logarithmic bars start
 
 
 def save_plot(report: Report, path: Path, note: str = "") -> None:
@@ -37,7 +37,7 @@ def save_plot(report: Report, path: Path, note: str = "") -> None:
 
 
 def _draw_speed(axes: Axes, results: list[Result]) -> None:
-    reach = [1.0]
+    extents = [1.0]
     for row, result in enumerate(results):
         if result.ratio is None or result.fastest_peer is None:
             _label(axes, 1, row, "failed" if result.ours.absence else "no peer")
@@ -46,13 +46,13 @@ def _draw_speed(axes: Axes, results: list[Result]) -> None:
         goal = result.target and result.target.ratio
         if goal:
             label = None if axes.collections else "target"
-            axes.scatter(goal, row, s=260, marker="|", color=_INK, zorder=3, label=label)
+            axes.scatter(goal, row, s=260, marker="|", color=_TEXT, zorder=3, label=label)
         end = max(result.ratio, goal or 1, 1)
         _label(axes, end, row, f"{format_ratio(result.ratio)} {result.fastest_peer.name}")
-        reach += [result.ratio, end]
-    axes.axvline(1, color=_INK, linewidth=0.8)
+        extents += [result.ratio, end]
+    axes.axvline(1, color=_TEXT, linewidth=0.8)
     axes.set_xscale("log")
-    low, high = 0.9 * min(reach), max(*reach, 2)
+    low, high = 0.9 * min(extents), max(*extents, 2)
     axes.set_xlim(low, high * (high / low) ** 0.45)  # room for the labels
     axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
     axes.xaxis.set_major_formatter("{x:g}×")
@@ -64,17 +64,17 @@ def _draw_memory(axes: Axes, results: list[Result]) -> None:
     ours = [result.ours.peak_bytes for result in results]
     highest = 1.0
     for name, color, offset, peaks in ((OURS, _OURS, -0.18, ours), ("leanest peer", _PEER, 0.18, leanest)):
-        ends = [max((peak or 0) / MIB, _LEAST_MIB) for peak in peaks]
+        ends = [max((peak or 0) / MIB, _MIN_MIB) for peak in peaks]
         axes.barh([row + offset for row in range(len(peaks))], ends, 0.34, color=color, label=name)
         for row, (peak, end) in enumerate(zip(peaks, ends, strict=True)):
             if peak is not None or name == OURS:
                 _label(axes, end, row + offset, format_bytes(peak))
         highest = max(highest, *ends)
     axes.set_xscale("log")
-    axes.set_xlim(_LEAST_MIB, 5 * highest)
+    axes.set_xlim(_MIN_MIB, 5 * highest)
     axes.xaxis.set_major_formatter("{x:g}")
     axes.set_title("Peak memory beyond the inputs, MiB", loc="left", fontsize=11)
 
 
 def _label(axes: Axes, x: float, y: float, text: str) -> None:
-    axes.annotate(text, (x, y), (5, 0), textcoords="offset points", va="center", fontsize=8, color=_INK)
+    axes.annotate(text, (x, y), (5, 0), textcoords="offset points", va="center", fontsize=8, color=_TEXT)

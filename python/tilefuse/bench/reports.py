@@ -9,18 +9,26 @@ from typing import Any
 
 import torch
 
-from tilefuse.bench.case import Target
 from tilefuse.bench.machine import describe_machine
 from tilefuse.bench.results import Measurement, Result
+from tilefuse.opinfo.core import Target
 
 Report = dict[str, Any]
 
-# Saved for whoever reads the file. A loaded result computes them anew.
+# Properties of `Result`. They are saved for readers of the file, and recomputed on loading.
 _DERIVED = ("ratio", "ratios", "kernel_ratio", "absent_peers", "ceiling_share", "met")
 
 
 def report(results: Sequence[Result]) -> Report:
-    """The results with this machine's description, ready for `json.dumps`."""
+    """Bundles results with the date and a description of this machine, ready for `json.dumps`.
+
+    Example:
+        >>> from tilefuse.bench import Measurement, Result, report
+        >>> ours, eager = Measurement("tilefuse", seconds=0.25), Measurement("eager", seconds=1.0)
+        >>> run = report([Result("poly", "B=8", "cpu", "float32", ours, [eager])])
+        >>> list(run), run["results"][0]["ratio"]
+        (['date', 'machine', 'results'], 4.0)
+    """
     return {
         "date": datetime.date.today().isoformat(),
         "machine": describe_machine(),
@@ -57,10 +65,23 @@ def caption(report: Report) -> str:
 
 
 def load_report(path: Path) -> Report:
-    """A saved report. Any other file raises ValueError."""
+    """Reads a report that was saved as JSON, such as by `tilefuse bench --json`.
+
+    Raises:
+        ValueError: the file is not a benchmark report.
+
+    Example:
+        >>> import json
+        >>> from pathlib import Path
+        >>> from tilefuse.bench import Measurement, Result, load_report, report
+        >>> result = Result("poly", "B=8", "cpu", "float32", Measurement("tilefuse", seconds=0.25))
+        >>> _ = Path("run.json").write_text(json.dumps(report([result])))
+        >>> load_report(Path("run.json"))["results"][0]["op"]
+        'poly'
+    """
     try:
         loaded = json.loads(path.read_text(encoding="utf-8"))
-        caption(loaded)  # which reads every result
+        caption(loaded)  # validates: it reads the machine and every result
     except (ValueError, LookupError, TypeError, AttributeError, RuntimeError) as error:
         raise ValueError(f"{path} is not a benchmark report ({type(error).__name__}: {error})") from error
     return loaded

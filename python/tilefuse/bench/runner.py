@@ -11,14 +11,14 @@ import torch
 
 from tilefuse.bench import ceilings
 from tilefuse.bench.allocator import DEFAULT, pages_kept
-from tilefuse.bench.case import DTYPES, Case
 from tilefuse.bench.cases import DEMO_OPS, select_cases
 from tilefuse.bench.kernel_time import kernel_seconds
 from tilefuse.bench.memory import peak_bytes
-from tilefuse.bench.peers import Peer
 from tilefuse.bench.results import OURS, Measurement, Result
 from tilefuse.bench.timing import time_steps
 from tilefuse.bench.workload import DisagreementError, Step, Workload, explain
+from tilefuse.opinfo.core.case import DTYPES, Case
+from tilefuse.opinfo.core.peers import Peer
 
 
 def run_cases(
@@ -35,13 +35,20 @@ def run_cases(
 
     Args:
         device: the CPU, in float32, or a CUDA device, in bfloat16 unless a case's name says otherwise.
-        only, quick: which cases, as for `select_cases`.
+        only: which ops or cases, as for `select_cases`.
+        quick: runs one small case of each op.
         compiled: whether to run the torch.compile peers, which take long to build.
         seconds: about how long to time each contender. By default 2, or 0.2 if `quick`.
-        keep_pages: whether the peers keep their pages on the CPU, as we do. If not, they get PyTorch's
-            default allocator, and pay for fresh pages under each large tensor. Measure that in a new
+        keep_pages: on the CPU, lets the peers reuse the pages of freed tensors, as we do. If False, they get
+            PyTorch's default allocator, and each large tensor pays for page faults. Measure that in a new
             process: a run that kept pages leaves free blocks in the heap, which tensors then reuse.
         on_start: called before each case, to show progress.
+
+    Example:
+        >>> from tilefuse.bench import run_cases
+        >>> (result,) = run_cases(only=["poly"], quick=True, compiled=False, seconds=0.01)
+        >>> result.title, list(result.ratios)
+        ('poly B=1024 H=512', ['eager'])
     """
     device = checked_device(device)
     seconds = (0.2 if quick else 2.0) if seconds is None else seconds
@@ -49,11 +56,11 @@ def run_cases(
     for case in select_cases(device.type, only=only, quick=quick):
         on_start(case)
         results.append(run_case(case, device, seconds=seconds, compiled=compiled, keep_pages=keep_pages))
-    return _under_highest_ceilings(results) if device.type == "cpu" else results
+    return _with_highest_ceilings(results) if device.type == "cpu" else results
 
 
-def _under_highest_ceilings(results: list[Result]) -> list[Result]:
-    """A shared machine's speed wanders, so a ceiling is the highest of those measured beside the cases."""
+def _with_highest_ceilings(results: list[Result]) -> list[Result]:
+    """A shared machine's speed varies, so every result gets the highest ceiling measured during the run."""
     highest: dict[str, float] = {}
     for result in results:
         highest[result.work_unit] = max(highest.get(result.work_unit, 0), result.ceiling or 0)
@@ -61,7 +68,16 @@ def _under_highest_ceilings(results: list[Result]) -> list[Result]:
 
 
 def quick_results() -> list[Result]:
-    """A modest case of each of DEMO_OPS against its eager peers on the CPU. It measures time alone."""
+    """Times a small case of each op of `tilefuse demo` against its eager peers on the CPU.
+
+    Raises:
+        RuntimeError: a contender could not be timed.
+
+    Example:
+        >>> from tilefuse.bench import quick_results
+        >>> [result.op for result in quick_results()]
+        ['nt_xent', 'info_nce', ..., 'dual_stream']
+    """
     results = []
     for case in select_cases("cpu", only=DEMO_OPS, quick=True):
         eager = [peer for peer in case.peers if peer.eager]
@@ -82,7 +98,24 @@ def run_case(
     time_alone: bool = False,
     keep_pages: bool = True,
 ) -> Result:
-    """One case, as `run_cases` runs it. `time_alone` leaves out the memory, kernel times and ceiling."""
+    """Runs one case: checks the peers against our results, then measures everyone's time and memory.
+
+    Args:
+        case: one of `select_cases()`.
+        device: the CPU or a CUDA device.
+        seconds: about how long to time each contender.
+        compiled: whether to run the torch.compile peers.
+        time_alone: measures only the time, and skips the memory, the kernel times and the ceiling.
+        keep_pages: as for `run_cases`.
+
+    Example:
+        >>> import torch
+        >>> from tilefuse.bench import run_case, select_cases
+        >>> (case,) = select_cases(only=["poly"], quick=True)
+        >>> result = run_case(case, torch.device("cpu"), seconds=0.01, compiled=False, time_alone=True)
+        >>> result.ratio > 0, result.absent_peers
+        (True, ['torch.compile'])
+    """
     dtype = case.dtype or DTYPES[device.type]
     result = partial(
         Result,
@@ -99,7 +132,7 @@ def run_case(
     with case.precision():
         try:
             workload = Workload(case, device)
-            steps, contenders = _enter(workload, case.peers, compiled)
+            steps, contenders = _prepare_contenders(workload, case.peers, compiled)
             with pages as allocator:
                 timings = time_steps(steps, device, seconds)
             for name, samples in timings.items():
@@ -110,7 +143,7 @@ def run_case(
                 for name, step in steps.items():
                     kernels, timer = kernel_seconds(step, device, seconds)
                     contenders[name] = replace(contenders[name], kernel_seconds=kernels, kernel_timer=timer)
-        except Exception as error:  # the other cases' figures are still of use
+        except Exception as error:  # record it, and go on with the other cases
             return result(Measurement(OURS, absence=explain(error)))
         if time_alone:
             ceiling = None
@@ -122,7 +155,7 @@ def run_case(
     return result(ours, peers, output_bytes=workload.output_bytes, ceiling=ceiling, allocator=allocator)
 
 
-def _enter(
+def _prepare_contenders(
     workload: Workload, peers: Sequence[Peer], compiled: bool
 ) -> tuple[dict[str, Step], dict[str, Measurement]]:
     """The steps that run and agree with ours, and an entry for every contender, ours first."""
@@ -147,7 +180,7 @@ def _measured(entry: Measurement, samples: list[float], peak: int | None) -> Mea
 
 
 def checked_device(name: str | torch.device) -> torch.device:
-    """The device, if there are cases for it and it is present."""
+    """Parses a device name. Raises ValueError unless it is the CPU or a CUDA device that is present."""
     kind, colon, index = str(name).partition(":")
     if kind not in DTYPES or (colon and not index.isdecimal()):
         raise ValueError(f"device must be cpu, cuda or cuda:N; got {str(name)!r}")

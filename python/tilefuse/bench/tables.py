@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
-from tilefuse.bench.case import MIB
 from tilefuse.bench.kernel_time import PROFILER
 from tilefuse.bench.reports import Report, caption, results_of
 from tilefuse.bench.results import Measurement, Result
+from tilefuse.opinfo.core import MIB
 
 LEGEND = (
     "A time is the median over interleaved rounds of a forward pass and, if the op has one, a backward pass; "
@@ -14,15 +14,7 @@ LEGEND = (
     "gradients take. The ceiling is the device's measured arithmetic peak or memory bandwidth, whichever "
     "bounds the op."
 )
-FIGURES = {
-    "time",
-    "±",
-    "ratio",
-    "kernels",
-    "their ratio",
-    "memory",
-    "outputs",
-}  # columns that align to the right
+FIGURES = {"time", "±", "ratio", "kernels", "their ratio", "memory", "outputs"}  # right-aligned columns
 _KERNEL_COLUMNS = ["kernels", "their ratio"]
 
 
@@ -33,7 +25,7 @@ class Table:
 
 
 def summary(results: list[Result]) -> Table:
-    """A row a case."""
+    """One row per case."""
     header = ["case", "time", "fastest peer", "ratio", "target", "share of ceiling"]
     rows = [_summary_row(result) for result in results]
     if _has_kernel_times(results):
@@ -44,7 +36,7 @@ def summary(results: list[Result]) -> Table:
 
 
 def details(results: list[Result]) -> Table:
-    """A row a contender, under a heading a case."""
+    """One row per contender, under a heading for each case."""
     rows, kernels = [], _has_kernel_times(results)
     for result in results:
         rows += [[result.title], *(_detail_row(result, x, kernels) for x in result.contenders)]
@@ -52,7 +44,7 @@ def details(results: list[Result]) -> Table:
 
 
 def notes(results: list[Result]) -> list[str]:
-    """What the cells have no room for: why a contender has no time, and how the kernels were timed."""
+    """Footnotes: why a contender has no time, and how the kernels were timed."""
     cases: dict[tuple[str, str], list[str]] = {}
     for result in results:
         for contender in result.contenders:
@@ -77,6 +69,15 @@ def _has_kernel_times(results: list[Result]) -> bool:
 
 
 def markdown(report: Report) -> str:
+    """Formats a report as Markdown: a caption, a summary table, a table of every contender, and notes.
+
+    Example:
+        >>> from tilefuse.bench import Measurement, Result, markdown, report
+        >>> ours, eager = Measurement("tilefuse", seconds=0.002), Measurement("eager", seconds=0.008)
+        >>> text = markdown(report([Result("poly", "B=8", "cpu", "float32", ours, [eager])]))
+        >>> "| poly B=8 | 2.00 ms | eager, 8.00 ms | 4.00× |" in text
+        True
+    """
     results = results_of(report)
     tables = [_markdown_table(table) for table in (summary(results), details(results))]
     return "\n\n".join([f"{caption(report)}.", *tables, LEGEND, *notes(results)]) + "\n"
@@ -97,7 +98,7 @@ def _summary_row(result: Result) -> list[str]:
         f"{peer.name}, {_time(peer)}" if peer else "",
         format_ratio(result.ratio),
         _verdict(result),
-        _share_of_ceiling(result),
+        _fraction_of_ceiling(result),
     ]
 
 
@@ -119,7 +120,7 @@ def _verdict(result: Result) -> str:
     target = result.target
     if target is None:
         return ""
-    share = "not measured" if result.memory_share is None else f"{result.memory_share:.0%}"
+    fraction = "not measured" if result.memory_share is None else f"{result.memory_share:.0%}"
     bounds = [
         target.ratio and f"{target.ratio:g}×",
         target.eager_ratio and f"{target.eager_ratio:g}× eager",
@@ -127,7 +128,7 @@ def _verdict(result: Result) -> str:
         target.peak_bytes and f"{format_bytes(result.ours.peak_bytes)} of {format_bytes(target.peak_bytes)}",
         target.scratch_bytes
         and f"{format_bytes(result.scratch_bytes)} of {format_bytes(target.scratch_bytes)} beyond outputs",
-        target.memory_share and f"{target.memory_share:.0%} of the leanest peer's memory ({share})",
+        target.memory_share and f"{target.memory_share:.0%} of the leanest peer's memory ({fraction})",
     ]
     verdict = {True: "met", False: "missed", None: "unknown"}[result.met]
     if result.met and target.ratio and result.absent_peers:
@@ -135,7 +136,7 @@ def _verdict(result: Result) -> str:
     return f"{', '.join(bound for bound in bounds if bound)}: {verdict}"
 
 
-def _share_of_ceiling(result: Result) -> str:
+def _fraction_of_ceiling(result: Result) -> str:
     if result.ceiling is None or result.ceiling_share is None:
         return "not measured"
     prefix, unit = ("T", 1e12) if result.ceiling >= 1e12 else ("G", 1e9)

@@ -9,12 +9,12 @@ from pathlib import Path
 
 import torch
 
-_LEAST_ROUNDS = 7
-_LEAST_LONG_ROUNDS = 3
+_MIN_ROUNDS = 7
+_MIN_LONG_ROUNDS = 3
 _LONG_ROUND_SECONDS = 5.0
-_SAMPLES = 40  # into which a step's share of the time is cut, if the step is short enough
+_SAMPLES = 40  # per step within its time budget, if the step is short enough
 _SLOW_SECONDS = 8.0  # a step this long is timed once
-_MOST_RETRIES = 3
+_MAX_RETRIES = 3
 _GROWTH_BYTES = 2**21
 
 
@@ -51,23 +51,23 @@ def time_steps(
             round_seconds += each * count
 
     names = list(repeats)
-    least = _LEAST_LONG_ROUNDS if round_seconds > _LONG_ROUND_SECONDS else _LEAST_ROUNDS
+    min_rounds = _MIN_LONG_ROUNDS if round_seconds > _LONG_ROUND_SECONDS else _MIN_ROUNDS
     deadline = time.perf_counter() + seconds * len(names)
     for done in itertools.count():
-        if done >= least and time.perf_counter() >= deadline:
+        if done >= min_rounds and time.perf_counter() >= deadline:
             break
-        # Back and forth, so that no step always inherits the same neighbour's caches.
+        # Alternate the order, so that no step always runs on the caches that the same step left.
         for name in names[:: -1 if done % 2 else 1]:
             samples[name].append(_steady_clock(steps[name], repeats[name], device))
     return samples
 
 
 def _steady_clock(step: Callable[[], object], repeats: int, device: torch.device) -> float:
-    """Takes a sample again if the process grew during it.
+    """Repeats a sample if the process's resident memory grew during it.
 
-    A heap that keeps its pages goes on growing for some rounds as it fragments, which a long run pays once.
+    A heap that keeps its pages grows for a few rounds as it fragments. A long run pays for that only once.
     """
-    for _ in range(1 + _MOST_RETRIES):
+    for _ in range(1 + _MAX_RETRIES):
         before = _resident_bytes()
         seconds = clock(step, repeats, device)
         if _resident_bytes() - before < _GROWTH_BYTES:

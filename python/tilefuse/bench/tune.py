@@ -1,6 +1,5 @@
 """`tilefuse tune`: times each op's designs, launch settings and plain formula, and records the winners."""
 
-import itertools
 import statistics
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -15,29 +14,25 @@ from tilefuse.backends.tuning.designs import forced_design, watching
 from tilefuse.backends.tuning.file import Winners, winners
 from tilefuse.backends.tuning.plain import Call
 from tilefuse.bench import memory
-from tilefuse.bench.case import Case
-from tilefuse.bench.cases import clip_loss, nt_xent, select_cases
-from tilefuse.bench.peers import plain
+from tilefuse.bench.cases import select_cases, tuning_grid
 from tilefuse.bench.timing import time_steps
 from tilefuse.bench.workload import DisagreementError, Step, Workload, explain
 from tilefuse.kernels import autotuning
+from tilefuse.opinfo.core import Case
+from tilefuse.opinfo.core.peers import eager_peer
 
 KERNELS, PLAIN = "kernels", "plain formula"
-
-# A timing serves sizes within a factor of 2, so these leave no gap from 128 to 32,768 rows of 64 to 1,536.
-_BATCHES = 256, 1024, 4096, 16384
-_WIDTHS = 128, 256, 768
 
 
 @dataclass(frozen=True)
 class Timer:
-    """All that is measured, so that a test can stand in for the GPU."""
+    """Takes every measurement, so that a test can replace it with a fake GPU."""
 
     device: torch.device
     seconds: float = 0.1  # for each contender
 
     def steps(self, steps: Mapping[str, Step]) -> dict[str, float]:
-        """Each step's time in a Python loop, which is what a training run feels."""
+        """Each step's time in a Python loop, host overhead included, as in training."""
         samples = time_steps(steps, self.device, self.seconds)
         return {name: statistics.median(times) for name, times in samples.items()}
 
@@ -49,7 +44,7 @@ class Timer:
 
 
 def timer_for(gpu: torch.device) -> Timer:
-    """Makes it the current device. Tensors name their device with its index, and so must the winners."""
+    """Makes `gpu` current. Its index is filled in, since results are looked up by a tensor's device."""
     index = torch.cuda.current_device() if gpu.index is None else gpu.index
     torch.cuda.set_device(index)
     return Timer(torch.device("cuda", index))
@@ -58,19 +53,17 @@ def timer_for(gpu: torch.device) -> Timer:
 @dataclass
 class Outcome:
     case: Case
-    choice: str = KERNELS  # a design's name, KERNELS where there is one design alone, or PLAIN
+    choice: str = KERNELS  # a design's name, KERNELS if there is only one design, or PLAIN
     seconds: dict[str, float] = field(default_factory=dict)  # of KERNELS at their best, and of PLAIN
     notes: list[str] = field(default_factory=list)
 
 
 def usual_cases(only: Sequence[str] = ()) -> list[Case]:
-    """The GPU benchmark's cases, a small one of each op, and a grid for the two commonest losses."""
+    """The GPU benchmark's cases, a small one of each op, and a grid for the two most common losses."""
     cases = select_cases("cuda", only=only)
     whole_ops = {case.op for case in cases if not only or case.op in only}
     cases += [case for case in select_cases(quick=True) if case.op in whole_ops]
-    for module, batch, width in itertools.product((nt_xent, clip_loss), _BATCHES, _WIDTHS):
-        case = module.case("cuda", batch, width=width)
-        cases += [case, case.in_tf32(), case.in_float32()] if case.op in whole_ops else []
+    cases += [case for case in tuning_grid() if case.op in whole_ops]
     return list({str(case): case for case in cases}.values())
 
 
@@ -88,7 +81,7 @@ def tune_case(case: Case, timer: Timer, launch_settings: bool = True) -> Outcome
             """Our step within the context, if it runs and gives the same results."""
             try:
                 with context():
-                    step = workload.peer_step(plain(name, case.ours))
+                    step = workload.peer_step(eager_peer(name, case.ours))
             except (DisagreementError, torch.OutOfMemoryError) as error:
                 outcome.notes.append(f"{name}: {explain(error)}")
                 return {}
@@ -114,7 +107,7 @@ def tune_case(case: Case, timer: Timer, launch_settings: bool = True) -> Outcome
         if outcome.seconds.get(PLAIN, torch.inf) < outcome.seconds[KERNELS] and len(calls) == 1:
             peak = timer.peak_bytes(steps[PLAIN])
             scratch = None if peak is None else max(peak - workload.output_bytes, 0)
-            # Stored whatever its memory, which each call holds against the budget of its own process.
+            # Stored even if over the budget: each call compares `scratch` with its own process's budget.
             stored.record(calls[0].question, calls[0].sizes, scratch)
             if scratch is not None and scratch <= memory_budget():
                 outcome.choice = PLAIN

@@ -1,7 +1,6 @@
-"""The rule by which results are judged.
+"""The accuracy rule. With `exact` the reference in float64 and `plain` the reference in the op's dtype:
 
-A result is accurate if its greatest error against the reference in float64 is at most twice that of the
-reference in the same dtype, plus ULPS units in the last place of its greatest element.
+max|actual - exact| <= 2 * max|plain - exact| + ULPS * ulp(max|exact|)
 """
 
 import math
@@ -15,17 +14,29 @@ from torch import Tensor
 
 import tilefuse
 from tilefuse import backends
-from tilefuse.check.call import Call
+from tilefuse.opinfo.core import Call
 
 ULPS = 4
-# The error of a lone number, such as a loss, is one draw of its roundings and may be 0 by luck. So the
-# reference's error is the worst that it makes on the inputs and on this many that differ in their last bits.
+# The rounding error of a scalar, such as a loss, can be 0 by luck. So max|plain - exact| is also taken over
+# up to this many copies of the inputs, each perturbed in its last bits.
 NEIGHBOURS = 24
 
 
 @dataclass(frozen=True)
 class Error:
-    """How far one output or gradient is from the float64 result."""
+    """How far one output or gradient is from the float64 reference.
+
+    Attributes:
+        result: its name, such as "output 0" or "gradient of z".
+        size: its maximum absolute error.
+        allowed: the tolerance.
+
+    Example:
+        >>> from tilefuse.check import Error
+        >>> error = Error("output 0", size=3e-6, allowed=1e-6)
+        >>> error.passed, str(error)
+        (False, 'output 0 is off by 3e-06, where 1e-06 is allowed')
+    """
 
     result: str
     size: float
@@ -45,9 +56,28 @@ def measure(
     wrt: Collection[str] | None = None,
     cancelling: float = 0.0,
 ) -> list[Error]:
-    """The error of each of `call.results(function, wrt)`. A wrong shape or dtype raises.
+    """Measures each output and gradient of a call against the reference in float64.
 
-    Where a result is what is left when terms of size `cancelling` cancel, the last place is the terms'.
+    The tolerance is twice the error of the reference in the call's own dtype, plus `ULPS` units in the last
+    place of the result's largest element.
+
+    Args:
+        call: the op and its arguments.
+        function: runs in place of the op, with the same keyword arguments.
+        wrt: the arguments whose gradients to measure. The default is all the differentiable ones.
+        cancelling: if a result is a small difference of large terms, the size of those terms. The unit in
+            the last place is then taken at that size.
+
+    Returns:
+        An `Error` for each entry of `call.results(function, wrt)`.
+
+    Raises:
+        TypeError: a result's shape, dtype or device differs from the reference's.
+
+    Example:
+        >>> from tilefuse.check import measure, sample
+        >>> [(error.result, error.passed) for error in measure(sample("poly"), wrt=["z"])]
+        [('output 0', True), ('gradient of z', True)]
     """
     actual = call.results(function, wrt)
     plain, exact = _references(call, wrt)
@@ -55,23 +85,23 @@ def measure(
         got, wanted = ((x.dtype, tuple(x.shape), x.device) for x in (actual[name], expected))
         if got != wanted:
             raise TypeError(f"{name} is {got}, but the reference's is {wanted}")
-    actual, plain, exact = (_scored(call, results) for results in (actual, plain, exact))
+    actual, plain, exact = (_comparable(call, results) for results in (actual, plain, exact))
     if call.op == "knn":
-        cancelling = max(cancelling, _greatest(exact["output 0"]))
-    sizes = {name: _distance(actual[name], exact[name], plain[name]) for name in exact}
-    slack = {name: ULPS * _last_place(exact[name], plain[name].dtype, cancelling) for name in exact}
+        cancelling = max(cancelling, _max_abs(exact["output 0"]))
+    sizes = {name: _max_error(actual[name], exact[name], plain[name]) for name in exact}
+    slack = {name: ULPS * _ulp(exact[name], plain[name].dtype, cancelling) for name in exact}
 
-    own_errors = dict.fromkeys(exact, 0.0)
+    reference_errors = dict.fromkeys(exact, 0.0)
     generator = torch.Generator().manual_seed(0)
-    for neighbour in range(NEIGHBOURS + 1):
-        if neighbour:
-            nudged = call.map(lambda _, x: _nudged(x, generator))
-            plain, exact = (_scored(nudged, results) for results in _references(nudged, wrt))
+    for attempt in range(NEIGHBOURS + 1):
+        if attempt:
+            perturbed = call.map(lambda _, x: _perturbed(x, generator))
+            plain, exact = (_comparable(perturbed, results) for results in _references(perturbed, wrt))
         for name, expected in plain.items():
-            own_errors[name] = max(own_errors[name], _greatest(expected - exact[name]))
-        errors = [Error(name, sizes[name], 2 * own_errors[name] + slack[name]) for name in exact]
+            reference_errors[name] = max(reference_errors[name], _max_abs(expected - exact[name]))
+        errors = [Error(name, sizes[name], 2 * reference_errors[name] + slack[name]) for name in exact]
         if all(error.passed for error in errors):
-            break  # more neighbours could only allow more
+            break  # more perturbations could only raise the tolerance
     return errors
 
 
@@ -83,11 +113,11 @@ def _references(call: Call, wrt: Collection[str] | None) -> tuple[dict[str, Tens
         return plain.results(wrt=wrt), exact.results(getattr(tilefuse.reference, call.op), wrt)
 
 
-def _scored(call: Call, results: dict[str, Tensor]) -> dict[str, Tensor]:
-    """The results with each of knn's indices replaced by how far its cosine is from that row's true one.
+def _comparable(call: Call, results: dict[str, Tensor]) -> dict[str, Tensor]:
+    """For knn, replaces each index by (returned cosine - true cosine of that bank row).
 
-    Rounding may swap rows that nearly tie, so the indices themselves need not be the reference's. An index
-    that repeats, or that lies outside the bank, is infinitely far.
+    Rounding may swap near ties, so the indices need not equal the reference's. A repeated or out-of-range
+    index gets an infinite error.
     """
     if call.op != "knn":
         return results
@@ -99,7 +129,7 @@ def _scored(call: Call, results: dict[str, Tensor]) -> dict[str, Tensor]:
     return results | {"output 1": gaps.masked_fill(repeated | (inside != indices), math.inf)}
 
 
-def _nudged(x: Tensor, generator: torch.Generator) -> Tensor:
+def _perturbed(x: Tensor, generator: torch.Generator) -> Tensor:
     if not x.is_floating_point():
         return x
     autocast = x.ndim and torch.is_autocast_enabled(x.device.type)
@@ -108,18 +138,18 @@ def _nudged(x: Tensor, generator: torch.Generator) -> Tensor:
     return (x * (1 + eps * steps.to(x.device))).to(x.dtype)
 
 
-def _greatest(x: Tensor) -> float:
-    """The greatest finite magnitude."""
+def _max_abs(x: Tensor) -> float:
+    """The largest finite magnitude."""
     return x.nan_to_num(0, 0, 0).abs().max().item() if x.numel() else 0.0
 
 
-def _distance(actual: Tensor, exact: Tensor, plain: Tensor) -> float:
+def _max_error(actual: Tensor, exact: Tensor, plain: Tensor) -> float:
     """Infinite if `actual` hides a NaN or an infinity, or has one where the same-dtype reference has none."""
     wrong = torch.where(actual.isfinite(), ~exact.isfinite(), plain.isfinite())
-    return math.inf if wrong.any() else _greatest(actual - exact)
+    return math.inf if wrong.any() else _max_abs(actual - exact)
 
 
-def _last_place(exact: Tensor, dtype: torch.dtype, least: float) -> float:
+def _ulp(exact: Tensor, dtype: torch.dtype, min_magnitude: float) -> float:
     limits = torch.finfo(dtype)
-    greatest = max(_greatest(exact.to(dtype)), least, limits.tiny)
-    return limits.eps * 2.0 ** math.floor(math.log2(greatest))
+    magnitude = max(_max_abs(exact.to(dtype)), min_magnitude, limits.tiny)
+    return limits.eps * 2.0 ** math.floor(math.log2(magnitude))

@@ -7,11 +7,20 @@ from dataclasses import dataclass
 import torch
 
 from tilefuse import backends
+from tilefuse.opinfo.core.registry import info_of
 
 
 @dataclass(frozen=True)
 class Target:
-    """A back end on a device. The native one is a target once for each instruction set."""
+    """A back end on a device. The native back end has one target per instruction set.
+
+    Example:
+        >>> from tilefuse.check import Target
+        >>> str(Target("native", "cpu", "avx2"))
+        'native-avx2'
+        >>> Target("cuda", "cuda").has("poly")
+        False
+    """
 
     backend: str
     device: str
@@ -21,10 +30,13 @@ class Target:
         return f"{self.backend}-{self.instruction_set}" if self.instruction_set else self.backend
 
     def has(self, op: str) -> bool:
-        return self.backend != "cuda" or op == "dual_stream"
+        """Whether this back end implements the op. The CUDA C++ back end has only some."""
+        info = info_of(op)
+        return self.backend != "cuda" or (info is not None and info.has_cuda_kernel)
 
     @contextlib.contextmanager
     def forced(self) -> Iterator[None]:
+        """Runs the ops on this back end and instruction set inside the block."""
         with contextlib.ExitStack() as stack:
             stack.enter_context(backends.backend(self.backend))
             if self.instruction_set:
@@ -35,7 +47,15 @@ class Target:
 
 
 def targets() -> list[Target]:
-    """Every target on this machine; if a back end is forced, its targets alone, even if they cannot run."""
+    """Every target on this machine. If a back end is forced, only its targets, even if they cannot run.
+
+    Example:
+        >>> import tilefuse
+        >>> from tilefuse.check import targets
+        >>> with tilefuse.backend("reference"):
+        ...     [str(target) for target in targets()]
+        ['reference']
+    """
     gpu, forced = torch.cuda.is_available(), backends.forced()
     if forced not in (None, "native"):
         return [Target(str(forced), "cuda" if gpu else "cpu")]
@@ -44,7 +64,7 @@ def targets() -> list[Target]:
 
         found = [Target("native", "cpu", name) for name in runtime.instruction_sets()]
     except ImportError:
-        found = [Target("native", "cpu")]  # a broken build must fail its checks, not lose them
+        found = [Target("native", "cpu")]  # a broken build must fail its checks, not skip them
     if gpu and forced is None:
         found += [
             Target(name, "cuda") for name in ("triton", "cuda") if not backends.unavailable(name, "cuda")

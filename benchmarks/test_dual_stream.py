@@ -1,6 +1,0 @@
-import pytest
-
-
-@pytest.mark.op("dual_stream")
-def test_dual_stream(benchmark, step):
-    benchmark(step)

@@ -1,6 +1,0 @@
-import pytest
-
-
-@pytest.mark.op("ibot_loss")
-def test_ibot_loss(benchmark, step):
-    benchmark(step)

@@ -1,6 +1,0 @@
-import pytest
-
-
-@pytest.mark.op("koleo")
-def test_koleo(benchmark, step):
-    benchmark(step)

@@ -1,0 +1,1 @@
+"""Sizes, formulas and flop counts that several ops have in common."""
