@@ -1,4 +1,4 @@
-"""What each method's tiny preset learns in some minutes, beside the same encoder untrained.
+"""What each method's tiny preset learns in a few minutes, compared with the untrained encoder.
 
 python -m benchmarks.learning --data PATH [--runs FOLDER] [METHOD ...]
 """

@@ -1,4 +1,4 @@
-"""What each pretext task's tiny preset learns: its own task, on held-out images, and a linear probe.
+"""What each pretext task's tiny preset learns: its score on held-out images, and a linear probe's.
 
 python -m benchmarks.pretext --data PATH [--rgbd PATH] [--runs FOLDER] [METHOD ...]
 """
@@ -22,7 +22,7 @@ from tilefuse.data import Images, open_data, ordered_batches
 from tilefuse.evaluation import evaluate
 from tilefuse.methods import Method, settings_for
 from tilefuse.methods.cross_channel import UNITS, CrossChannel
-from tilefuse.methods.pretext import Quiz
+from tilefuse.methods.pretext import PretextClassifier
 from tilefuse.pictures.reconstruction import unpatchify
 from tilefuse.training import pretrain
 from tilefuse.views import STD
@@ -32,8 +32,8 @@ RGBD = {"channels": "rgbd", "image_size": 48, "output_size": 12, "batch_size": 1
 RESULTS = Path(__file__).with_name("results") / "pretext.json"
 
 
-def trained(name: str, images: Images, run: Path, options: dict) -> tuple[Method, dict]:
-    """The whole method, heads included, and what its training took. A run that is there is reused."""
+def train_or_load(name: str, images: Images, run: Path, options: dict) -> tuple[Method, dict]:
+    """Returns the trained method, with its heads, and a record of the run. An existing run is reused."""
     cost = run.with_suffix(".json")
     if not cost.exists():
         start = time.process_time()
@@ -45,8 +45,8 @@ def trained(name: str, images: Images, run: Path, options: dict) -> tuple[Method
     settings = settings_for(name, **record["settings"])
     method, tensors = settings.build().eval(), load_file(run / "checkpoint.safetensors")
     method.load_state_dict({key: tensors[f"method/{key}"] for key in method.state_dict()})
-    facts = {"settings": dataclasses.asdict(settings), "side": record["data"]["side"], **record["hardware"]}
-    return method, facts | json.loads(cost.read_text())
+    summary = {"settings": dataclasses.asdict(settings), "side": record["data"]["side"], **record["hardware"]}
+    return method, summary | json.loads(cost.read_text())
 
 
 def random_views(method: Method, images: Images, side: int, passes: int) -> Iterator[tuple[Tensor, ...]]:
@@ -57,41 +57,42 @@ def random_views(method: Method, images: Images, side: int, passes: int) -> Iter
 
 
 def estimates(method: Method, views: tuple[Tensor, ...]) -> Iterator[tuple[str, Tensor, Tensor, Tensor]]:
-    """For each thing predicted: its name, the estimate and the truth (B, C, h, w), and weights (B, h, w)."""
+    """Yields, per target: its name, the estimate and the truth (B, C, h, w), and weights (B, h, w)."""
     if isinstance(method, CrossChannel):
         channels = method.channels(*views)
         for name, outputs in method.outputs(channels).items():
-            truth, known = method.truth(channels, name)
-            yield name, UNITS[name] * method.targets[name].estimate(outputs), UNITS[name] * truth, known
+            truth, valid = method.truth(channels, name)
+            yield name, UNITS[name] * method.targets[name].estimate(outputs), UNITS[name] * truth, valid
     else:
         (images, mask), levels = views, 255 * torch.tensor(STD)[:, None, None]
-        painted = unpatchify(method.predict(images, mask), method.patch_size, images.shape[2])
-        yield "rgb", levels * painted, levels * images, method.holes(mask)[:, 0].float()
+        predicted = unpatchify(method.predict(images, mask), method.patch_size, images.shape[2])
+        yield "rgb", levels * predicted, levels * images, method.holes(mask)[:, 0].float()
 
 
 @torch.no_grad()
 def pretext_scores(method: Method, train: Images, held_out: Images, side: int) -> dict:
-    """Accuracy beside chance. Or root-mean-square errors, beside those of the training images' mean."""
+    """Accuracy against chance, or RMS errors against those of predicting the training set's mean."""
     views = random_views(method, held_out, side, passes=max(1, 200 // len(held_out)))
-    if isinstance(method, Quiz):
-        right = torch.cat([(method.logits(*x[:-1]).argmax(-1) == x[-1]).flatten() for x in views])
+    if isinstance(method, PretextClassifier):
+        correct = torch.cat([(method.logits(*x[:-1]).argmax(-1) == x[-1]).flatten() for x in views])
         chance = 100 / method.head[-1].out_features
-        return {"accuracy": {"trivial": chance, "trained": 100 * right.double().mean().item()}}
+        return {"accuracy": {"trivial": chance, "trained": 100 * correct.double().mean().item()}}
 
     sample = train.subset(torch.randperm(len(train), generator=torch.Generator().manual_seed(0))[:1000])
-    seen, means = gathered(method, random_views(method, sample, side, max(1, 200 // len(sample)))), {}
-    for name, (_, truth, weights) in seen.items():
+    on_train = collect_estimates(method, random_views(method, sample, side, max(1, 200 // len(sample))))
+    means = {}
+    for name, (_, truth, weights) in on_train.items():
         means[name] = (truth * weights[:, None]).sum((0, 2, 3), keepdim=True) / weights.sum()
     return {
         f"{name}_error": {
-            "trivial": error(means[name], truth, weights),
-            "trained": error(found, truth, weights),
+            "trivial": rms_error(means[name], truth, weights),
+            "trained": rms_error(estimate, truth, weights),
         }
-        for name, (found, truth, weights) in gathered(method, views).items()
+        for name, (estimate, truth, weights) in collect_estimates(method, views).items()
     }
 
 
-def gathered(method: Method, batches: Iterator[tuple[Tensor, ...]]) -> dict[str, list[Tensor]]:
+def collect_estimates(method: Method, batches: Iterator[tuple[Tensor, ...]]) -> dict[str, list[Tensor]]:
     parts = defaultdict(list)
     for views in batches:
         for name, *tensors in estimates(method, views):
@@ -99,7 +100,7 @@ def gathered(method: Method, batches: Iterator[tuple[Tensor, ...]]) -> dict[str,
     return {name: [torch.cat(x) for x in zip(*rows, strict=True)] for name, rows in parts.items()}
 
 
-def error(estimate: Tensor, truth: Tensor, weights: Tensor) -> float:
+def rms_error(estimate: Tensor, truth: Tensor, weights: Tensor) -> float:
     return (((estimate - truth).square().mean(1) * weights).sum() / weights.sum()).sqrt().item()
 
 
@@ -107,10 +108,10 @@ def measure(name: str, path: str, runs: Path) -> dict:
     data = open_data(path)
     if data.test is None:
         raise SystemExit(f"{path} has no test part")
-    method, facts = trained(name, data.train, runs / name, {})
+    method, summary = train_or_load(name, data.train, runs / name, {})
     probe = evaluate(runs / name, path, "linear")
-    return facts | {
-        "pretext": pretext_scores(method, data.train, data.test, facts["side"]),
+    return summary | {
+        "pretext": pretext_scores(method, data.train, data.test, summary["side"]),
         "linear": {"untrained": probe["untrained"]["top1"], "trained": probe["top1"]},
     }
 
@@ -120,17 +121,17 @@ def measure_rgbd(path: str, runs: Path) -> dict:
     pairs = settings_for("split-brain", **RGBD).open(path)
     held = torch.arange(len(pairs)) % 5 == 4
     train, held_out = pairs.subset(~held), pairs.subset(held)
-    method, facts = trained("split-brain", train, runs / "split-brain-rgbd", RGBD)
+    method, summary = train_or_load("split-brain", train, runs / "split-brain-rgbd", RGBD)
     sizes = {"train": len(train), "held_out": len(held_out)}
-    return facts | {"pairs": sizes, "pretext": pretext_scores(method, train, held_out, facts["side"])}
+    return summary | {"pairs": sizes, "pretext": pretext_scores(method, train, held_out, summary["side"])}
 
 
 def markdown(results: dict) -> str:
     rows = []
     for name, result in results.items():
         scores = [
-            "{} {trivial:.1f} → **{trained:.1f}**".format(figure.replace("_", " "), **score)
-            for figure, score in result["pretext"].items()
+            "{} {trivial:.1f} → **{trained:.1f}**".format(metric.replace("_", " "), **score)
+            for metric, score in result["pretext"].items()
         ]
         probe = "{untrained:.1f} → **{trained:.1f}**".format(**result["linear"]) if "linear" in result else ""
         rows.append(

@@ -20,7 +20,7 @@ def normalised(rgb):
 
 
 @every_kind
-def test_it_loads_from_its_folder_and_has_a_twin(inputs, tmp_path):
+def test_a_saved_encoder_loads_and_can_be_reinitialised(inputs, tmp_path):
     torch.manual_seed(7)
     encoder, images = narrow(inputs, output_stride=8), torch.randn(2, 3, 32, 32)
     save_encoder(encoder, tmp_path)
@@ -33,7 +33,7 @@ def test_it_loads_from_its_folder_and_has_a_twin(inputs, tmp_path):
 
 
 @every_kind
-def test_its_stages_are_as_feature_info_says(inputs):
+def test_intermediate_shapes_match_feature_info(inputs):
     encoder, images = narrow(inputs), torch.randn(2, 3, 64, 96)
     last, maps = encoder.forward_intermediates(images)
     described = [(x["num_chs"], 64 // x["reduction"], 96 // x["reduction"]) for x in encoder.feature_info]
@@ -44,7 +44,7 @@ def test_its_stages_are_as_feature_info_says(inputs):
     torch.testing.assert_close(early, [maps[0], maps[2]])
 
 
-def test_each_branch_sees_its_own_channels_alone():
+def test_each_branch_sees_only_its_own_channels():
     lab = rgb_to_lab(0.4 + 0.2 * torch.rand(2, 3, 32, 32))
     encoder = narrow(["l", "ab"])
     features = encoder(normalised(lab_to_rgb(lab)))
@@ -60,7 +60,7 @@ def test_lab_stays_exact_under_autocast():
 
 
 @pytest.mark.parametrize("inputs", [[], ["hha"], ["l", "l"], ["lab"]])
-def test_wrong_channels_are_named(inputs):
+def test_invalid_channel_names_raise(inputs):
     with pytest.raises(ValueError, match="must be different names from l, ab"):
         narrow(inputs)
 

@@ -23,14 +23,14 @@ for folder in sorted(pathlib.Path({root!r}).iterdir()):
 
 
 def test_what_each_method_exports_loads_in_plain_timm(tmp_path):
-    """But for an encoder of chosen channels, which timm knows once `tilefuse.encoders` is imported."""
+    """Except a ChannelEncoder, which timm knows only after `import tilefuse.encoders`."""
     expected = []
     for name, presets in sorted(METHODS.items()):
         encoder, size = presets["tiny"].build().trained_encoder(), presets["tiny"].image_size
         if isinstance(encoder, ChannelEncoder):
             continue
         images = torch.randn(2, 3, size, size)
-        encoder(images)  # moves BatchNorm's statistics
+        encoder(images)  # updates BatchNorm's statistics
         save_encoder(encoder, tmp_path / name)
         case = {"images": images, "features": encoder.eval()(images).contiguous()}
         safetensors.torch.save_file(case, tmp_path / name / "case")
@@ -39,7 +39,7 @@ def test_what_each_method_exports_loads_in_plain_timm(tmp_path):
 
 
 @pytest.mark.parametrize("name", [*SMALL, "test_resnet", "test_vit"])
-def test_a_loaded_encoders_twin_is_where_its_run_started(name, tmp_path):
+def test_untrained_twin_reproduces_a_loaded_encoders_initial_weights(name, tmp_path):
     torch.manual_seed(7)
     encoder = create_encoder(name, 32)
     save_encoder(encoder, tmp_path / "a run [1]" / "encoder")
@@ -55,7 +55,7 @@ def test_a_loaded_encoders_twin_is_where_its_run_started(name, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("file", "text", "words"),
+    ("file", "text", "message"),
     [
         ("config.json", None, "holds no encoder"),
         ("config.json", "{", "cannot load the encoder"),
@@ -65,11 +65,11 @@ def test_a_loaded_encoders_twin_is_where_its_run_started(name, tmp_path):
         ("model.safetensors", "cut short", "cannot load the encoder"),
     ],
 )
-def test_a_damaged_folder_is_named(file, text, words, tmp_path):
+def test_a_damaged_folder_raises_with_its_path(file, text, message, tmp_path):
     save_encoder(create_encoder("vit_32px", 16, depth=1), tmp_path)
     (tmp_path / file).unlink()
     if text is not None:
         (tmp_path / file).write_text(text)
-    with pytest.raises(ValueError, match=words) as refusal:
+    with pytest.raises(ValueError, match=message) as error:
         load_encoder(tmp_path)
-    assert str(tmp_path) in str(refusal.value)
+    assert str(tmp_path) in str(error.value)

@@ -15,7 +15,7 @@ def seeded():
 
 
 def depth_batch():
-    """HHA is a copy of RGB, which has no 0."""
+    """HHA is a copy of RGB, clamped above 0 so that no depth is missing."""
     pixels, sizes = small.batch()
     return pixels.clamp(min=1).repeat(1, 2, 1, 1), sizes
 
@@ -28,7 +28,7 @@ def depth_batch():
         ("split-brain", {"channels": "rgbd"}, {"hha": "rgb", "l": "hha", "ab": "hha"}),
     ],
 )
-def test_a_prediction_depends_on_the_other_half_alone(name, options, sources):
+def test_a_prediction_depends_only_on_its_source_channels(name, options, sources):
     method = small.build(name, **options)
     views = method.views(depth_batch() if options else small.batch(), seeded())
     channels = {key: x.clone().requires_grad_() for key, x in method.channels(*views).items()}
@@ -36,11 +36,11 @@ def test_a_prediction_depends_on_the_other_half_alone(name, options, sources):
         found = torch.autograd.grad(outputs.sum(), channels, allow_unused=True, retain_graph=True)
         assert [key for key, x in found.items() if x is not None] == [sources[target]]
     method(*views).backward()
-    assert all(x.grad is not None for x in method.parameters())  # DDP refuses an idle one
+    assert all(x.grad is not None for x in method.parameters())  # DDP rejects unused parameters
     assert set(method.metrics()) == {f"{target}_error" for target in sources}
 
 
-def test_the_error_is_in_labs_units():
+def test_the_error_is_in_lab_units():
     method = small.build("colorization", loss="regression")
     for parameter in method.decoders["ab"][-1].parameters():
         parameter.data.zero_()
@@ -94,27 +94,27 @@ def test_the_estimate_undoes_the_rebalancing():
 
 def test_colour_and_depth_get_the_same_crop_and_flip():
     method = small.build("split-brain", channels="rgbd")
-    rgb, hha, known = method.views(depth_batch(), seeded())
+    rgb, hha, valid = method.views(depth_batch(), seeded())
     torch.testing.assert_close(rgb, method.view(depth_batch()[0][:, :3], seeded()))
     mean, std = torch.tensor([method.view.mean, method.view.std])[..., None, None]
     torch.testing.assert_close(rgb * std + mean, hha)
-    torch.testing.assert_close(known, torch.ones(8, 1, 16, 16))
+    torch.testing.assert_close(valid, torch.ones(8, 1, 16, 16))
 
 
-def test_holes_neither_darken_the_truth_nor_count():
+def test_missing_depth_is_excluded_from_the_target_and_the_loss():
     method, pixels = small.build("split-brain", channels="rgbd"), torch.full((8, 6, 16, 16), 204).byte()
     pixels[:, 3:, :9] = 0
-    truth, known = method.truth(method.channels(*method.views((pixels,), seeded())), "hha")
-    assert (known == 0).any()
-    assert ((known > 0.1) & (known < 0.9)).any()
-    assert (truth.movedim(1, -1)[known > 1e-3] - 0.6).abs().max() < 1e-3
+    truth, valid = method.truth(method.channels(*method.views((pixels,), seeded())), "hha")
+    assert (valid == 0).any()
+    assert ((valid > 0.1) & (valid < 0.9)).any()
+    assert (truth.movedim(1, -1)[valid > 1e-3] - 0.6).abs().max() < 1e-3
     pixels[:, 3:] = 0
     assert method(*method.views((pixels,), seeded())).isfinite()
     assert method.metrics()["hha_error"] == 0
 
 
 @pytest.mark.parametrize(
-    ("name", "options", "words"),
+    ("name", "options", "message"),
     [
         ("colorization", {"loss": "l1"}, "loss must be one of"),
         ("colorization", {"rebalance": 1}, "rebalance must be from 0 to below 1"),
@@ -124,6 +124,6 @@ def test_holes_neither_darken_the_truth_nor_count():
         ("split-brain", {"field_of_view": 180}, "field_of_view must be between"),
     ],
 )
-def test_a_wrong_setting_is_named(name, options, words):
-    with pytest.raises(ValueError, match=words):
+def test_an_invalid_setting_raises(name, options, message):
+    with pytest.raises(ValueError, match=message):
         settings_for(name, **options).build()

@@ -7,7 +7,7 @@ from tilefuse.methods import MAE
 
 
 @pytest.mark.parametrize("pattern", ["random", "block", "grid"])
-def test_a_hidden_patch_is_never_seen(pattern):
+def test_masked_patches_do_not_affect_the_prediction(pattern):
     method = small.build("mae", mask_pattern=pattern, mask_ratio=0.5)
     images, keep, mask = method.views(small.batch(), torch.Generator())
     hidden = mask.view(8, 1, 4, 4).repeat_interleave(4, 2).repeat_interleave(4, 3)
@@ -22,7 +22,7 @@ def test_a_hidden_patch_is_never_seen(pattern):
     [{}, {"reg_tokens": 2, "no_embed_class": True}, {"class_token": False, "pre_norm": True}],
     ids=["plain", "registers", "no class token"],
 )
-def test_it_trains_the_function_that_timm_computes(options):
+def test_encoding_all_patches_matches_timms_forward_features(options):
     encoder = create_encoder("vit_32px", 16, depth=1, global_pool="avg", fc_norm=False, **options)
     method, images = (
         MAE(encoder, decoder_width=8, decoder_depth=1, decoder_heads=2),

@@ -1,4 +1,4 @@
-"""The methods around small encoders of the caller's own, as the demo uses them."""
+"""The methods constructed directly around small encoders, as the demo does."""
 
 import itertools
 
@@ -45,7 +45,7 @@ def loss_curve(build, device):
 
 
 @pytest.mark.parametrize("build", [simclr, mae, video_color, dreg])
-def test_the_loss_falls_as_it_does_on_the_reference(build, device):
+def test_the_loss_decreases_and_matches_the_reference_backend(build, device):
     fused = loss_curve(build, device)
     with tilefuse.backend("reference"):
         expected = loss_curve(build, device)
@@ -53,8 +53,8 @@ def test_the_loss_falls_as_it_does_on_the_reference(build, device):
     assert fused[-1] < 0.9 * fused[0]
 
 
-def test_video_color_copies_from_the_matching_place_of_any_reference():
-    # Each pixel has its own grey, which the features turn into its own direction.
+def test_video_color_copies_from_the_matching_pixel_of_any_reference():
+    # Each pixel has a unique grey level, which the encoder maps to a unique unit vector.
     class Directions(nn.Module):
         def forward(self, grey):
             return torch.cat([grey.cos(), grey.sin()], dim=1)

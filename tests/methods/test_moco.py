@@ -17,18 +17,18 @@ def influences(embed, views):
 
 
 @pytest.mark.parametrize(("count", "groups"), [(9, 3), (11, 4), (8, 2)])
-def test_a_query_and_its_key_are_normalised_among_other_images(count, groups):
+def test_queries_and_keys_are_in_different_batch_norm_groups(count, groups):
     method = small.build("moco", batch_norm_groups=groups)
     views = torch.randn(count, 3, 16, 16)
     queries, keys = influences(method.queries, views), influences(method.keys, views)
-    for together in (queries, keys):
-        assert together.diagonal().all()  # the keys are back in order
-        assert set(together.sum(1).tolist()) <= {count // groups, -(-count // groups)}
+    for same_group in (queries, keys):
+        assert same_group.diagonal().all()  # the keys are back in order
+        assert set(same_group.sum(1).tolist()) <= {count // groups, -(-count // groups)}
     # With no more images in a group than there are groups, the two have only their own image in common.
     assert (queries & keys).sum(1).max() == -(-count // groups**2)
 
 
-def test_the_key_network_follows_and_its_keys_join_the_queue():
+def test_a_step_updates_the_key_network_and_enqueues_the_keys():
     method = small.build("moco", key_momentum=0.75)
     before = copy.deepcopy(method)
     small.losses(method, [0])

@@ -1,4 +1,4 @@
-"""What holds for every method that `tilefuse train` offers."""
+"""Properties of every method that `tilefuse train` offers."""
 
 import dataclasses
 import json
@@ -20,7 +20,7 @@ every_method = pytest.mark.parametrize("name", METHODS)
 
 @every_method
 @pytest.mark.above_kernels
-def test_the_loss_curve_is_that_of_the_reference(name, device):
+def test_the_loss_curve_matches_the_reference_backend(name, device):
     fused = small.losses(small.build(name), range(5), device)
     with tilefuse.backend("reference"):
         expected = small.losses(small.build(name), range(5), device)
@@ -28,13 +28,13 @@ def test_the_loss_curve_is_that_of_the_reference(name, device):
 
 
 @every_method
-def test_the_state_dict_is_all_that_a_run_keeps(name):
-    unbroken, resumed = small.build(name), small.build(name, seed=1)
-    small.losses(unbroken, range(2))
-    saved = safetensors.torch.save({key: x.contiguous() for key, x in unbroken.state_dict().items()})
+def test_resuming_from_the_state_dict_is_exact(name):
+    uninterrupted, resumed = small.build(name), small.build(name, seed=1)
+    small.losses(uninterrupted, range(2))
+    saved = safetensors.torch.save({key: x.contiguous() for key, x in uninterrupted.state_dict().items()})
     resumed.load_state_dict(safetensors.torch.load(saved))
-    assert small.losses(resumed, range(2, 4)) == small.losses(unbroken, range(2, 4))
-    torch.testing.assert_close(resumed.state_dict(), unbroken.state_dict(), rtol=0, atol=0)
+    assert small.losses(resumed, range(2, 4)) == small.losses(uninterrupted, range(2, 4))
+    torch.testing.assert_close(resumed.state_dict(), uninterrupted.state_dict(), rtol=0, atol=0)
 
 
 @every_method
@@ -46,7 +46,7 @@ def test_autocast_gives_nearly_the_loss_of_float32(name):
 
 
 @every_method
-def test_the_exported_encoder_starts_as_its_untrained_twin_and_then_moves(name):
+def test_the_exported_encoder_starts_as_its_untrained_twin_and_then_trains(name):
     method = small.build(name, seed=3)
     twin = untrained_twin(method.trained_encoder(), 3)
     torch.testing.assert_close(method.trained_encoder().state_dict(), twin.state_dict(), rtol=0, atol=0)
@@ -56,7 +56,7 @@ def test_the_exported_encoder_starts_as_its_untrained_twin_and_then_moves(name):
 
 @every_method
 @pytest.mark.parametrize(("preset", "where"), [("tiny", "cpu"), ("paper", "meta")])
-def test_a_preset_builds_and_survives_json(name, preset, where):
+def test_a_preset_builds_and_round_trips_through_json(name, preset, where):
     settings = settings_for(name, preset)
     assert settings_for(name, preset, **json.loads(json.dumps(dataclasses.asdict(settings)))) == settings
     with torch.device(where):
@@ -65,7 +65,7 @@ def test_a_preset_builds_and_survives_json(name, preset, where):
 
 
 @pytest.mark.parametrize(
-    ("name", "options", "words"),
+    ("name", "options", "message"),
     [
         ("byol", {}, "no method 'byol'; the methods are simclr, moco"),
         ("simclr", {"tempreature": 1}, "no setting 'tempreature'.*temperature"),
@@ -97,30 +97,33 @@ def test_a_preset_builds_and_survives_json(name, preset, where):
         ("dinov2", {"teacher": "no/such/run"}, "no/such/run is neither a folder nor"),
     ],
 )
-def test_a_wrong_setting_is_named(name, options, words):
-    with pytest.raises(ValueError, match=words):
+def test_an_invalid_setting_raises(name, options, message):
+    with pytest.raises(ValueError, match=message):
         settings_for(name, "tiny", **options).build()
 
 
-def test_paths_and_numpy_numbers_become_what_json_holds():
+def test_paths_and_numpy_numbers_are_converted_to_json_types():
     settings = settings_for("dinov2", teacher=Path("run"), batch_size=np.int64(8), color=np.float32(0.5))
     assert json.dumps([settings.teacher, settings.batch_size, settings.color]) == '["run", 8, 0.5]'
 
 
 def test_a_users_settings_may_be_annotated_in_any_way():
     @dataclasses.dataclass(frozen=True, kw_only=True)
-    class Own(Settings):
+    class Custom(Settings):
         temperature: "float" = 1  # as under `from __future__ import annotations`
         limit: Optional[float] = 2  # noqa: UP045
         widths: tuple[int, ...] = (8, 8, 4)
         side: Literal["left", "right"] = "left"
 
-    own = Own(encoder="resnet18", batch_size=2, epochs=1, learning_rate=1, weight_decay=0, warmup=0)
-    assert repr((own.temperature, own.limit, own.widths, own.side)) == "(1.0, 2.0, (8, 8, 4), 'left')"
+    custom = Custom(encoder="resnet18", batch_size=2, epochs=1, learning_rate=1, weight_decay=0, warmup=0)
+    assert (
+        repr((custom.temperature, custom.limit, custom.widths, custom.side))
+        == "(1.0, 2.0, (8, 8, 4), 'left')"
+    )
     with pytest.raises(ValueError, match="temperature must be a finite number"):
-        dataclasses.replace(own, temperature="hot")
+        dataclasses.replace(custom, temperature="hot")
 
 
-def test_a_wrong_preset_is_named():
+def test_an_unknown_preset_raises():
     with pytest.raises(ValueError, match="no preset 'huge'; its presets are tiny, paper"):
         settings_for("mae", "huge")

@@ -10,13 +10,13 @@ from tests.distributed.ranks import World, assert_near
 from tests.methods import small
 from tilefuse.methods.pretext import Pretext
 
-# Without BatchNorm, whose statistics are each rank's own. MoCo has it: its groups span the ranks.
+# No BatchNorm, as its statistics are per rank. MoCo keeps it, because its groups are defined globally.
 _PLAIN = {"encoder": "vit", "head_batch_norm": False}
 CASES = {
     "simclr": ("simclr", {"encoder": "vit", "head": "linear"}),
     "simclr in chunks": ("simclr", {"encoder": "vit", "head": "linear", "chunk_size": 6}),
-    "moco, a group a rank": ("moco", {}),
-    "moco, two groups a rank": ("moco", {"batch_norm_groups": 4, "image_size": 32}),
+    "moco, one group per rank": ("moco", {}),
+    "moco, two groups per rank": ("moco", {"batch_norm_groups": 4, "image_size": 32}),
     "mae": ("mae", {}),
     "dino": ("dino", _PLAIN),
     "dinov2": ("dinov2", _PLAIN),
@@ -36,9 +36,9 @@ def world(tmp_path_factory):
 
 
 def second_gradients(name, options):
-    """DDP notices an unused parameter in the second step, which also meets the first's queue or centre."""
+    """The second step is where DDP reports unused parameters, and where the queue or centre matters."""
     method = replica = small.build(name, **options).double()  # large gradients cancel in the heads
-    if isinstance(method, Pretext):  # their heads have BatchNorm, which here keeps to its first statistics
+    if isinstance(method, Pretext):  # their heads have BatchNorm, so freeze its statistics
         method.apply(lambda x: x.eval() if isinstance(x, BatchNorm1d | BatchNorm2d) else None)
     if dist.is_initialized():
         replica = DistributedDataParallel(method)
@@ -54,7 +54,7 @@ def second_gradients(name, options):
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_two_ranks_get_the_whole_batchs_gradients(case, world):
+def test_ddp_gradients_match_a_single_process(case, world):
     expected = second_gradients(*CASES[case])
     for gradients in world.run(second_gradients, *CASES[case]):
         assert_near(gradients, expected)

@@ -20,7 +20,7 @@ def test_dino_has_eight_local_crops(preset):
     assert (large.shape, local.shape) == ((2 * 8, 3, 16, 16), (8 * 8, 3, 8, 8))
 
 
-def test_the_schedules():
+def test_the_teachers_temperature_and_momentum_follow_their_schedules():
     teacher = {"teacher_temperature": 0.04, "final_teacher_temperature": 0.08, "temperature_warmup": 0.5}
     method = small.build("dino", teacher_momentum=0.9, final_teacher_momentum=1, **teacher)
     for progress, temperature, momentum in [(0, 0.04, 0.9), (1 / 3, 0.2 / 3, 0.925), (1, 0.08, 1)]:
@@ -40,14 +40,14 @@ def test_the_prototypes_are_frozen_at_first(name):
 
 
 @both
-def test_the_teacher_drops_no_path(name):
+def test_the_teacher_has_no_stochastic_depth(name):
     method, images = small.build(name, encoder="deep vit", drop_path=0.5), torch.randn(16, 3, 16, 16)
     assert torch.equal(method.average(images), method.average(images))
     assert not torch.equal(method.encoder(images), method.encoder(images))
 
 
 @pytest.mark.parametrize(
-    ("projections", "progress", "entropies", "words"),
+    ("projections", "progress", "entropies", "message"),
     [
         (torch.eye(24), 0.5, (0, math.log(24)), None),
         (torch.eye(24)[[0] * 9], 0.5, (0, 0), "the same few prototypes"),
@@ -56,22 +56,22 @@ def test_the_teacher_drops_no_path(name):
     ],
     ids=["healthy", "one prototype", "uniform", "uniform at the start"],
 )
-def test_the_entropies_tell_the_two_collapses_apart(projections, progress, entropies, words):
+def test_the_entropies_tell_the_two_collapses_apart(projections, progress, entropies, message):
     method = small.build("dino", teacher_temperature=0.04, final_teacher_temperature=0.04)
     assert (method.metrics(), method.warning()) == ({}, None)
     method.before_step(progress)
     method.watch(projections, torch.eye(24), torch.zeros(24))
-    figures = method.metrics()
-    assert (figures["teacher_entropy"], figures["batch_entropy"]) == pytest.approx(entropies, abs=1e-5)
-    assert method.warning() is None if words is None else words in method.warning()
+    metrics = method.metrics()
+    assert (metrics["teacher_entropy"], metrics["batch_entropy"]) == pytest.approx(entropies, abs=1e-5)
+    assert method.warning() is None if message is None else message in method.warning()
 
 
-def test_local_crops_that_image_size_has_left_behind_get_a_warning():
+def test_local_crops_far_smaller_than_image_size_get_a_warning():
     assert "raise local_size" in small.build("dino", image_size=32).warning()
     assert small.build("dino", image_size=32, local_crops=0).warning() is None
 
 
-def test_dinos_loss_is_the_papers():
+def test_dino_loss_matches_the_papers_formula():
     method = small.build("dino", teacher_temperature=0.04)
     method.criterion.center.normal_(std=0.1)
     large, local = method.views(small.batch(), torch.Generator())
@@ -89,23 +89,23 @@ def test_dinos_loss_is_the_papers():
     torch.testing.assert_close(method(large, local), torch.stack(terms).mean())
 
 
-def test_dinov2s_loss_is_the_papers():
+def test_dinov2_loss_matches_the_papers_formula():
     method = small.build("dinov2", local_crops=0, teacher_temperature=0.04, ibot_weight=0.7, koleo_weight=0.3)
     mask, crops = method.views(small.batch(), torch.Generator())
     hidden, vit = mask.flatten(1), method.encoder
     tokens = torch.where(mask[..., None], method.mask_token, vit.patch_embed(crops))
     student, teacher = vit.norm(vit.blocks(vit._pos_embed(tokens))), method.average.forward_features(crops)
 
-    def cross_entropy(index, ours, theirs):
+    def cross_entropy(index, student_tokens, teacher_tokens):
         head, other = method.heads[index], method.teacher_heads[index]
-        targets = reference.sinkhorn(other(theirs) @ other.prototypes().T, temperature=0.04)
-        return F.cross_entropy(head(ours) @ head.prototypes().T / 0.1, targets, reduction="none")
+        targets = reference.sinkhorn(other(teacher_tokens) @ other.prototypes().T, temperature=0.04)
+        return F.cross_entropy(head(student_tokens) @ head.prototypes().T / 0.1, targets, reduction="none")
 
     dino = cross_entropy(0, student[:, 0], teacher[:, 0].roll(8, 0)).mean()
     counts = hidden.sum(1, keepdim=True).expand_as(hidden)[hidden]
     ibot = (cross_entropy(1, student[:, 1:][hidden], teacher[:, 1:][hidden]) / counts).sum() / 16
-    spread = reference.koleo(student[:8, 0]) + reference.koleo(student[8:, 0])
-    torch.testing.assert_close(method(mask, crops), dino + 0.7 * ibot + 0.3 * spread)
+    koleo = reference.koleo(student[:8, 0]) + reference.koleo(student[8:, 0])
+    torch.testing.assert_close(method(mask, crops), dino + 0.7 * ibot + 0.3 * koleo)
 
 
 def test_half_of_the_crops_are_masked_at_ratios_across_the_range():
@@ -114,7 +114,7 @@ def test_half_of_the_crops_are_masked_at_ratios_across_the_range():
 
 
 @pytest.mark.parametrize("kind", ["resnet", "hybrid"])
-def test_a_frozen_teacher_of_another_shape_teaches_and_stays_as_it_is(kind, tmp_path):
+def test_distilling_from_another_architecture_trains_only_the_student(kind, tmp_path):
     teacher = small.build("simclr", seed=5, encoder=kind, image_size=24).encoder
     save_encoder(teacher, tmp_path / "run" / "encoder")
     method = small.build("dinov2", teacher=str(tmp_path / "run"))
@@ -122,7 +122,7 @@ def test_a_frozen_teacher_of_another_shape_teaches_and_stays_as_it_is(kind, tmp_
         [x.clone() for x in part.state_dict().values()] for part in (method.teacher_heads, method.average)
     )
     small.losses(method, range(3))
-    assert small.gradients(method)  # no parameter is without one
+    assert small.gradients(method)  # raises if a parameter has no gradient
     torch.testing.assert_close(
         method.frozen_teacher.encoder.state_dict(), teacher.state_dict(), rtol=0, atol=0
     )

@@ -7,7 +7,7 @@ from tilefuse.methods import SimCLR
 from tilefuse.views import Tone
 
 
-def test_two_different_views_of_each_image_lie_a_batch_apart():
+def test_rows_k_and_b_plus_k_are_different_views_of_one_image():
     levels = torch.tensor([0.2, 0.5, 0.8])
     images = levels.view(3, 1, 1, 1).expand(3, 1, 4, 4)
     (views,) = SimCLR(nn.Flatten(), 16, Tone(brightness=0.05)).views((images,), torch.Generator())
@@ -17,7 +17,7 @@ def test_two_different_views_of_each_image_lie_a_batch_apart():
 
 
 @pytest.mark.parametrize(("head", "layers", "width"), [("none", 0, 16), ("linear", 1, 8), ("mlp", 2, 8)])
-def test_the_heads(head, layers, width):
+def test_each_head_has_its_layers_and_output_width(head, layers, width):
     method = small.build("simclr", head=head)
     assert sum(isinstance(layer, nn.Linear) for layer in method.head) == layers
     assert method(torch.randn(4, 3, 16, 16), project_only=True).shape == (4, width)
@@ -32,7 +32,7 @@ def test_gradient_caching_gives_the_whole_batchs_gradients_from_small_chunks():
     assert max(sizes) == 6
 
 
-def test_no_chunk_holds_one_view_alone():
+def test_no_chunk_has_a_single_view():
     method, sizes = small.build("simclr", chunk_size=5), []  # 16 views are 5 + 5 + 5 + 1
     method.encoder.register_forward_pre_hook(lambda module, inputs: sizes.append(len(inputs[0])))
     small.losses(method, [0])

@@ -1,4 +1,5 @@
 import json
+import pickle
 
 import pytest
 import torch
@@ -37,16 +38,16 @@ def test_bins_give_the_cross_entropy_of_the_copied_classes():
     method = VideoColor(Directions(), 2, embedding_width=None, temperature=0.1, bins=4)
     angles = grey.view(2, 4) / 50
     expected = F.cross_entropy((angles[1, :, None] - angles[0]).cos() / 0.1, classes[4:])
-    assert method(grey, colors).item() == pytest.approx(expected.item(), abs=3e-4)  # the floor on a chance
+    assert method(grey, colors).item() == pytest.approx(expected.item(), abs=3e-4)  # _MIN_PROBABILITY
 
 
 @pytest.mark.parametrize("bins", [None, 4])
-def test_the_targets_colours_reach_only_the_loss(bins):
+def test_the_target_frames_colours_do_not_leak_into_the_prediction(bins):
     method, seen = small.build("video-color", bins=bins), []
     pixels = torch.cat([small.batch(0)[0], small.batch(1)[0]], dim=1)
     grey, colors = method.views((pixels,), torch.Generator().manual_seed(0))
-    copy = method._copy
-    method._copy = lambda *arguments: seen.append(copy(*arguments)) or seen[-1]
+    copy = method._copy_from_references
+    method._copy_from_references = lambda *arguments: seen.append(copy(*arguments)) or seen[-1]
     first, second = method(grey, colors), method(grey, torch.stack([colors[:, 0], -colors[:, 1]], dim=1))
     assert torch.equal(*seen)
     assert first != second
@@ -70,3 +71,10 @@ def test_the_command_trains_on_a_video_file(tmp_path, capsys):
     assert f"Next: tilefuse track --encoder {run} " in capsys.readouterr().out
     assert json.loads((run / "run.json").read_text())["result"]["pictures"] == ["colors.png"]
     assert load_encoder(run).forward_features(torch.zeros(1, 3, 40, 64)).shape == (1, 64, 5, 8)
+
+
+def test_a_pickle_with_the_former_class_name_loads():
+    method = small.build("video-color")
+    stored = pickle.dumps(method, protocol=2)  # this protocol stores names as plain text
+    assert b"\nClipVideoColor\n" in stored
+    assert type(pickle.loads(stored.replace(b"\nClipVideoColor\n", b"\n_OnExcerpts\n"))) is type(method)

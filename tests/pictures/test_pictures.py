@@ -6,10 +6,10 @@ from matplotlib import font_manager, get_data_path
 
 from tests.methods import small
 from tilefuse.encoders.tokens import attention_maps
+from tilefuse.pictures.grid import denormalize
 from tilefuse.pictures.neighbours import neighbours_figure
 from tilefuse.pictures.patches import principal_components
 from tilefuse.pictures.reconstruction import reconstructions
-from tilefuse.pictures.sheet import colors
 from tilefuse.reference.patches import patchify
 
 
@@ -44,13 +44,13 @@ def test_a_perfect_prediction_rebuilds_the_image(norm_pix):
     if norm_pix:
         target = (target - target.mean(-1, keepdim=True)) / (target.var(-1, keepdim=True) + 1e-6).sqrt()
     figure = reconstructions(images, target, torch.arange(6)[None] > 1, 2, norm_pix)
-    torch.testing.assert_close(columns(figure)["rebuilt"], colors(images).movedim(1, -1))
+    torch.testing.assert_close(columns(figure)["rebuilt"], denormalize(images).movedim(1, -1))
     assert ("given" in figure.texts[0].get_text()) == norm_pix
 
 
 @pytest.mark.filterwarnings("error:Glyph")
-def test_a_letter_is_drawn_from_any_font_that_has_it_and_else_spelt_out(monkeypatch, caplog):
-    fonts = font_manager.fontManager  # of those that come with matplotlib, STIX has the first name
+def test_a_character_uses_a_fallback_font_or_is_escaped(monkeypatch, caplog):
+    fonts = font_manager.fontManager  # of matplotlib's bundled fonts, STIX has の and none has 猫
     monkeypatch.setattr(fonts, "ttflist", [x for x in fonts.ttflist if x.fname.startswith(get_data_path())])
     found = {"trained": (torch.zeros(3, 1, 3, 4, 4), torch.ones(3, 1, dtype=torch.bool))}
     figure = neighbours_figure(torch.zeros(3, 3, 4, 4), ["の", "猫", "é" * 30], found)
@@ -69,7 +69,7 @@ def test_attention_is_the_class_tokens_in_the_last_block():
     torch.testing.assert_close(attention_maps(vit, images), weights[..., 1:].view(2, 2, 4, 4))
 
 
-def test_the_first_component_parts_two_kinds_of_patch():
+def test_the_first_component_separates_two_kinds_of_patch():
     left = (torch.arange(4) < 2).float().expand(2, 4, 4)
     features = 5 + left[:, None] * torch.randn(9, 1, 1) + 0.01 * torch.randn(2, 9, 4, 4)
     first = columns(principal_components(torch.zeros(2, 3, 8, 8), features))["first component"]
@@ -84,7 +84,7 @@ def test_the_first_component_parts_two_kinds_of_patch():
         ("dinov2", "hybrid", {"patch_pca": ["image", "first component", "three, as RGB"]}),
     ],
 )
-def test_pictures_leave_no_trace(name, encoder, titles):
+def test_pictures_do_not_change_the_method(name, encoder, titles):
     method = small.build(name, encoder=encoder)
     before = {key: x.clone() for key, x in method.state_dict().items()}
     figures = method.pictures(small.batch(count=1), torch.Generator())

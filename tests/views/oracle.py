@@ -10,7 +10,7 @@ JITTERS = F.adjust_brightness, F.adjust_contrast, F.adjust_saturation, F.adjust_
 
 
 def torchvision_views(pixels, draws, view):
-    """In float64, but for the hue, which torchvision turns in float32."""
+    """In float64, except for the hue shift, which torchvision computes in float32."""
     images = pixels.cpu().double() / (255 if pixels.dtype == torch.uint8 else 1)
     rows = zip(*(field.tolist() for field in draws), strict=True)
     return torch.stack([one_view(images[n % len(images)], view, *row) for n, row in enumerate(rows)])

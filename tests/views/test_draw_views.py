@@ -1,4 +1,4 @@
-"""The kernel that draws a batch's settings gives the reference's, from the same random numbers."""
+"""The kernel that samples augmentation parameters matches the reference, given the same random numbers."""
 
 import dataclasses
 from unittest import mock
@@ -22,8 +22,8 @@ def seeded():
 def check_draws(view, pixels, sizes, copies):
     draws = view.draw(pixels, seeded(), sizes, copies)
     with tilefuse.backend("reference"):
-        wanted = view.draw(pixels.cpu(), seeded(), None if sizes is None else sizes.cpu(), copies)
-    torch.testing.assert_close(draws._asdict(), wanted._asdict(), atol=0, rtol=0, check_device=False)
+        expected = view.draw(pixels.cpu(), seeded(), None if sizes is None else sizes.cpu(), copies)
+    torch.testing.assert_close(draws._asdict(), expected._asdict(), atol=0, rtol=0, check_device=False)
 
 
 @pytest.mark.only_on("triton")
@@ -33,7 +33,7 @@ def check_draws(view, pixels, sizes, copies):
     ids=["usual", "often falling back", "always falling back"],
 )
 @pytest.mark.parametrize("sizes", [None, SIZES, SIZES.T.float().contiguous().T], ids=["none", "int", "float"])
-def test_the_draws_are_the_references(device, view, sizes):
+def test_the_draws_match_the_reference(device, view, sizes):
     pixels = torch.zeros(5, 3, 20, 31, dtype=torch.uint8, device=device)
     check_draws(view, pixels, None if sizes is None else sizes.to(device), copies=15)
 
@@ -54,16 +54,16 @@ def test_bad_sizes_on_the_host_are_refused(device, size):
 
 
 @pytest.mark.parametrize("change", [{"blur": 1, "solarize": 1}, {"mean": (0, 0, 0)}], ids=str)
-def test_cat_views_is_each_view_in_turn(device, change):
+def test_cat_views_equals_concatenating_each_view(device, change):
     pixels = torch.randint(256, (2, 3, 9, 9), dtype=torch.uint8).to(device)
     views = View(6, jitter=1), dataclasses.replace(View(6, jitter=1), **change)
     generator = seeded()
-    wanted = torch.cat([view(pixels, generator, SIZES[:2]) for view in views])
-    torch.testing.assert_close(cat_views(views, pixels, seeded(), SIZES[:2]), wanted, atol=1e-6, rtol=0)
+    expected = torch.cat([view(pixels, generator, SIZES[:2]) for view in views])
+    torch.testing.assert_close(cat_views(views, pixels, seeded(), SIZES[:2]), expected, atol=1e-6, rtol=0)
 
 
 @pytest.mark.only_on("triton")
-def test_the_operator_describes_its_output(device):
+def test_the_fake_implementation_matches_the_operator(device):
     uniforms = [torch.rand(4, 36, device=device), torch.rand(2, 36, device=device)]
     arguments = uniforms, SIZES[:2].to(device), 8, 9, [0.5] * 38, "triton"
     torch.library.opcheck(torch.ops.tilefuse.draw_views, arguments, test_utils="test_faketensor")

@@ -6,7 +6,7 @@ from tilefuse.views.stacks import stack_views
 PIXELS = torch.randint(256, (6, 9, 20, 24), generator=torch.Generator().manual_seed(0)).byte()
 
 
-def test_each_picture_gets_the_view_that_it_would_get_alone():
+def test_each_frame_gets_the_view_that_it_would_get_alone():
     view = View(8, jitter=1.0)
     alone = [view(x, torch.Generator().manual_seed(1)) for x in PIXELS.split(3, dim=1)]
     assert torch.equal(stack_views(view, PIXELS, torch.Generator().manual_seed(1)), torch.stack(alone, 1))

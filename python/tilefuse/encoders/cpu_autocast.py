@@ -1,4 +1,4 @@
-"""Ways round two kernels that PyTorch runs slowly in bfloat16 on the CPU. The weights are not concerned."""
+"""Workarounds for two PyTorch kernels that are slow in bfloat16 on the CPU. No weight is changed."""
 
 from typing import Any
 
@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 
 def avoid_slow_kernels(network: nn.Module) -> None:
+    """Hooks the attention and GroupNorm layers. The hooks have an effect only under CPU autocast."""
     for module in network.modules():
         if isinstance(module, Attention):
             module.register_forward_pre_hook(_choose_attention)
@@ -20,10 +21,10 @@ def _under_cpu_autocast(x: Tensor) -> bool:
 
 
 def _choose_attention(layer: Any, inputs: tuple[Tensor, ...]) -> None:
-    """Two products and a softmax are 2 to 9 times as quick as the fused kernel with its backward pass."""
+    """Forward plus backward, unfused attention is 2 to 9 times as fast as the fused kernel."""
     layer.fused_attn = use_fused_attn() and not (_under_cpu_autocast(inputs[0]) and layer.training)
 
 
 def _widen(layer: nn.Module, inputs: tuple[Tensor, ...]) -> Tensor | None:
-    """Channels last, float32 is three times as quick. A GPU's autocast makes the same cast."""
+    """In channels-last layout, float32 GroupNorm is 3 times as fast. CUDA autocast makes the same cast."""
     return inputs[0].float() if _under_cpu_autocast(inputs[0]) else None

@@ -1,4 +1,4 @@
-"""New encoders, by name."""
+"""Creating untrained encoders by name."""
 
 import difflib
 from collections.abc import Sequence
@@ -12,20 +12,20 @@ from tilefuse.encoders.cpu_autocast import avoid_slow_kernels
 from tilefuse.encoders.tokens import fix_positions, has_fixed_positions
 from tilefuse.views import MEAN, STD
 
-_VIT = {"num_heads": 2, "mlp_ratio": 2, "weight_init": "jax"}  # the usual weights are too small at this width
+_VIT = {"num_heads": 2, "mlp_ratio": 2, "weight_init": "jax"}  # the default init is too small at this width
 _RESNET = {
     "stem_type": "deep",
     "stem_width": 24,
     "block_reduce_first": 2,
-    # With timm's defaults the net starts as its strided shortcuts, which see one place in sixteen.
+    # With timm's defaults only the strided shortcuts are active at init, and they see 1 position in 16.
     "avg_down": True,
     "zero_init_last": False,
 }
 
-# For images of 32 pixels. Each is a timm architecture with other arguments, so plain timm can load it.
+# Small encoders for 32-pixel images. Each is a timm architecture plus arguments, so plain timm can load it.
 SMALL: dict[str, tuple[str, dict[str, Any]]] = {
     "resnet_32px": ("resnet18", _RESNET | {"layers": (0, 1, 1, 0), "channels": (48, 128, 384, 384)}),
-    # Its last map is twice as fine, for small tiles and for predicting pixels.
+    # Twice the output resolution, for small tiles and dense prediction.
     "resnet_2stage_32px": (
         "resnet18",
         _RESNET
@@ -36,7 +36,7 @@ SMALL: dict[str, tuple[str, dict[str, Any]]] = {
         _RESNET
         | {"stem_width": 16, "layers": (1, 1, 1, 0), "channels": (32, 96, 256, 256), "output_stride": 16},
     ),
-    # For tracking, at any size: 64 features at every eighth pixel.
+    # For tracking, at any size: 64 features at stride 8.
     "resnet_stride8": (
         "resnet18",
         _RESNET
@@ -55,7 +55,26 @@ _RESIZABLE_VITS = ("vision_transformer", "vision_transformer_hybrid", "deit", "e
 
 
 def create_encoder(name: str, image_size: int, **options: Any) -> Any:
-    """An untrained timm model, or one of `SMALL`, for square images. `options` go to `timm.create_model`."""
+    """Creates an untrained timm model with no classifier, for square images.
+
+    Args:
+        name: A timm architecture, such as "resnet50", or one of the small encoders: "resnet_32px",
+            "resnet_2stage_32px", "resnet_3stage_32px", "resnet_stride8", "vit_32px" and "vit_conv_32px".
+        image_size: The input's side, in pixels. It is recorded in the model's `pretrained_cfg`.
+        **options: Passed to `timm.create_model`.
+
+    Returns:
+        A model that maps images (B, 3, image_size, image_size) to features (B, num_features).
+
+    Raises:
+        ValueError: If the name is unknown, or the model cannot take this image size.
+
+    Example:
+        >>> import torch
+        >>> from tilefuse.encoders import create_encoder
+        >>> create_encoder("resnet_32px", 32)(torch.randn(2, 3, 32, 32)).shape
+        torch.Size([2, 384])
+    """
     architecture, arguments = _resolve(name)
     if is_vit(name):
         arguments |= {"img_size": image_size, "dynamic_img_size": True}  # local crops are smaller
@@ -65,7 +84,28 @@ def create_encoder(name: str, image_size: int, **options: Any) -> Any:
 
 
 def create_channel_encoder(name: str, image_size: int, inputs: Sequence[str], **options: Any) -> Any:
-    """A `ChannelEncoder` with the convnet `name` for each of `inputs`. `options` go to each branch."""
+    """Creates an untrained encoder with a separate convnet for each group of channels.
+
+    It takes normalised RGB, like any other encoder, and converts the colours itself. timm can load a saved
+    one only after `import tilefuse.encoders`.
+
+    Args:
+        name: Each branch's convnet, as for `create_encoder`.
+        image_size: The input's side, in pixels.
+        inputs: Each branch's channels: "l" or "ab" of Lab, "rgb", or "hha". An "hha" branch is not part of
+            the forward pass; call it as `encoder.branches["hha"]`.
+        **options: Passed to `timm.create_model` for each branch.
+
+    Returns:
+        A model that maps images (B, 3, H, W) to the branches' concatenated features (B, num_features).
+
+    Example:
+        >>> import torch
+        >>> from tilefuse.encoders import create_channel_encoder
+        >>> encoder = create_channel_encoder("resnet_2stage_32px", 32, ["l", "ab"])
+        >>> encoder(torch.randn(2, 3, 32, 32)).shape, encoder.branches["l"].num_features
+        (torch.Size([2, 384]), 192)
+    """
     architecture, arguments = _resolve(name)
     if is_vit(name) or timm.get_pretrained_cfg_value(architecture, "fixed_input_size"):
         raise ValueError(f"the encoder must be a convnet, such as resnet18; got {name!r}")
@@ -77,10 +117,11 @@ def _create(name: str, image_size: int, architecture: str, arguments: dict[str, 
     try:
         model = timm.create_model(architecture, num_classes=0, **arguments)
     except (AssertionError, RuntimeError, TypeError) as error:
-        cause = str(error) or "its patches must divide the image, as at a multiple of 32"  # a bare assert
+        # timm checks the patch size with an assert that has no message.
+        cause = str(error) or "its patches must divide the image; try a multiple of 32"
         raise ValueError(f"timm cannot build {name!r} for images of {image_size} pixels: {cause}") from error
 
-    # The rest of timm's record describes the published weights.
+    # The other keys of timm's pretrained_cfg describe the published weights, which are not loaded.
     kept = ("architecture", "fixed_input_size", "first_conv", "classifier")
     model.pretrained_cfg = model.default_cfg = {key: model.pretrained_cfg.get(key) for key in kept} | {
         "input_size": (arguments.get("in_chans", 3), image_size, image_size),
@@ -95,7 +136,18 @@ def _create(name: str, image_size: int, architecture: str, arguments: dict[str, 
 
 
 def untrained_twin(model: Any, seed: int) -> Any:
-    """The architecture of `model`, with the weights from which a run with this seed starts."""
+    """Returns a new model with `model`'s architecture and the initial weights of a run with this seed.
+
+    It is the untrained baseline for an evaluation. The global random state is left unchanged.
+
+    Example:
+        >>> import torch
+        >>> from tilefuse.encoders import create_encoder, untrained_twin
+        >>> _ = torch.manual_seed(7)
+        >>> encoder = create_encoder("resnet_32px", 32)
+        >>> all(map(torch.equal, untrained_twin(encoder, seed=7).parameters(), encoder.parameters()))
+        True
+    """
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
         twin = timm.create_model(model.pretrained_cfg["architecture"], **timm.models.get_model_args(model))
@@ -106,13 +158,13 @@ def untrained_twin(model: Any, seed: int) -> Any:
 
 
 def is_vit(name: str) -> bool:
-    """Whether this encoder is a transformer over one grid of patches, of any size."""
+    """Whether this encoder is a non-hierarchical ViT that accepts any image size."""
     return timm.models.is_model_in_modules(_resolve(name)[0], _RESIZABLE_VITS)
 
 
 @torch.no_grad()
 def check_size(model: Any, size: int, option: str) -> None:
-    """Raises ValueError, naming `option`, unless the model turns an image of this size into features."""
+    """Raises a ValueError that names `option`, unless the model encodes images of this size."""
     images = next(model.parameters()).new_zeros(1, model.pretrained_cfg["input_size"][0], size, size)
     training = model.training
     try:

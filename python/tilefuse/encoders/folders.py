@@ -1,4 +1,4 @@
-"""Encoders on disk, in timm's own format."""
+"""Saving and loading encoders, in timm's format."""
 
 import copy
 import os
@@ -11,13 +11,41 @@ from safetensors import SafetensorError
 
 
 def save_encoder(model: Any, folder: str | os.PathLike[str]) -> None:
-    """Writes the two files that `timm.create_model("local-dir:FOLDER", pretrained=True)` reads."""
+    """Writes `config.json` and `model.safetensors` to `folder`.
+
+    `load_encoder(folder)` reads them, and so does `timm.create_model("local-dir:FOLDER", pretrained=True)`.
+
+    Example:
+        >>> import os
+        >>> from tilefuse.encoders import create_encoder, save_encoder
+        >>> save_encoder(create_encoder("resnet_32px", 32), "encoder")
+        >>> sorted(os.listdir("encoder"))
+        ['config.json', 'model.safetensors']
+    """
     plain = copy.deepcopy(model).to("cpu", memory_format=torch.contiguous_format)  # safetensors needs it
     timm.models.save_for_hf(plain, os.path.expanduser(folder), safe_serialization=True)
 
 
 def load_encoder(source: str | os.PathLike[str]) -> Any:
-    """The encoder in a run or a `save_encoder` folder, or timm's pretrained one by name, in eval mode."""
+    """Loads an encoder, in eval mode and with no classifier.
+
+    Args:
+        source: A run folder, a folder written by `save_encoder`, or the name of a pretrained timm model,
+            which timm downloads. "hf-hub:" names work too.
+
+    Returns:
+        A model that maps normalised images (B, 3, H, W) to features (B, num_features).
+
+    Raises:
+        ValueError: If `source` is none of those, or its files are damaged.
+
+    Example:
+        >>> import torch
+        >>> from tilefuse.encoders import create_encoder, load_encoder, save_encoder
+        >>> save_encoder(create_encoder("resnet_32px", 32), "encoder")
+        >>> load_encoder("encoder")(torch.randn(2, 3, 32, 32)).shape
+        torch.Size([2, 384])
+    """
     name = os.path.expanduser(source)
     folders = [x for x in (Path(name) / "encoder", Path(name)) if (x / "config.json").is_file()]
     if not folders and Path(name).exists():
@@ -25,7 +53,7 @@ def load_encoder(source: str | os.PathLike[str]) -> Any:
     if not folders and not name.startswith("hf-hub:") and not timm.is_model(name):
         raise ValueError(f"{name} is neither a folder nor the name of a timm model")
     try:
-        with torch.random.fork_rng(devices=[]):  # the weights that it draws are overwritten
+        with torch.random.fork_rng(devices=[]):  # initialisation must not advance the caller's RNG
             model = timm.create_model(
                 f"local-dir:{folders[0]}" if folders else name, pretrained=True, num_classes=0
             )

@@ -1,4 +1,4 @@
-"""The patches of a timm ViT: their positions, their features and the attention paid to them."""
+"""Patch tokens of a timm ViT: position embeddings, features and attention maps."""
 
 import copy
 from typing import Any
@@ -9,12 +9,12 @@ from torch import Tensor
 
 
 def position_table(grid: tuple[int, int], width: int) -> Tensor:
-    """Sines and cosines of each patch's row and column, (L, width)."""
+    """2D sine-cosine position embeddings for a grid of L patches: (L, width)."""
     return build_sincos2d_pos_embed(list(grid), width, device=torch.get_default_device())
 
 
 def fix_positions(vit: Any) -> None:
-    """Replaces the learnt positions by the `position_table`, which does not train."""
+    """Replaces the ViT's learned position embeddings by a frozen `position_table`."""
     vit.pos_embed.requires_grad_(False).copy_(_fixed_positions(vit))
 
 
@@ -28,13 +28,13 @@ def has_fixed_positions(model: Any) -> bool:
 
 def _fixed_positions(vit: Any) -> Tensor:
     table = position_table(vit.patch_embed.grid_size, vit.num_features)
-    positions = torch.zeros_like(vit.pos_embed)  # the class token has no place
+    positions = torch.zeros_like(vit.pos_embed)  # zero for the class token
     positions[0, -len(table) :] = table
     return positions
 
 
 def image_and_patch_features(encoder: Any, images: Tensor) -> tuple[Tensor, Tensor]:
-    """`encoder(images)` (B, D) and its map of features (B, D, h, w), of a ViT or a convnet."""
+    """Returns the pooled features (B, D) and the feature map (B, D, h, w) of a ViT or a convnet."""
     features = encoder.forward_features(images)
     pooled = encoder.forward_head(features)
     if features.ndim == 4:
@@ -45,18 +45,18 @@ def image_and_patch_features(encoder: Any, images: Tensor) -> tuple[Tensor, Tens
 
 @torch.no_grad()
 def attention_maps(encoder: Any, images: Tensor) -> Tensor | None:
-    """Each head's attention to the patches in the last block, (B, heads, h, w); None for a convnet.
+    """Each head's attention to the patches in the last block, (B, heads, h, w), or None for a convnet.
 
-    It is the class token's, or the mean of all tokens' where the encoder pools them.
+    The query is the class token. If the encoder pools over tokens, the maps of all queries are averaged.
     """
     layers = [module for module in encoder.modules() if isinstance(module, Attention)]
     if not layers:
         return None
-    layer, seen = copy.deepcopy(layers[-1]), []
-    layer.fused_attn = False  # the fused kernel never forms the weights
-    layer.attn_drop.register_forward_hook(lambda module, inputs, weights: seen.append(weights))
-    with layers[-1].register_forward_pre_hook(lambda module, inputs: seen.append(inputs[0])):
+    layer, captured = copy.deepcopy(layers[-1]), []
+    layer.fused_attn = False  # the fused kernel does not materialise the attention weights
+    layer.attn_drop.register_forward_hook(lambda module, inputs, weights: captured.append(weights))
+    with layers[-1].register_forward_pre_hook(lambda module, inputs: captured.append(inputs[0])):
         encoder(images)
-    layer.forward(seen.pop())
-    weights = seen[0][:, :, 0] if encoder.global_pool == "token" else seen[0].mean(2)
+    layer.forward(captured.pop())
+    weights = captured[0][:, :, 0] if encoder.global_pool == "token" else captured[0].mean(2)
     return weights[..., encoder.num_prefix_tokens :].unflatten(-1, encoder.patch_embed.grid_size)

@@ -1,4 +1,4 @@
-"""Training methods, one a file: each wraps an encoder in its heads, and defines its views and its loss."""
+"""Training methods, one per file. Each adds its heads to an encoder, and defines its views and its loss."""
 
 from tilefuse.utils.extras import train_extra
 

@@ -1,4 +1,4 @@
-"""What the training loop asks of a method."""
+"""The interface between a training method and the training loop."""
 
 from collections.abc import Callable
 from typing import TYPE_CHECKING
@@ -13,29 +13,63 @@ Batch = tuple[Tensor, ...]
 
 
 class Method(nn.Module):
-    """A batch's loss is `method(*method.views(batch, generator))`.
+    """Base class of training methods. A batch's loss is `method(*method.views(batch, generator))`.
 
-    All that a run must keep is in the state_dict. Parameters that need no gradient, such as a teacher's, are
-    not optimised. Where torch.distributed is initialised, a method shares its negatives and centres itself.
+    A subclass defines `forward`, which returns the loss, and usually `views`. The other methods are optional
+    hooks. A checkpoint stores only the `state_dict`. Parameters with `requires_grad=False`, such as a
+    teacher's, are not optimised. Under `torch.distributed`, the method itself gathers whatever its loss needs
+    from the other processes, such as negatives.
+
+    Attributes:
+        view_dtype: The autocast dtype while the loop calls `views` on a GPU, and otherwise None. Making views
+            in this dtype saves a cast if only the encoder reads them. Targets and colour conversions need
+            float32.
+
+    Example:
+        >>> import torch
+        >>> from tilefuse.methods import Method
+        >>> class Denoising(Method):
+        ...     def __init__(self):
+        ...         super().__init__()
+        ...         self.encoder, self.decoder = torch.nn.Linear(8, 4), torch.nn.Linear(4, 8)
+        ...
+        ...     def views(self, batch, generator):
+        ...         (clean,) = batch
+        ...         return clean + 0.1 * torch.randn(clean.shape, generator=generator), clean
+        ...
+        ...     def forward(self, noisy, clean):
+        ...         return (self.decoder(self.encoder(noisy)) - clean).square().mean()
+        >>> method = Denoising()
+        >>> method(*method.views((torch.randn(16, 8),), torch.Generator())).shape
+        torch.Size([])
+        >>> method.trained_encoder()
+        Linear(in_features=8, out_features=4, bias=True)
     """
 
-    # Autocast's dtype while the loop calls `views` on a GPU, else None. Views that go straight into an
-    # encoder can be made in it, which spares a cast. Targets and colour conversions need float32.
     view_dtype: torch.dtype | None = None
 
     def views(self, batch: Batch, generator: torch.Generator) -> Batch:
-        """The arguments of `forward`. By default, the batch itself."""
+        """Turns a batch into the arguments of `forward`, with random numbers from `generator` only.
+
+        The default returns the batch unchanged.
+        """
         return batch
 
     def before_step(self, progress: float) -> None:
-        """Sets what follows a schedule. `progress` runs from 0 at the first step towards 1."""
+        """Updates scheduled values. `progress` is the fraction of the run completed, from 0."""
 
     def backward(
         self, replica: Callable[..., Tensor], views: Batch, scaler: "torch.amp.GradScaler | None"
     ) -> Tensor:
-        """Adds a step's gradients to `.grad`, and returns its loss. It is called under the run's autocast.
+        """Runs the forward and backward passes of one step. It is called under the run's autocast.
 
-        `replica` is this method, perhaps inside DistributedDataParallel.
+        Args:
+            replica: This method, possibly wrapped in DistributedDataParallel.
+            views: The output of `views`.
+            scaler: The gradient scaler for float16, or None.
+
+        Returns:
+            The detached loss. The gradients are accumulated in `.grad`.
         """
         loss = replica(*views)
         with torch.autocast(loss.device.type, enabled=False):
@@ -43,20 +77,20 @@ class Method(nn.Module):
         return loss.detach()
 
     def after_step(self) -> None:
-        """Follows the optimizer's step, as a teacher's update does."""
+        """Called after the optimizer's step, for example to update an EMA teacher."""
 
     def metrics(self) -> dict[str, float]:
-        """Figures of the last step, for the log."""
+        """Returns the last step's metrics, for the log."""
         return {}
 
     def warning(self) -> str | None:
-        """What the user should know of the last `metrics`, such as a collapse."""
+        """Returns a warning for the user, such as that training has collapsed, or None."""
         return None
 
     def trained_encoder(self) -> nn.Module:
-        """The network that a run exports and evaluates."""
+        """Returns the network that a run exports and evaluates. The default is `self.encoder`."""
         return self.get_submodule("encoder")
 
     def pictures(self, batch: Batch, generator: torch.Generator) -> "dict[str, Figure]":
-        """What the method has learned, shown on these samples, by file name without a suffix."""
+        """Returns figures of the method's outputs on this batch, keyed by file name without a suffix."""
         return {}

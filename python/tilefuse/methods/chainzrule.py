@@ -1,4 +1,4 @@
-"""ChainzRule's training: cross-entropy plus DREG, a penalty on each layer's sensitivity to the input."""
+"""DREG: training a ChainzRule network with a penalty on its Jacobians."""
 
 import torch.nn.functional as F
 from torch import Tensor
@@ -8,7 +8,22 @@ from tilefuse.nn import ChainzRule
 
 
 class DREG(Method):
-    """Trains on batches of `(rows, labels)`. With a `strength` of 0 the Jacobian stream does not run."""
+    """Cross-entropy plus DREG, a penalty on each layer's Jacobian with respect to the input.
+
+    ChainzRule, arXiv 2605.24340. A batch is `(rows, labels)`, of shapes (B, in_features) and (B,).
+
+    Args:
+        network: The classifier.
+        strength: The penalty's weight. At 0, the Jacobians are not computed.
+
+    Example:
+        >>> import torch
+        >>> from tilefuse.methods import DREG
+        >>> from tilefuse.nn import ChainzRule
+        >>> network, rows, labels = ChainzRule(5, [8, 8], 3), torch.randn(16, 5), torch.randint(3, (16,))
+        >>> bool(DREG(network, strength=0.1)(rows, labels) > DREG(network, strength=0)(rows, labels))
+        True
+    """
 
     def __init__(self, network: ChainzRule, *, strength: float = 3e-3) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""Colourisation (Zhang et al., 2016): from Lab's lightness, predict its colours ab."""
+"""Colourisation: predicting Lab's colour channels ab from its lightness L."""
 
 from dataclasses import dataclass
 
@@ -9,6 +9,20 @@ from tilefuse.methods.targets import Regression, color_bins
 
 @dataclass(frozen=True, kw_only=True)
 class ColorizationSettings(CrossChannelSettings):
+    """Hyperparameters of colourisation, in addition to those of `CrossChannelSettings`.
+
+    Zhang et al., 2016, "Colorful Image Colorization". The method is a `CrossChannel` that predicts ab from L.
+
+    Attributes:
+        rebalance: λ in the class weights 1 / (λ · frequency + (1 - λ) / K). 0 disables rebalancing.
+
+    Example:
+        >>> from tilefuse.methods import settings_for
+        >>> settings = settings_for("colorization", "paper", rebalance=0)
+        >>> settings.loss, settings.rebalance
+        ('classification', 0.0)
+    """
+
     image_size: int = 176
     output_size: int = 44
     rebalance: float = 0.5

@@ -1,4 +1,4 @@
-"""Context prediction (Doersch et al., 2015): on which of its eight sides does a patch's neighbour lie?"""
+"""Context prediction: classifying the relative position of two patches."""
 
 from dataclasses import dataclass
 
@@ -8,23 +8,53 @@ from torch import Tensor, nn
 
 from tilefuse.encoders.creation import check_size, create_encoder
 from tilefuse.methods.base import Batch
-from tilefuse.methods.parts import augmented, with_global_batch_norm
-from tilefuse.methods.pretext import Quiz, each_tile, hidden_layer
+from tilefuse.methods.common import augment_batch, with_sync_batch_norm
+from tilefuse.methods.pretext import PretextClassifier, encode_tiles, hidden_layer
 from tilefuse.methods.settings import Settings
-from tilefuse.pictures.guesses import neighbour_sheet
-from tilefuse.pictures.sheet import ROWS, shown
+from tilefuse.pictures.classification import context_figure
+from tilefuse.pictures.grid import MAX_ROWS, eval_no_grad
 from tilefuse.views import View
-from tilefuse.views.tiles import cut, drop_colors, grid_corners, pixelate, standardized, whole_numbers
+from tilefuse.views.tiles import (
+    crop_tiles,
+    drop_colors,
+    grid_corners,
+    pixelate,
+    random_integers,
+    standardize_tiles,
+)
 
-# The classes: rows down and columns to the right, from the centre patch to its neighbour.
+# The classes: (row, column) offsets from the centre patch to its neighbour.
 DIRECTIONS = [(down, right) for down in (-1, 0, 1) for right in (-1, 0, 1) if down or right]
 
 
-class Context(Quiz):
-    """The encoder maps patches (B, C, H, W) to features (B, width).
+class Context(PretextClassifier):
+    """Context prediction: in which of eight directions from a patch does a second patch lie?
 
-    A grid of 3×3 patches, or else 2×2, lies at a random place in each view. Each patch is encoded once, and
-    serves in the view's eight pairs, one for each direction. `color_drop` and `pixelation` are chances.
+    Doersch et al., 2015, "Unsupervised Visual Representation Learning by Context Prediction".
+
+    A grid of 3×3 patches, or 2×2 if that does not fit, is placed at random in each view. Each patch is
+    encoded once. A view gives eight pairs of patches, one per direction.
+
+    Args:
+        encoder: Maps patches (B, C, P, P) to features (B, width).
+        width: The encoder's feature dimension.
+        view: The augmentation that is applied before the patches are cropped.
+        patch_size: P, in pixels.
+        gap: The gap between adjacent patches, in pixels.
+        jitter: Each patch is shifted by up to this many pixels. At most `gap / 2`.
+        color_drop: The probability that a patch keeps only one colour channel.
+        pixelation: The probability that a patch is downsampled and upsampled again.
+        standardize: Whether to remove each patch's mean colour and contrast.
+        hidden_width: The dimension of the head's two hidden layers.
+
+    Example:
+        >>> import torch
+        >>> from tilefuse.methods import settings_for
+        >>> method = settings_for("context", "tiny").build()
+        >>> pixels = torch.randint(256, (4, 3, 32, 32), dtype=torch.uint8)
+        >>> patches, pairs, labels = method.views((pixels,), torch.Generator())
+        >>> patches.shape, method.logits(patches, pairs).shape
+        (torch.Size([4, 4, 3, 12, 12]), torch.Size([4, 8, 8]))
     """
 
     def __init__(
@@ -44,9 +74,9 @@ class Context(Quiz):
         super().__init__()
         if 2 * jitter > gap:
             raise ValueError(f"jitter must be at most half of gap, {gap}, or patches overlap; got {jitter}")
-        room = view.size + gap - 2 * jitter
-        self.count = min(room // (patch_size + gap), 3)  # along a side
-        self.slack = room - self.count * (patch_size + gap)
+        available = view.size + gap - 2 * jitter
+        self.count = min(available // (patch_size + gap), 3)  # patches per side of the grid
+        self.slack = available - self.count * (patch_size + gap)  # pixels by which the grid can move
         if self.count < 2:
             raise ValueError(
                 f"image_size must hold two patches with their gap and jitter, "
@@ -64,16 +94,18 @@ class Context(Quiz):
         )
 
     def views(self, batch: Batch, generator: torch.Generator) -> Batch:
-        """Patches (B, N, C, P, P), the numbers of each pair's two (B, 8, 2), and the classes (B, 8)."""
-        images = augmented(self.view, batch, generator)
+        """Returns patches (B, N, C, P, P), each pair's patch indices (B, 8, 2), and labels (B, 8)."""
+        images = augment_batch(self.view, batch, generator)
         patches, pairs = self._patches(images, generator)[0], self._pairs(images, generator)
         return patches, pairs, torch.arange(len(DIRECTIONS), device=pairs.device).expand(len(pairs), -1)
 
-    def logits(self, *questions: Tensor) -> Tensor:
-        patches, pairs = questions
-        features = each_tile(self.encoder, patches)
-        both = features.take_along_dim(pairs.flatten(1)[..., None], dim=1).view(-1, 2 * features.shape[2])
-        return self.head(both).unflatten(0, pairs.shape[:2])
+    def logits(self, *inputs: Tensor) -> Tensor:
+        patches, pairs = inputs
+        features = encode_tiles(self.encoder, patches)
+        pair_features = features.take_along_dim(pairs.flatten(1)[..., None], dim=1).view(
+            -1, 2 * features.shape[2]
+        )
+        return self.head(pair_features).unflatten(0, pairs.shape[:2])
 
     def warning(self) -> str | None:
         if 2 * self.slack > self.view.size:
@@ -81,32 +113,32 @@ class Context(Quiz):
         return None
 
     def pictures(self, batch: Batch, generator: torch.Generator) -> dict[str, Figure]:
-        images = augmented(self.view, tuple(x[:ROWS] for x in batch), generator)
+        images = augment_batch(self.view, tuple(x[:MAX_ROWS] for x in batch), generator)
         (patches, corners), pairs = self._patches(images, generator), self._pairs(images, generator)
         rows = torch.arange(len(images), device=images.device)
-        answers = rows % len(DIRECTIONS)
-        with shown(self):
-            chances = self.logits(patches, pairs)[rows, answers].softmax(1)
-        pair = rows[:, None], pairs[rows, answers]
-        return {"neighbours": neighbour_sheet(images, patches[pair], corners[pair], chances, answers)}
+        labels = rows % len(DIRECTIONS)
+        with eval_no_grad(self):
+            probs = self.logits(patches, pairs)[rows, labels].softmax(1)
+        pair = rows[:, None], pairs[rows, labels]
+        return {"neighbours": context_figure(images, patches[pair], corners[pair], probs, labels)}
 
     def _patches(self, images: Tensor, generator: torch.Generator) -> tuple[Tensor, Tensor]:
-        """As the encoder sees them, and their corners (B, N, 2)."""
+        """Returns the augmented patches (B, N, C, P, P) and their top left corners (B, N, 2)."""
         grid = grid_corners(self.count, self.patch_size + self.gap, images.device)
-        places = whole_numbers(self.slack + 1, (len(images), 1, 2), generator, images)
-        shifts = whole_numbers(2 * self.jitter + 1, (len(images), *grid.shape), generator, images)
-        corners = grid + places + shifts
-        patches = cut(images, corners[:, :, None], self.patch_size)
+        origins = random_integers(self.slack + 1, (len(images), 1, 2), generator, images)
+        shifts = random_integers(2 * self.jitter + 1, (len(images), *grid.shape), generator, images)
+        corners = grid + origins + shifts
+        patches = crop_tiles(images, corners[:, :, None], self.patch_size)
         if self.pixelation:
             patches = pixelate(patches, self.pixelation, generator)
         if self.color_drop:
             patches = drop_colors(patches, self.color_drop, generator)
-        return standardized(patches) if self.standardize else patches, corners
+        return standardize_tiles(patches) if self.standardize else patches, corners
 
     def _pairs(self, images: Tensor, generator: torch.Generator) -> Tensor:
-        """For each direction, a random one of the patches that have a neighbour there, and that neighbour."""
+        """For each direction, the indices of a random patch and of its neighbour there: (B, 8, 2)."""
         steps, choices = self.directions, self.count * (self.count - 1)
-        draws = whole_numbers(choices, (len(images), *steps.shape), generator, images)
+        draws = random_integers(choices, (len(images), *steps.shape), generator, images)
         centres = draws % (self.count - steps.abs()) + (steps < 0)
         cells = torch.stack([centres, centres + steps], dim=2)
         return cells[..., 0] * self.count + cells[..., 1]
@@ -114,6 +146,25 @@ class Context(Quiz):
 
 @dataclass(frozen=True, kw_only=True)
 class ContextSettings(Settings):
+    """Hyperparameters of context prediction, in addition to those of `Settings`.
+
+    Attributes:
+        crop_scale: The range of a crop's area, as a fraction of the image's.
+        patch_size: The side of a patch, in pixels. It does not scale with `image_size`.
+        gap: The gap between adjacent patches, in pixels, so that edges do not continue across them.
+        jitter: Each patch is shifted by up to this many pixels. At most `gap / 2`.
+        color_drop: The probability that a patch keeps only one channel, to hide chromatic aberration.
+        pixelation: The probability that a patch is downsampled and upsampled again.
+        standardize: Whether to remove each patch's mean colour and contrast.
+        hidden_width: The dimension of the head's two hidden layers.
+
+    Example:
+        >>> from tilefuse.methods import settings_for
+        >>> settings = settings_for("context", "paper", jitter=4)
+        >>> settings.patch_size, settings.gap, settings.jitter
+        (96, 48, 4)
+    """
+
     encoder: str = "resnet50"
     image_size: int = 448
     batch_size: int = 56
@@ -133,11 +184,11 @@ class ContextSettings(Settings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._range_of_shares("crop_scale")
-        self._at_least(2, "patch_size")
-        self._at_least(1, "hidden_width")
-        self._at_least(0, "gap", "jitter")
-        self._share("color_drop", "pixelation")
+        self._check_fraction_range("crop_scale")
+        self._check_at_least(2, "patch_size")
+        self._check_at_least(1, "hidden_width")
+        self._check_at_least(0, "gap", "jitter")
+        self._check_fraction("color_drop", "pixelation")
 
     def build(self) -> Context:
         encoder = create_encoder(self.encoder, self.image_size)
@@ -154,7 +205,7 @@ class ContextSettings(Settings):
             standardize=self.standardize,
             hidden_width=self.hidden_width,
         )
-        return with_global_batch_norm(method)
+        return with_sync_batch_norm(method)
 
 
 PRESETS = {

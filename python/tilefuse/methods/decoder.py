@@ -1,4 +1,4 @@
-"""From a convnet's last map back up to a picture's worth of predictions."""
+"""A convolutional decoder that upsamples a feature map to dense predictions."""
 
 from typing import Any
 
@@ -7,8 +7,8 @@ from torch import nn
 
 
 @torch.no_grad()
-def map_side(encoder: Any) -> int:
-    """The side of the encoder's last map, at its own input size. Raises ValueError if it has no such map."""
+def feature_map_size(encoder: Any) -> int:
+    """The side of the encoder's last feature map at its input size. Raises ValueError if not a convnet."""
     training = encoder.training
     image = next(encoder.parameters()).new_zeros(1, *encoder.pretrained_cfg["input_size"])
     shape = encoder.eval().forward_features(image).shape
@@ -19,7 +19,7 @@ def map_side(encoder: Any) -> int:
 
 
 def decoder(inputs: int, side: int, width: int, outputs: int, size: int) -> nn.Sequential:
-    """(B, inputs, side, side) -> (B, outputs, size, size), with a convolution after each doubling."""
+    """(B, inputs, side, side) -> (B, outputs, size, size), with a convolution after each 2× upsampling."""
     layers = nn.Sequential(*_convolution(inputs, width, 1))
     while True:
         side = min(2 * side, size)

@@ -1,4 +1,4 @@
-"""DINO (Caron et al., 2021): from any crop, predict what a slow copy of the network makes of a large one."""
+"""DINO: self-distillation from an EMA teacher, with multi-crop."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -10,20 +10,40 @@ from torch import Tensor
 from tilefuse import ema_update_
 from tilefuse.encoders.tokens import attention_maps
 from tilefuse.methods.base import Batch
-from tilefuse.methods.parts import follower
+from tilefuse.methods.common import ema_copy
 from tilefuse.methods.self_distillation import Head, SelfDistillation, SelfDistillationSettings
 from tilefuse.nn import DINOLoss
+from tilefuse.pictures.grid import center_crops, eval_no_grad
 from tilefuse.pictures.patches import attention
-from tilefuse.pictures.sheet import plain_views, shown
 
 
 class DINO(SelfDistillation):
-    """The encoder is any of `create_encoder`'s. Its moving average is the teacher, which a run exports."""
+    """DINO: from every crop, the student predicts the teacher's output on the global crops.
+
+    Caron et al., 2021, "Emerging Properties in Self-Supervised Vision Transformers".
+
+    The teacher is an exponential moving average of the student, and is the encoder that a run exports.
+
+    Args:
+        encoder: The student, from `create_encoder`. It maps images (B, 3, H, W) to (B, num_features).
+        settings: The hyperparameters.
+
+    Example:
+        >>> import torch
+        >>> from tilefuse.methods import settings_for
+        >>> method = settings_for("dino", "tiny", local_crops=3).build()
+        >>> pixels = torch.randint(256, (4, 3, 32, 32), dtype=torch.uint8)
+        >>> global_crops, local_crops = method.views((pixels,), torch.Generator())
+        >>> global_crops.shape, local_crops.shape
+        (torch.Size([8, 3, 32, 32]), torch.Size([12, 3, 16, 16]))
+        >>> method(global_crops, local_crops).shape
+        torch.Size([])
+    """
 
     def __init__(self, encoder: Any, settings: "DINOSettings") -> None:
         super().__init__(encoder, settings)
         self.head = Head(encoder.num_features, settings)
-        self.teacher_head = follower(self.head)
+        self.teacher_head = ema_copy(self.head)
         self.criterion = DINOLoss(
             settings.prototypes,
             student_temp=settings.student_temperature,
@@ -34,6 +54,7 @@ class DINO(SelfDistillation):
         return self.crops(batch, generator)
 
     def forward(self, *crops: Tensor) -> Tensor:
+        """Returns the loss of the global crops (2B, C, H, W) and any local crops (n·B, C, h, w)."""
         by_view = (-1, len(crops[0]) // 2)
         with torch.no_grad():
             teacher, prototypes = self.teacher_head(self.average(crops[0])), self.teacher_head.prototypes()
@@ -52,14 +73,26 @@ class DINO(SelfDistillation):
         ema_update_(self.teacher_head.parameters(), self.head.parameters(), self.teacher_momentum)
 
     def pictures(self, batch: Batch, generator: torch.Generator) -> dict[str, Figure]:
-        images = plain_views(batch, self.average)
-        with shown(self):
+        images = center_crops(batch, self.average)
+        with eval_no_grad(self):
             maps = attention_maps(self.average, images)
         return {} if maps is None else {"attention": attention(images, maps)}
 
 
 @dataclass(frozen=True, kw_only=True)
 class DINOSettings(SelfDistillationSettings):
+    """Hyperparameters of DINO, in addition to those of `SelfDistillationSettings`.
+
+    Attributes:
+        center_momentum: The EMA momentum of the centre that is subtracted from the teacher's logits.
+
+    Example:
+        >>> from tilefuse.methods import settings_for
+        >>> settings = settings_for("dino", "paper", local_crops=4)
+        >>> settings.prototypes, settings.local_crops
+        (65536, 4)
+    """
+
     encoder: str = "vit_small_patch16_224"
     batch_size: int = 1024
     epochs: int = 300
@@ -76,7 +109,7 @@ class DINOSettings(SelfDistillationSettings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._share("center_momentum")
+        self._check_fraction("center_momentum")
 
     def build(self) -> DINO:
         return DINO(self._create_encoder(), self)

@@ -1,4 +1,4 @@
-"""DINOv2 (Oquab et al., 2024): DINO on images, iBOT on masked patches, and KoLeo to spread the features."""
+"""DINOv2: the DINO, iBOT and KoLeo losses together."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -12,19 +12,35 @@ from tilefuse.encoders.creation import is_vit
 from tilefuse.encoders.folders import load_encoder
 from tilefuse.encoders.tokens import image_and_patch_features
 from tilefuse.methods.base import Batch
+from tilefuse.methods.common import ema_copy
 from tilefuse.methods.frozen_teacher import FixedHead, FrozenTeacher
-from tilefuse.methods.parts import follower
 from tilefuse.methods.self_distillation import Head, SelfDistillation, SelfDistillationSettings
+from tilefuse.pictures.grid import center_crops, eval_no_grad
 from tilefuse.pictures.patches import principal_components
-from tilefuse.pictures.sheet import plain_views, shown
 from tilefuse.utils.distributed import or_world
 
 
 class DINOv2(SelfDistillation):
-    """The encoder is a ViT of `create_encoder`'s. Its moving average is what a run exports.
+    """DINOv2: DINO's loss on images, iBOT's on masked patches, and the KoLeo regulariser.
 
-    That average is the teacher too, unless a trained `teacher` is given. Then nothing is masked, and the iBOT
-    loss covers every patch of the global crops.
+    Oquab et al., 2024, "DINOv2: Learning Robust Visual Features without Supervision".
+
+    A run exports the student's exponential moving average, which by default is also the teacher.
+
+    Args:
+        encoder: The student, a ViT from `create_encoder`.
+        settings: The hyperparameters.
+        teacher: A trained encoder to distil from, which stays frozen. Then no patch is masked, and the iBOT
+            loss covers every patch of the global crops.
+
+    Example:
+        >>> import torch
+        >>> from tilefuse.methods import settings_for
+        >>> method = settings_for("dinov2", "tiny").build()
+        >>> pixels = torch.randint(256, (4, 3, 32, 32), dtype=torch.uint8)
+        >>> mask, crops = method.views((pixels,), torch.Generator())
+        >>> mask.shape, crops.shape, method(mask, crops).shape
+        (torch.Size([8, 4, 4]), torch.Size([8, 3, 32, 32]), torch.Size([]))
     """
 
     settings: "DINOv2Settings"
@@ -34,19 +50,19 @@ class DINOv2(SelfDistillation):
         width, self.grid = encoder.num_features, encoder.patch_embed.grid_size
         self.heads = nn.ModuleList(Head(width, settings) for _ in ("images", "patches"))
         if teacher is None:
-            self.frozen_teacher, self.teacher_heads = None, follower(self.heads)
+            self.frozen_teacher, self.teacher_heads = None, ema_copy(self.heads)
             self.mask_token = nn.Parameter(torch.zeros(width))
         else:
             self.frozen_teacher = FrozenTeacher(teacher, self.grid)
             self.teacher_heads = nn.ModuleList([FixedHead(teacher.num_features, settings.prototypes)] * 2)
 
     def views(self, batch: Batch, generator: torch.Generator) -> Batch:
-        """Which patches of the global crops iBOT scores, (2B, h, w), and then the crops."""
+        """Returns a mask (2B, h, w) of the global crops' patches that iBOT predicts, then the crops."""
         crops = self.crops(batch, generator)
         count, device = len(crops[0]), crops[0].device
         if self.frozen_teacher is not None:
             return torch.ones(count, *self.grid, dtype=torch.bool, device=device), *crops
-        # Half of the crops lose a block each, and the blocks' sizes span the range of ratios.
+        # Half of the crops get one masked block each, with ratios evenly spaced over mask_ratios.
         ratios = torch.linspace(*self.settings.mask_ratios, count // 2, device=device)
         shuffle = torch.randperm(count, generator=generator, device=generator.device).to(device)
         ratios = torch.cat([ratios, torch.zeros_like(ratios)])[shuffle]
@@ -59,6 +75,7 @@ class DINOv2(SelfDistillation):
         return super()._crop_dtype() if self.frozen_teacher is None else None
 
     def forward(self, mask: Tensor, large: Tensor, *small: Tensor) -> Tensor:
+        """Returns the loss. `large` is the global crops (2B, C, H, W), and `small` any local crops."""
         with torch.no_grad():
             images, patches = self._teacher_features(large)
             image_targets = self._targets(self.teacher_heads[0], images)
@@ -83,9 +100,9 @@ class DINOv2(SelfDistillation):
         ibot, _ = ibot_head_loss(
             student, teacher, patch_head.prototypes(), prototypes, center, mask, **options
         )
-        # A view at a time, so that an image is not its own neighbour.
-        spread = sum(koleo(view, group=world) for view in images.chunk(2))
-        return dino + self.settings.ibot_weight * ibot + self.settings.koleo_weight * spread
+        # Per view, or an image's nearest neighbour would be its other view.
+        koleo_loss = sum(koleo(view, group=world) for view in images.chunk(2))
+        return dino + self.settings.ibot_weight * ibot + self.settings.koleo_weight * koleo_loss
 
     def after_step(self) -> None:
         ema_update_(self.average.parameters(), self.encoder.parameters(), self.teacher_momentum)
@@ -93,8 +110,8 @@ class DINOv2(SelfDistillation):
             ema_update_(self.teacher_heads.parameters(), self.heads.parameters(), self.teacher_momentum)
 
     def pictures(self, batch: Batch, generator: torch.Generator) -> dict[str, Figure]:
-        images = plain_views(batch, self.average)
-        with shown(self):
+        images = center_crops(batch, self.average)
+        with eval_no_grad(self):
             _, patches = image_and_patch_features(self.average, images)
         return {"patch_pca": principal_components(images, patches)}
 
@@ -107,10 +124,10 @@ class DINOv2(SelfDistillation):
         if self.frozen_teacher is not None:
             return image_and_patch_features(self.encoder, crops)
 
-        def hide(module: nn.Module, inputs: Any, tokens: Tensor) -> Tensor:
+        def insert_mask_tokens(module: nn.Module, inputs: Any, tokens: Tensor) -> Tensor:
             return torch.where(mask.view(*tokens.shape[:-1], 1), self.mask_token.to(tokens.dtype), tokens)
 
-        with self.encoder.patch_embed.register_forward_hook(hide):
+        with self.encoder.patch_embed.register_forward_hook(insert_mask_tokens):
             return image_and_patch_features(self.encoder, crops)
 
     def _targets(self, head: Any, features: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -123,6 +140,21 @@ class DINOv2(SelfDistillation):
 
 @dataclass(frozen=True, kw_only=True)
 class DINOv2Settings(SelfDistillationSettings):
+    """Hyperparameters of DINOv2, in addition to those of `SelfDistillationSettings`.
+
+    Attributes:
+        mask_ratios: The range of the fraction of patches masked, in the half of the global crops that are.
+        ibot_weight: The weight of the iBOT loss, relative to the DINO loss.
+        koleo_weight: The weight of the KoLeo regulariser, relative to the DINO loss.
+        teacher: A run, an encoder folder or a pretrained timm name to distil from. None uses the EMA.
+
+    Example:
+        >>> from tilefuse.methods import settings_for
+        >>> settings = settings_for("dinov2", "paper", koleo_weight=0)
+        >>> settings.mask_ratios, settings.koleo_weight
+        ((0.1, 0.5), 0.0)
+    """
+
     encoder: str = "vit_large_patch14_dinov2"
     batch_size: int = 3072
     epochs: int = 14  # 625,000 steps, on the paper's 142 million images
@@ -138,12 +170,12 @@ class DINOv2Settings(SelfDistillationSettings):
     mask_ratios: tuple[float, float] = (0.1, 0.5)
     ibot_weight: float = 1.0
     koleo_weight: float = 0.1
-    teacher: str | None = None  # for `load_encoder`
+    teacher: str | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._range_of_shares("mask_ratios")
-        self._at_least(0, "ibot_weight", "koleo_weight")
+        self._check_fraction_range("mask_ratios")
+        self._check_at_least(0, "ibot_weight", "koleo_weight")
 
     def build(self) -> DINOv2:
         if not is_vit(self.encoder):

@@ -1,4 +1,4 @@
-"""An adversary that trains in the same backward pass, and with the same optimizer, as its generator."""
+"""A GAN discriminator that trains with the generator's optimizer, in the same backward pass."""
 
 import torch
 import torch.nn.functional as F
@@ -9,10 +9,10 @@ from tilefuse.reference.precision import widen
 
 
 class Discriminator(nn.Module):
-    """Strided convolutions down to 4×4, for RGB images of `size`.
+    """Strided convolutions down to 4×4 and a linear layer, for RGB images (B, 3, size, size).
 
-    Its weights are stored divided by `rate`. Adam's steps have one size whatever the gradient, so under it
-    the discriminator learns at `rate` times the run's learning rate.
+    The weights are stored divided by `rate`, and multiplied by it in use. Adam's step size does not depend on
+    the gradient's scale, so the effective learning rate is `rate` times the optimizer's.
     """
 
     def __init__(self, size: int, width: int, rate: float) -> None:
@@ -28,12 +28,15 @@ class Discriminator(nn.Module):
                 parameter.div_(rate)
 
     def losses(self, real: Tensor, fake: Tensor) -> tuple[Tensor, Tensor]:
-        """The generator's loss, which reaches `fake` alone, and its own, which reaches its weights alone."""
-        weights = {name: self.rate * x for name, x in self.layers.named_parameters()}
-        fooling = F.softplus(-self._realness({name: x.detach() for name, x in weights.items()}, fake))
-        of_real, of_fake = self._realness(weights, torch.cat([real, fake]).detach()).chunk(2)
-        return fooling.mean(), (F.softplus(-of_real) + F.softplus(of_fake)).mean()
+        """Returns the generator's loss and the discriminator's.
 
-    def _realness(self, weights: dict[str, Tensor], images: Tensor) -> Tensor:
+        The first has a gradient only for `fake`, and the second only for the discriminator's weights.
+        """
+        weights = {name: self.rate * x for name, x in self.layers.named_parameters()}
+        generator_loss = F.softplus(-self._logits({name: x.detach() for name, x in weights.items()}, fake))
+        real_logits, fake_logits = self._logits(weights, torch.cat([real, fake]).detach()).chunk(2)
+        return generator_loss.mean(), (F.softplus(-real_logits) + F.softplus(fake_logits)).mean()
+
+    def _logits(self, weights: dict[str, Tensor], images: Tensor) -> Tensor:
         logits = functional_call(self.layers, weights, images.contiguous(memory_format=torch.channels_last))
         return widen(logits)

@@ -1,4 +1,4 @@
-"""A trained encoder as the teacher of a smaller one."""
+"""A trained encoder as a frozen teacher for distillation."""
 
 import math
 from typing import Any, Self
@@ -11,36 +11,38 @@ from tilefuse.encoders.tokens import image_and_patch_features
 from tilefuse.utils.distributed import or_world, whole_mean
 from tilefuse.views import MEAN, STD
 
-_SPREAD = 1 / 8  # of the logits: that of cosines in 64 dimensions, which suits the usual temperatures
+_LOGIT_STD = 1 / 8  # that of random cosines in 64 dimensions, which suits the usual temperatures
 
 
 class FrozenTeacher(nn.Module):
-    """Any ViT or convnet, which sees the student's crops at its own size and in its own normalisation."""
+    """Wraps a ViT or convnet. The student's crops are resized and renormalised to match its training."""
 
     statistics: Tensor
 
     def __init__(self, encoder: Any, grid: tuple[int, int]) -> None:
         super().__init__()
         self.encoder, self.grid = encoder.requires_grad_(False).eval(), grid
-        own = encoder.pretrained_cfg["mean"], encoder.pretrained_cfg["std"]
-        self.register_buffer("statistics", torch.tensor([MEAN, STD, *own]), persistent=False)
+        teacher_stats = encoder.pretrained_cfg["mean"], encoder.pretrained_cfg["std"]
+        self.register_buffer("statistics", torch.tensor([MEAN, STD, *teacher_stats]), persistent=False)
 
     def train(self, mode: bool = True) -> Self:
         return super().train(False)
 
     def forward(self, crops: Tensor) -> tuple[Tensor, Tensor]:
-        """Features of the images (B, D), and on the student's grid of patches (B, D, h, w)."""
+        """Returns pooled features (B, D), and the feature map resized to the student's grid (B, D, h, w)."""
         size = tuple(self.encoder.pretrained_cfg["input_size"][1:])
-        mean, std, own_mean, own_std = self.statistics[..., None, None]
+        mean, std, teacher_mean, teacher_std = self.statistics[..., None, None]
         crops = F.interpolate(crops, size, mode="bilinear", antialias=True)
-        pooled, patches = image_and_patch_features(self.encoder, (crops * std + mean - own_mean) / own_std)
+        pooled, patches = image_and_patch_features(
+            self.encoder, (crops * std + mean - teacher_mean) / teacher_std
+        )
         return pooled, F.interpolate(patches.float(), self.grid, mode="bilinear", antialias=True)
 
 
 class FixedHead(nn.Module):
-    """A head for an encoder that comes with none: its centred features meet random prototypes.
+    """An untrained head for a teacher that has none: centred features and fixed random prototypes.
 
-    Features that are alike get like assignments, and that is what the student learns.
+    Similar features get similar distributions over the prototypes, and the student learns that structure.
     """
 
     weight: Tensor
@@ -52,7 +54,7 @@ class FixedHead(nn.Module):
     def forward(self, features: Tensor) -> Tensor:
         features = features.float()
         centred = features - whole_mean(features.mean(0), len(features), or_world(None))
-        return F.normalize(centred) * _SPREAD * math.sqrt(features.shape[1])
+        return F.normalize(centred) * _LOGIT_STD * math.sqrt(features.shape[1])
 
     def prototypes(self) -> Tensor:
         return self.weight

@@ -1,4 +1,4 @@
-"""Context encoders (Pathak et al., 2016): fill a hole in an image, near the truth and so as to look real."""
+"""Context encoders: inpainting with a reconstruction loss and an adversarial loss."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -11,25 +11,49 @@ from torch import Tensor, nn
 from tilefuse import masked_mse, random_masking
 from tilefuse.encoders import create_encoder
 from tilefuse.methods.base import Batch
-from tilefuse.methods.decoder import decoder, map_side
+from tilefuse.methods.common import augment_batch, with_sync_batch_norm
+from tilefuse.methods.decoder import decoder, feature_map_size
 from tilefuse.methods.discriminator import Discriminator
-from tilefuse.methods.parts import augmented, with_global_batch_norm
 from tilefuse.methods.pretext import Pretext
 from tilefuse.methods.settings import Settings
+from tilefuse.pictures.grid import center_crops, denormalize, eval_no_grad, image_grid
 from tilefuse.pictures.reconstruction import unpatchify
-from tilefuse.pictures.sheet import colors, plain_views, sheet, shown
 from tilefuse.utils.checks import check_choice
 from tilefuse.views import View
 
 PATTERNS = ("center", "block", "random")
 
-_MOST_SPREAD = 2**26  # weights
+_MAX_CHANNELWISE_WEIGHTS = 2**26
 
 
 class Inpainting(Pretext):
-    """The encoder is a timm convnet. A hole is made of patches, `mask_ratio` of them, in the mean colour.
+    """Context encoder: fills a hole in the image, with an L2 loss and an adversarial loss.
 
-    The loss that is returned has the generator's value, and the discriminator's gradient as well.
+    Pathak et al., 2016, "Context Encoders: Feature Learning by Inpainting".
+
+    The hole consists of whole patches, set to the mean colour. The value of the returned loss is the
+    generator's, but its backward pass also gives the discriminator its gradients.
+
+    Args:
+        encoder: A convnet from `create_encoder`.
+        view: The augmentation.
+        patch_size: The side of a patch, in pixels. It must divide the view's size.
+        mask_ratio: The fraction of patches in the hole.
+        mask_pattern: "center" for a central square, "block" for a random rectangle, or "random" patches.
+        reconstruction_weight: The weight of the L2 loss.
+        adversarial_weight: The weight of the adversarial loss. At 0 there is no discriminator.
+        decoder_width: The number of channels in the decoder.
+        discriminator_width: The number of channels in the discriminator's first layer.
+        discriminator_rate: The discriminator's learning rate relative to the generator's, under AdamW.
+
+    Example:
+        >>> import torch
+        >>> from tilefuse.methods import settings_for
+        >>> method = settings_for("inpainting", "tiny").build()
+        >>> pixels = torch.randint(256, (4, 3, 32, 32), dtype=torch.uint8)
+        >>> images, mask = method.views((pixels,), torch.Generator())
+        >>> mask.shape, method.predict(images, mask).shape
+        (torch.Size([4, 64]), torch.Size([4, 64, 48]))
     """
 
     def __init__(
@@ -68,9 +92,9 @@ class Inpainting(Pretext):
                 f"mask_ratio must hide some of the {patches} patches and keep some; got {mask_ratio}"
             )
 
-        # The paper's channel-wise fully connected layer: within a channel, each place hears every other.
-        side, width = map_side(encoder), encoder.num_features
-        if width * side**4 > _MOST_SPREAD:
+        # `spread` is the paper's channel-wise fully connected layer: a (side², side²) matrix per channel.
+        side, width = feature_map_size(encoder), encoder.num_features
+        if width * side**4 > _MAX_CHANNELWISE_WEIGHTS:
             raise ValueError(
                 f"the encoder's last map, {side}×{side}×{width}, is too large to connect fully: "
                 "lower image_size, or use an encoder with a larger stride, such as resnet18"
@@ -82,18 +106,18 @@ class Inpainting(Pretext):
         )
 
     def views(self, batch: Batch, generator: torch.Generator) -> Batch:
-        """Whole images, and their masks (B, L), true where a patch is hidden."""
-        images = augmented(self.view, batch, generator)
+        """Returns the unmasked images (B, 3, H, W), and masks (B, L) that are true in the hole."""
+        images = augment_batch(self.view, batch, generator)
         return images, self._masks(images, generator)
 
     def predict(self, images: Tensor, mask: Tensor) -> Tensor:
-        """Every patch's pixels (B, L, P*P*3), from the patches that are not hidden."""
+        """Predicts every patch's pixels (B, L, P*P*3) from the patches outside the hole."""
         maps = self.encoder.forward_features(images.masked_fill(self.holes(mask), 0))
         mixed = torch.einsum("bcp,cpq->bcq", maps.flatten(2), self.spread).reshape(maps.shape)
         return self.decoder(mixed.contiguous(memory_format=torch.channels_last)).flatten(2).mT
 
     def holes(self, mask: Tensor) -> Tensor:
-        """The mask in pixels, (B, 1, H, W)."""
+        """Expands a patch mask (B, L) to pixels, (B, 1, H, W)."""
         return unpatchify(mask[..., None].expand(-1, -1, self.patch_size**2), self.patch_size, self.view.size)
 
     def forward(self, images: Tensor, mask: Tensor) -> Tensor:
@@ -103,22 +127,30 @@ class Inpainting(Pretext):
         loss = self.reconstruction_weight * error
         if self.discriminator is None:
             return loss
-        # It sees the hole alone. With the rest, it would only look for the seam.
+        # The discriminator sees only the hole. Given the context too, it would just detect the seam.
         holes = self.holes(mask)
-        real, painted = images * holes, unpatchify(pixels, self.patch_size, self.view.size) * holes
-        fooling, judging = self.discriminator.losses(real, painted)
-        self.figures |= {"adversarial_loss": fooling.detach(), "discriminator_loss": judging.detach()}
-        return loss + self.adversarial_weight * fooling + (judging - judging.detach())
+        real, predicted = images * holes, unpatchify(pixels, self.patch_size, self.view.size) * holes
+        generator_loss, discriminator_loss = self.discriminator.losses(real, predicted)
+        self.figures |= {
+            "adversarial_loss": generator_loss.detach(),
+            "discriminator_loss": discriminator_loss.detach(),
+        }
+        # x - x.detach() adds the gradient of x without changing the loss's value.
+        return (
+            loss
+            + self.adversarial_weight * generator_loss
+            + (discriminator_loss - discriminator_loss.detach())
+        )
 
     def pictures(self, batch: Batch, generator: torch.Generator) -> dict[str, Figure]:
-        images = plain_views(batch, self.encoder)
+        images = center_crops(batch, self.encoder)
         mask = self._masks(images, generator)
-        with shown(self):
+        with eval_no_grad(self):
             pixels = self.predict(images, mask)
-        original, holes = colors(images), self.holes(mask)
-        painted = colors(unpatchify(pixels, self.patch_size, self.view.size)).where(holes, original)
-        columns = {"masked": original.masked_fill(holes, 0.5), "filled": painted, "original": original}
-        return {"inpainting": sheet("Holes, as the network fills them", columns)}
+        original, holes = denormalize(images), self.holes(mask)
+        predicted = denormalize(unpatchify(pixels, self.patch_size, self.view.size)).where(holes, original)
+        columns = {"masked": original.masked_fill(holes, 0.5), "filled": predicted, "original": original}
+        return {"inpainting": image_grid("Holes, as the network fills them", columns)}
 
     def _masks(self, images: Tensor, generator: torch.Generator) -> Tensor:
         if self.mask_pattern == "center":
@@ -136,6 +168,26 @@ class Inpainting(Pretext):
 
 @dataclass(frozen=True, kw_only=True)
 class InpaintingSettings(Settings):
+    """Hyperparameters of inpainting, in addition to those of `Settings`.
+
+    Attributes:
+        crop_scale: The range of a crop's area, as a fraction of the image's.
+        patch_size: The side of the patches that make up the hole, in pixels. It must divide `image_size`.
+        mask_ratio: The fraction of patches in the hole.
+        mask_pattern: "center" for a central square, "block" for a random rectangle, or "random" patches.
+        reconstruction_weight: The weight of the L2 loss.
+        adversarial_weight: The weight of the adversarial loss. At 0 there is no discriminator.
+        decoder_width: The number of channels in the decoder.
+        discriminator_width: The number of channels in the discriminator's first layer.
+        discriminator_rate: The discriminator's learning rate as a fraction of `learning_rate`, under AdamW.
+
+    Example:
+        >>> from tilefuse.methods import settings_for
+        >>> settings = settings_for("inpainting", "paper", adversarial_weight=0)
+        >>> settings.mask_pattern, settings.adversarial_weight
+        ('center', 0.0)
+    """
+
     encoder: str = "resnet50"
     image_size: int = 128
     batch_size: int = 64
@@ -156,13 +208,13 @@ class InpaintingSettings(Settings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._range_of_shares("crop_scale")
-        self._share("mask_ratio")
-        self._one_of(PATTERNS, "mask_pattern")
-        self._at_least(0, "reconstruction_weight", "adversarial_weight")
-        self._at_least(2, "batch_size")
-        self._at_least(1, "patch_size", "decoder_width", "discriminator_width")
-        self._positive("discriminator_rate")
+        self._check_fraction_range("crop_scale")
+        self._check_fraction("mask_ratio")
+        self._check_choice(PATTERNS, "mask_pattern")
+        self._check_at_least(0, "reconstruction_weight", "adversarial_weight")
+        self._check_at_least(2, "batch_size")
+        self._check_at_least(1, "patch_size", "decoder_width", "discriminator_width")
+        self._check_positive("discriminator_rate")
 
     def build(self) -> Inpainting:
         method = Inpainting(
@@ -177,7 +229,7 @@ class InpaintingSettings(Settings):
             discriminator_width=self.discriminator_width,
             discriminator_rate=self.discriminator_rate,
         )
-        return with_global_batch_norm(method)
+        return with_sync_batch_norm(method)
 
 
 PRESETS = {

@@ -1,4 +1,4 @@
-"""Jigsaw puzzles (Noroozi and Favaro, 2016): name the permutation that shuffled an image's nine tiles."""
+"""Jigsaw puzzles: classifying the permutation of an image's tiles."""
 
 from dataclasses import dataclass
 
@@ -9,26 +9,26 @@ from torch import Tensor, nn
 
 from tilefuse.encoders.creation import check_size, create_encoder
 from tilefuse.methods.base import Batch
-from tilefuse.methods.parts import augmented, with_global_batch_norm
-from tilefuse.methods.pretext import Quiz, each_tile, hidden_layer
+from tilefuse.methods.common import augment_batch, with_sync_batch_norm
+from tilefuse.methods.pretext import PretextClassifier, encode_tiles, hidden_layer
 from tilefuse.methods.settings import Settings
-from tilefuse.pictures.guesses import puzzle_sheet
-from tilefuse.pictures.sheet import ROWS, shown
+from tilefuse.pictures.classification import jigsaw_figure
+from tilefuse.pictures.grid import MAX_ROWS, eval_no_grad
 from tilefuse.views import View
-from tilefuse.views.tiles import cut, grid_corners, standardized, whole_numbers
+from tilefuse.views.tiles import crop_tiles, grid_corners, random_integers, standardize_tiles
 
 TILES = 9
-MOST_PERMUTATIONS = 10_000
+MAX_PERMUTATIONS = 10_000
 _CANDIDATES = 30_000
 
 
 def distant_permutations(count: int) -> Tensor:
-    """(count, 9). Each is the candidate farthest, in Hamming distance, from the nearest one before it.
+    """Greedily selects permutations (count, 9) that maximise the minimum Hamming distance between them.
 
-    A tie goes to the greatest mean distance, so that each tile takes each place about equally often.
+    Ties go to the largest mean distance, so that each tile appears in each position about equally often.
     """
-    if not 2 <= count <= MOST_PERMUTATIONS:
-        raise ValueError(f"permutations must be from 2 to {MOST_PERMUTATIONS:,}; got {count}")
+    if not 2 <= count <= MAX_PERMUTATIONS:
+        raise ValueError(f"permutations must be from 2 to {MAX_PERMUTATIONS:,}; got {count}")
     ordered = np.arange(TILES, dtype=np.int8)[:, None].repeat(_CANDIDATES, axis=1)
     candidates = np.random.default_rng(0).permuted(ordered, axis=0)
     nearest, total = np.full(_CANDIDATES, TILES, np.int32), np.zeros(_CANDIDATES, np.int32)
@@ -40,11 +40,33 @@ def distant_permutations(count: int) -> Tensor:
     return torch.tensor(np.array(chosen), dtype=torch.int64)
 
 
-class Jigsaw(Quiz):
-    """The encoder maps tiles (B, C, H, W) to features (B, width).
+class Jigsaw(PretextClassifier):
+    """Jigsaw puzzles: which of a fixed set of permutations shuffled the image's nine tiles?
 
-    The view is the window, and a cell is a third of its side. Under class k, place i shows the tile of cell
-    `permutations[k, i]`. Each of a tile's channels moves by up to `channel_jitter` pixels of its own.
+    Noroozi and Favaro, 2016, "Unsupervised Learning of Visual Representations by Solving Jigsaw Puzzles".
+
+    A view is divided into 3×3 cells, and one tile is cropped at random from each. For class k, position i
+    holds the tile of cell `permutations[k, i]`.
+
+    Args:
+        encoder: Maps tiles (B, C, T, T) to features (B, width).
+        width: The encoder's feature dimension.
+        view: The augmentation that is applied before the tiles are cropped.
+        tile_size: T, in pixels.
+        permutations: The number of classes, from 2 to 10,000.
+        channel_jitter: Each channel of a tile is shifted independently by up to this many pixels.
+        standardize: Whether to remove each tile's mean colour and contrast.
+        tile_width: The dimension of the head's per-tile layer.
+        hidden_width: The dimension of the head's layer over all nine tiles.
+
+    Example:
+        >>> import torch
+        >>> from tilefuse.methods import settings_for
+        >>> method = settings_for("jigsaw", "tiny", permutations=24).build()
+        >>> pixels = torch.randint(256, (4, 3, 32, 32), dtype=torch.uint8)
+        >>> tiles, labels = method.views((pixels,), torch.Generator())
+        >>> tiles.shape, method.logits(tiles).shape
+        (torch.Size([4, 9, 3, 10, 10]), torch.Size([4, 24]))
     """
 
     def __init__(
@@ -77,12 +99,12 @@ class Jigsaw(Quiz):
         )
 
     def views(self, batch: Batch, generator: torch.Generator) -> Batch:
-        """Shuffled tiles (B, 9, C, T, T), and their classes (B,)."""
-        tiles, answers = self._puzzles(augmented(self.view, batch, generator), generator)
-        return self._seen(tiles), answers
+        """Returns shuffled tiles (B, 9, C, T, T) and labels (B,)."""
+        tiles, labels = self._puzzles(augment_batch(self.view, batch, generator), generator)
+        return self._preprocess(tiles), labels
 
-    def logits(self, *questions: Tensor) -> Tensor:
-        features = each_tile(self.encoder, questions[0])
+    def logits(self, *inputs: Tensor) -> Tensor:
+        features = encode_tiles(self.encoder, inputs[0])
         return self.head(self.tile_head(features.flatten(0, 1)).view(len(features), -1))
 
     def warning(self) -> str | None:
@@ -91,27 +113,46 @@ class Jigsaw(Quiz):
         return None
 
     def pictures(self, batch: Batch, generator: torch.Generator) -> dict[str, Figure]:
-        windows = augmented(self.view, tuple(x[:ROWS] for x in batch), generator)
-        tiles, answers = self._puzzles(windows, generator)
-        with shown(self):
-            guesses = self.logits(self._seen(tiles)).argmax(1)
-        orders = self.permutations[guesses], self.permutations[answers]
-        return {"puzzles": puzzle_sheet(windows, tiles, self._seen(tiles), *orders)}
+        windows = augment_batch(self.view, tuple(x[:MAX_ROWS] for x in batch), generator)
+        tiles, labels = self._puzzles(windows, generator)
+        with eval_no_grad(self):
+            predicted = self.logits(self._preprocess(tiles)).argmax(1)
+        orders = self.permutations[predicted], self.permutations[labels]
+        return {"puzzles": jigsaw_figure(windows, tiles, self._preprocess(tiles), *orders)}
 
     def _puzzles(self, windows: Tensor, generator: torch.Generator) -> tuple[Tensor, Tensor]:
-        count, room = len(windows), self.cell - self.tile_size - self.channel_jitter
-        answers = whole_numbers(len(self.permutations), (count,), generator, windows)
-        cells = grid_corners(3, self.cell, windows.device)[self.permutations[answers], None]
-        places = whole_numbers(room + 1, (count, TILES, 1, 2), generator, windows)
-        shifts = whole_numbers(self.channel_jitter + 1, (count, TILES, 3, 2), generator, windows)
-        return cut(windows, cells + places + shifts, self.tile_size), answers
+        count, slack = len(windows), self.cell - self.tile_size - self.channel_jitter
+        labels = random_integers(len(self.permutations), (count,), generator, windows)
+        cells = grid_corners(3, self.cell, windows.device)[self.permutations[labels], None]
+        offsets = random_integers(slack + 1, (count, TILES, 1, 2), generator, windows)
+        shifts = random_integers(self.channel_jitter + 1, (count, TILES, 3, 2), generator, windows)
+        return crop_tiles(windows, cells + offsets + shifts, self.tile_size), labels
 
-    def _seen(self, tiles: Tensor) -> Tensor:
-        return standardized(tiles) if self.standardize else tiles
+    def _preprocess(self, tiles: Tensor) -> Tensor:
+        return standardize_tiles(tiles) if self.standardize else tiles
 
 
 @dataclass(frozen=True, kw_only=True)
 class JigsawSettings(Settings):
+    """Hyperparameters of jigsaw puzzles, in addition to those of `Settings`.
+
+    Attributes:
+        crop_scale: The range of a crop's area, as a fraction of the image's.
+        tile_size: The side of a tile, in pixels. With `channel_jitter`, at most a third of `image_size`.
+        permutations: The number of classes, from 2 to 10,000.
+        grey: The probability that an image is converted to greyscale.
+        channel_jitter: The maximum shift of a tile's channels, in pixels, to hide chromatic aberration.
+        standardize: Whether to remove each tile's mean colour and contrast.
+        tile_width: The dimension of the head's per-tile layer.
+        hidden_width: The dimension of the head's layer over all nine tiles.
+
+    Example:
+        >>> from tilefuse.methods import settings_for
+        >>> settings = settings_for("jigsaw", "paper", permutations=100)
+        >>> settings.image_size, settings.tile_size, settings.permutations
+        (225, 64, 100)
+    """
+
     encoder: str = "resnet50"
     image_size: int = 225
     batch_size: int = 256
@@ -131,11 +172,11 @@ class JigsawSettings(Settings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._range_of_shares("crop_scale")
-        self._at_least(2, "batch_size", "tile_size")
-        self._at_least(1, "tile_width", "hidden_width")
-        self._at_least(0, "channel_jitter")
-        self._share("grey")
+        self._check_fraction_range("crop_scale")
+        self._check_at_least(2, "batch_size", "tile_size")
+        self._check_at_least(1, "tile_width", "hidden_width")
+        self._check_at_least(0, "channel_jitter")
+        self._check_fraction("grey")
 
     def build(self) -> Jigsaw:
         encoder = create_encoder(self.encoder, self.image_size)
@@ -151,7 +192,7 @@ class JigsawSettings(Settings):
             tile_width=self.tile_width,
             hidden_width=self.hidden_width,
         )
-        return with_global_batch_norm(method)
+        return with_sync_batch_norm(method)
 
 
 PRESETS = {

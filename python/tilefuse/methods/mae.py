@@ -1,4 +1,4 @@
-"""MAE (He et al., 2022): encode the visible patches alone, and let a light decoder paint the hidden ones."""
+"""MAE: the masked autoencoder."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -14,19 +14,39 @@ from tilefuse.encoders.cpu_autocast import avoid_slow_kernels
 from tilefuse.encoders.creation import create_encoder, is_vit
 from tilefuse.encoders.tokens import fix_positions, position_table
 from tilefuse.methods.base import Batch, Method
-from tilefuse.methods.parts import augmented
+from tilefuse.methods.common import augment_batch
 from tilefuse.methods.settings import Settings
+from tilefuse.pictures.grid import center_crops, eval_no_grad
 from tilefuse.pictures.reconstruction import reconstructions
-from tilefuse.pictures.sheet import plain_views, shown
 from tilefuse.reference.random_masking import PATTERNS
 from tilefuse.views import Augmentation, View
 
 
 class MAE(Method):
-    """The encoder is a timm VisionTransformer, whose positions become fixed sines and cosines.
+    """MAE: the encoder sees only the visible patches, and a light decoder reconstructs the masked ones.
 
-    `mask_ratio` and `mask_pattern` are those of `tilefuse.random_masking`. Without `augment`, the batch's
-    images are used as they are.
+    He et al., 2022, "Masked Autoencoders Are Scalable Vision Learners".
+
+    Args:
+        encoder: A timm `VisionTransformer`. Its position embeddings are replaced by fixed sine-cosine ones.
+        augment: The augmentation. With None, the batch's images are used as they are.
+        decoder_width: The decoder's dimension, a multiple of 4 and of `decoder_heads`.
+        decoder_depth: The number of decoder blocks.
+        decoder_heads: The number of attention heads in a decoder block.
+        mask_ratio: The fraction of patches that are masked.
+        mask_pattern: "random", "block" or "grid", as in `tilefuse.random_masking`.
+        norm_pix: Whether each target patch is normalised by its own mean and standard deviation.
+
+    Example:
+        >>> import torch
+        >>> from tilefuse.encoders import create_encoder
+        >>> from tilefuse.methods import MAE
+        >>> method = MAE(create_encoder("vit_32px", 32), decoder_width=32, decoder_depth=1, decoder_heads=2)
+        >>> images, keep, mask = method.views((torch.randn(4, 3, 32, 32),), torch.Generator())
+        >>> keep.shape, method.predict(images, keep).shape  # 16 of 64 patches of 4×4×3 are visible
+        (torch.Size([4, 16]), torch.Size([4, 64, 48]))
+        >>> method(images, keep, mask).shape
+        torch.Size([])
     """
 
     def __init__(
@@ -65,25 +85,29 @@ class MAE(Method):
         self.to_pixels = nn.Linear(decoder_width, self.patch_size**2 * encoder.in_chans)
 
     def views(self, batch: Batch, generator: torch.Generator) -> Batch:
-        images = batch[0] if self.augment is None else augmented(self.augment, batch, generator)
+        """Returns images (B, C, H, W), the visible patches' indices (B, K), and the mask (B, L)."""
+        images = batch[0] if self.augment is None else augment_batch(self.augment, batch, generator)
         return images, *self._masks(images, self.mask_ratio, generator)
 
     def encode(self, images: Tensor, keep: Tensor) -> Tensor:
-        """The encoder's class tokens, then its tokens of the patches `keep` (B, K)."""
+        """Encodes the patches with indices `keep` (B, K). Class and register tokens come first."""
         vit, embedding = self.encoder, self.encoder.patch_embed.proj
         position = vit.pos_embed[0, -len(self.position) :]
         visible = embed_visible(images, embedding.weight, embedding.bias, keep, position)
-        extras = [x.expand(len(images), -1, -1) for x in (vit.cls_token, vit.reg_token) if x is not None]
-        return vit.norm(vit.blocks(vit.norm_pre(torch.cat([*extras, visible], dim=1))))
+        prefix_tokens = [
+            x.expand(len(images), -1, -1) for x in (vit.cls_token, vit.reg_token) if x is not None
+        ]
+        return vit.norm(vit.blocks(vit.norm_pre(torch.cat([*prefix_tokens, visible], dim=1))))
 
     def predict(self, images: Tensor, keep: Tensor) -> Tensor:
-        """Every patch's pixels (B, L, P*P*C), from the patches `keep` (B, K)."""
+        """Predicts every patch's pixels (B, L, P*P*C) from the patches with indices `keep` (B, K)."""
         prefix = self.encoder.num_prefix_tokens
-        extras, visible = self.to_decoder(self.encode(images, keep)).tensor_split([prefix], dim=1)
+        prefix_tokens, visible = self.to_decoder(self.encode(images, keep)).tensor_split([prefix], dim=1)
         patches = scatter_tokens(visible, keep, self.mask_token, len(self.position), self.position)
-        return self.to_pixels(self.decoder(torch.cat([extras, patches], dim=1))[:, prefix:])
+        return self.to_pixels(self.decoder(torch.cat([prefix_tokens, patches], dim=1))[:, prefix:])
 
     def forward(self, images: Tensor, keep: Tensor, mask: Tensor) -> Tensor:
+        """Returns the mean squared error over the masked patches."""
         pixels = self.predict(images, keep)
         return masked_mse(pixels, images, mask, patch_size=self.patch_size, norm_pix=self.norm_pix)
 
@@ -91,12 +115,12 @@ class MAE(Method):
     def pictures(
         self, batch: Batch, generator: torch.Generator, mask_ratio: float | None = None
     ) -> dict[str, Figure]:
-        """Masked, rebuilt, pasted and original images, at the training's ratio or at `mask_ratio`."""
+        """Draws masked images and their reconstructions. `mask_ratio` overrides the training ratio."""
         ratio = self.mask_ratio if mask_ratio is None else mask_ratio
         self._check_ratio(ratio)
-        images = plain_views(batch, self.encoder)
+        images = center_crops(batch, self.encoder)
         keep, mask = self._masks(images, ratio, generator)
-        with shown(self):
+        with eval_no_grad(self):
             prediction = self.predict(images, keep)
         return {"reconstructions": reconstructions(images, prediction, mask, self.patch_size, self.norm_pix)}
 
@@ -130,6 +154,24 @@ def _is_plain_vit(encoder: Any) -> bool:
 
 @dataclass(frozen=True, kw_only=True)
 class MAESettings(Settings):
+    """Hyperparameters of MAE, in addition to those of `Settings`.
+
+    Attributes:
+        crop_scale: The range of a crop's area, as a fraction of the image's.
+        mask_ratio: The fraction of patches that are masked. At least one patch must stay visible.
+        mask_pattern: "random", "block" or "grid", as in `tilefuse.random_masking`.
+        norm_pix: Whether each target patch is normalised by its own mean and standard deviation.
+        decoder_width: The decoder's dimension, a multiple of 4 and of `decoder_heads`.
+        decoder_depth: The number of decoder blocks.
+        decoder_heads: The number of attention heads in a decoder block.
+
+    Example:
+        >>> from tilefuse.methods import settings_for
+        >>> settings = settings_for("mae", "paper", mask_ratio=0.6)
+        >>> settings.encoder, settings.mask_ratio
+        ('vit_large_patch16_224', 0.6)
+    """
+
     encoder: str = "vit_large_patch16_224"
     batch_size: int = 4096
     epochs: int = 800
@@ -147,18 +189,18 @@ class MAESettings(Settings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._range_of_shares("crop_scale")
-        self._share("mask_ratio")
-        self._one_of(PATTERNS, "mask_pattern")
-        self._at_least(1, "decoder_width", "decoder_depth", "decoder_heads")
+        self._check_fraction_range("crop_scale")
+        self._check_fraction("mask_ratio")
+        self._check_choice(PATTERNS, "mask_pattern")
+        self._check_at_least(1, "decoder_width", "decoder_depth", "decoder_heads")
 
     def build(self) -> MAE:
         if not is_vit(self.encoder):
             raise ValueError(f"{_WRONG_ENCODER}; got {self.encoder!r}")
-        # No loss reads the class token, so the exported features are the mean of the patches'.
+        # No loss trains the class token directly, so the exported encoder averages the patch tokens.
         pooling = {"global_pool": "avg", "fc_norm": False}
         return MAE(
-            create_encoder(self.encoder, self.image_size, weight_init="jax", **pooling),  # Xavier's
+            create_encoder(self.encoder, self.image_size, weight_init="jax", **pooling),  # Xavier init
             View(self.image_size, scale=self.crop_scale, interpolation="bicubic"),
             decoder_width=self.decoder_width,
             decoder_depth=self.decoder_depth,

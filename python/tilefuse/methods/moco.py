@@ -1,4 +1,4 @@
-"""MoCo v2 (Chen et al., 2020): a query must pick its key out of a queue that a slow encoder fills."""
+"""MoCo v2: contrastive learning with a momentum encoder and a queue of negatives."""
 
 import math
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ from tilefuse.data import Images
 from tilefuse.data.images import log
 from tilefuse.encoders import create_encoder
 from tilefuse.methods.base import Batch, Method
-from tilefuse.methods.parts import augmented, follower, input_dtype, jittered_crop
+from tilefuse.methods.common import augment_batch, ema_copy, input_dtype, jittered_crop
 from tilefuse.methods.settings import Settings
 from tilefuse.nn import Queue
 from tilefuse.utils.distributed import gather_rows, or_world
@@ -21,10 +21,35 @@ from tilefuse.views import Augmentation
 
 
 class MoCo(Method):
-    """The encoder maps images (B, C, H, W) to features (B, width).
+    """MoCo v2: each query must identify its key among a queue of keys from a momentum encoder.
 
-    If a query and its key shared BatchNorm's statistics, those would give the key away. So all ranks' images
-    pass in `batch_norm_groups` groups, as on the paper's 8 GPUs, and the keys are dealt into other groups.
+    Chen et al., 2020, "Improved Baselines with Momentum Contrastive Learning".
+
+    Shared BatchNorm statistics would leak which key belongs to a query. So the global batch is encoded in
+    `batch_norm_groups` groups, like the paper's 8 GPUs, and keys are grouped differently from queries
+    ("shuffling BN").
+
+    Args:
+        encoder: Maps images (B, C, H, W) to features (B, width).
+        width: The encoder's feature dimension.
+        augment: Makes the query view and the key view of each image.
+        projection_width: The projection head's output dimension.
+        temperature: The temperature of the InfoNCE loss.
+        queue_size: The number of past keys kept as negatives.
+        key_momentum: m in the update `key = m * key + (1 - m) * query` of the key network's weights.
+        batch_norm_groups: The number of groups, rounded up to a multiple of the world size.
+
+    Example:
+        >>> import torch
+        >>> from tilefuse.encoders import create_encoder
+        >>> from tilefuse.methods import MoCo
+        >>> from tilefuse.views import View
+        >>> encoder = create_encoder("resnet_32px", 32)
+        >>> method = MoCo(encoder, encoder.num_features, View(32), queue_size=64, batch_norm_groups=2)
+        >>> pixels = torch.randint(256, (4, 3, 32, 32), dtype=torch.uint8)
+        >>> query_views, key_views = method.views((pixels,), torch.Generator())
+        >>> method.keys(key_views).shape, method(query_views, key_views).shape
+        (torch.Size([4, 128]), torch.Size([]))
     """
 
     def __init__(
@@ -43,15 +68,16 @@ class MoCo(Method):
         self.encoder, self.augment = encoder, augment
         self.temperature, self.key_momentum = temperature, key_momentum
         self.head = nn.Sequential(nn.Linear(width, width), nn.ReLU(), nn.Linear(width, projection_width))
-        self.key_encoder, self.key_head = follower(encoder), follower(self.head)
+        self.key_encoder, self.key_head = ema_copy(encoder), ema_copy(self.head)
         self.queue = Queue(queue_size, projection_width, gather_distributed=True)
         has_batch_norm = any(isinstance(module, nn.BatchNorm2d) for module in encoder.modules())
         self.groups = batch_norm_groups if has_batch_norm else 1
 
     def views(self, batch: Batch, generator: torch.Generator) -> Batch:
-        return augmented(self.augment, batch, generator, copies=2, dtype=input_dtype(self)).chunk(2)
+        return augment_batch(self.augment, batch, generator, copies=2, dtype=input_dtype(self)).chunk(2)
 
     def forward(self, query_views: Tensor, key_views: Tensor) -> Tensor:
+        """Returns the loss of two views (B, C, H, W) of the same images, and enqueues the keys."""
         queries, keys = self.queries(query_views), self.keys(key_views)
         negatives = self.queue.negatives(keys)
         loss = info_nce(queries, keys, negatives, temperature=self.temperature, group=or_world(None))
@@ -63,39 +89,66 @@ class MoCo(Method):
         ema_update_(self.key_head.parameters(), self.head.parameters(), self.key_momentum)
 
     def queries(self, views: Tensor) -> Tensor:
-        return self.head(self._in_groups(self.encoder, views))
+        """Maps views (B, C, H, W) to the query network's projections (B, projection_width)."""
+        return self.head(self._encode_in_groups(self.encoder, views))
 
     @torch.no_grad()
     def keys(self, views: Tensor) -> Tensor:
+        """Maps views (B, C, H, W) to the key network's projections (B, projection_width), in order."""
         if self.groups == 1:
             return self.key_head(self.key_encoder(views))
-        everyone, start = _gathered(views)
-        own = slice(start, start + len(views))
-        # The batch is in random order, so dealing it like cards shuffles it, and parts every group evenly.
-        hands = torch.arange(len(everyone), device=views.device) % (_ranks() * self._groups_a_rank())
-        dealt = hands.argsort(stable=True)
-        keys, _ = _gathered(self.key_head(self._in_groups(self.key_encoder, everyone[dealt[own]])))
-        return keys[dealt.argsort()[own]]
+        all_views, start = _all_gather(views)
+        local = slice(start, start + len(views))
+        # Round-robin assignment spreads each query group evenly over the key groups. It needs no random
+        # numbers, since the batch is already in random order.
+        group_ids = torch.arange(len(all_views), device=views.device) % (
+            _world_size() * self._groups_per_rank()
+        )
+        shuffle = group_ids.argsort(stable=True)
+        keys, _ = _all_gather(
+            self.key_head(self._encode_in_groups(self.key_encoder, all_views[shuffle[local]]))
+        )
+        return keys[shuffle.argsort()[local]]
 
-    def _groups_a_rank(self) -> int:
-        return math.ceil(self.groups / _ranks())
+    def _groups_per_rank(self) -> int:
+        return math.ceil(self.groups / _world_size())
 
-    def _in_groups(self, encoder: nn.Module, views: Tensor) -> Tensor:
-        return torch.cat([encoder(group) for group in views.tensor_split(self._groups_a_rank())])
+    def _encode_in_groups(self, encoder: nn.Module, views: Tensor) -> Tensor:
+        return torch.cat([encoder(group) for group in views.tensor_split(self._groups_per_rank())])
 
 
-def _ranks() -> int:
+def _world_size() -> int:
     world = or_world(None)
     return 1 if world is None else world.size()
 
 
-def _gathered(rows: Tensor) -> tuple[Tensor, int]:
+def _all_gather(rows: Tensor) -> tuple[Tensor, int]:
+    """Returns the rows of all processes, and the index at which this process's rows start."""
     world = or_world(None)
     return (rows, 0) if world is None else gather_rows(rows, world)
 
 
 @dataclass(frozen=True, kw_only=True)
 class MoCoSettings(Settings):
+    """Hyperparameters of MoCo v2, in addition to those of `Settings`.
+
+    Attributes:
+        crop_scale: The range of a crop's area, as a fraction of the image's.
+        color: Multiplies the paper's colour jitter strengths. From 0 to 2.
+        blur: The probability of a Gaussian blur.
+        projection_width: The projection head's output dimension.
+        temperature: The temperature of the InfoNCE loss.
+        queue_size: The number of past keys kept as negatives. Keep it well below the number of images.
+        key_momentum: The EMA momentum of the key network.
+        batch_norm_groups: Groups for shuffling BN, rounded up to a multiple of the world size.
+
+    Example:
+        >>> from tilefuse.methods import settings_for
+        >>> settings = settings_for("moco", "paper", queue_size=4096)
+        >>> settings.key_momentum, settings.queue_size
+        (0.999, 4096)
+    """
+
     encoder: str = "resnet50"
     batch_size: int = 256
     epochs: int = 800
@@ -114,11 +167,11 @@ class MoCoSettings(Settings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._range_of_shares("crop_scale")
-        self._up_to(2, "color")
-        self._share("blur", "key_momentum")
-        self._positive("projection_width", "temperature", "queue_size")
-        self._at_least(2, "batch_norm_groups")
+        self._check_fraction_range("crop_scale")
+        self._check_up_to(2, "color")
+        self._check_fraction("blur", "key_momentum")
+        self._check_positive("projection_width", "temperature", "queue_size")
+        self._check_at_least(2, "batch_norm_groups")
 
     def open(self, data: Any) -> Images:
         images = super().open(data)
@@ -142,7 +195,7 @@ class MoCoSettings(Settings):
             key_momentum=self.key_momentum,
             batch_norm_groups=self.batch_norm_groups,
         )
-        groups = _ranks() * method._groups_a_rank()
+        groups = _world_size() * method._groups_per_rank()
         if method.groups > 1 and self.batch_size < 2 * groups:
             raise ValueError(
                 f"batch_size must be at least {2 * groups}, two for each of {groups} batch_norm_groups;"

@@ -1,4 +1,4 @@
-"""Colours as classes."""
+"""Quantising colours to classes by k-means."""
 
 import warnings
 
@@ -10,18 +10,18 @@ from torch import Tensor, nn
 from tilefuse.utils.distributed import or_world
 from tilefuse.utils.extras import train_extra
 
-_MOST_SAMPLES = 2**15
+_MAX_SAMPLES = 2**15
 
 
 class Palette(nn.Module):
-    """`bins` colours of Lab's ab plane, found by k-means in the first colours that it meets, on all ranks."""
+    """`bins` centres in Lab's ab plane, fitted by k-means to the first batch of all processes."""
 
     centers: Tensor
 
     def __init__(self, bins: int) -> None:
         super().__init__()
         self.register_buffer("centers", torch.zeros(bins, 2))
-        self._fitted = False  # saves asking the device at each step
+        self._fitted = False  # avoids a device sync at each step
 
     def forward(self, colors: Tensor) -> Tensor:
         """(..., 2) -> the nearest centres, one-hot (..., bins)."""
@@ -35,12 +35,12 @@ class Palette(nn.Module):
         with train_extra():
             from sklearn.cluster import KMeans
 
-        shares = [colors[:: 1 + len(colors) // _MOST_SAMPLES].cpu().double()]
+        per_rank = [colors[:: 1 + len(colors) // _MAX_SAMPLES].cpu().double()]
         if (group := or_world(None)) is not None:
-            shares = shares * group.size()
-            dist.all_gather_object(shares, shares[0])
-        sample = torch.cat(shares)
+            per_rank = per_rank * group.size()
+            dist.all_gather_object(per_rank, per_rank[0])
+        sample = torch.cat(per_rank)
         sample = sample.repeat(-(-len(self.centers) // len(sample)), 1)
-        with warnings.catch_warnings(action="ignore"):  # of fewer colours than bins, which does no harm
-            found = KMeans(len(self.centers), n_init=1, random_state=0).fit(sample.numpy())
-        self.centers.copy_(torch.from_numpy(found.cluster_centers_))
+        with warnings.catch_warnings(action="ignore"):  # fewer distinct colours than bins is harmless
+            kmeans = KMeans(len(self.centers), n_init=1, random_state=0).fit(sample.numpy())
+        self.centers.copy_(torch.from_numpy(kmeans.cluster_centers_))

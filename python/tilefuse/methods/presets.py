@@ -36,10 +36,28 @@ METHODS: dict[str, Mapping[str, Settings]] = {
     "split-brain": split_brain.PRESETS,
     "inpainting": inpainting.PRESETS,
 }
+"""Each method's presets: `METHODS[method][preset]` is a `Settings`."""
 
 
 def settings_for(method: str, preset: str = "tiny", /, **overrides: Any) -> Settings:
-    """A preset with some of its settings changed."""
+    """Returns one of a method's presets, with some settings overridden.
+
+    Args:
+        method: A key of `METHODS`, such as "simclr".
+        preset: "tiny", which trains in minutes on a CPU, or "paper", the published hyperparameters.
+        **overrides: Fields of the method's `Settings` subclass.
+
+    Raises:
+        ValueError: If the method, the preset or a setting is unknown, or a value is invalid.
+
+    Example:
+        >>> from tilefuse.methods import settings_for
+        >>> settings = settings_for("simclr", "tiny", temperature=0.2)
+        >>> settings.encoder, settings.temperature
+        ('resnet_32px', 0.2)
+        >>> type(settings.build()).__name__
+        'SimCLR'
+    """
     if method not in METHODS:
         raise ValueError(f"there is no method {method!r}; the methods are {', '.join(METHODS)}")
     if preset not in METHODS[method]:

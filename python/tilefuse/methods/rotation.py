@@ -1,4 +1,4 @@
-"""RotNet (Gidaris et al., 2018): to tell how an image was turned, recognise what is in it."""
+"""RotNet: classifying an image's rotation."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -10,18 +10,36 @@ from torch import Tensor, nn
 from tilefuse.data import Images
 from tilefuse.encoders import create_encoder
 from tilefuse.methods.base import Batch
-from tilefuse.methods.parts import augmented, input_dtype, with_global_batch_norm
-from tilefuse.methods.pretext import Quiz, each_tile, hidden_layer
+from tilefuse.methods.common import augment_batch, input_dtype, with_sync_batch_norm
+from tilefuse.methods.pretext import PretextClassifier, encode_tiles, hidden_layer
 from tilefuse.methods.settings import Settings
-from tilefuse.pictures.guesses import marked_sheet
-from tilefuse.pictures.sheet import colors, plain_views, shown
+from tilefuse.pictures.classification import marked_grid
+from tilefuse.pictures.grid import center_crops, denormalize, eval_no_grad
 from tilefuse.views import Augmentation, View
 
-TURNS = 4
+ROTATIONS = 4
 
 
-class Rotation(Quiz):
-    """The encoder maps images (B, C, H, W) to features (B, width). Class k is k quarter turns to the left."""
+class Rotation(PretextClassifier):
+    """RotNet: by which multiple of 90° was the image rotated? Class k is k·90° anticlockwise.
+
+    Gidaris et al., 2018, "Unsupervised Representation Learning by Predicting Image Rotations".
+
+    Args:
+        encoder: Maps images (B, C, H, W) to features (B, width).
+        width: The encoder's feature dimension.
+        augment: The augmentation that is applied before the rotation.
+        hidden_width: The dimension of the head's two hidden layers.
+
+    Example:
+        >>> import torch
+        >>> from tilefuse.methods import settings_for
+        >>> method = settings_for("rotation", "tiny").build()
+        >>> pixels = torch.randint(256, (4, 3, 32, 32), dtype=torch.uint8)
+        >>> rotated, labels = method.views((pixels,), torch.Generator())
+        >>> rotated.shape, labels[0]
+        (torch.Size([4, 4, 3, 32, 32]), tensor([0, 1, 2, 3]))
+    """
 
     def __init__(
         self, encoder: nn.Module, width: int, augment: Augmentation, *, hidden_width: int = 4096
@@ -31,35 +49,48 @@ class Rotation(Quiz):
         self.head = nn.Sequential(
             hidden_layer(width, hidden_width),
             hidden_layer(hidden_width, hidden_width),
-            nn.Linear(hidden_width, TURNS),
+            nn.Linear(hidden_width, ROTATIONS),
         )
 
     def views(self, batch: Batch, generator: torch.Generator) -> Batch:
-        """Every image at all four angles (B, 4, C, H, W), and their classes (B, 4)."""
-        turned = _turned(augmented(self.augment, batch, generator, dtype=input_dtype(self)))
-        return turned, torch.arange(TURNS, device=turned.device).expand(len(turned), -1)
+        """Returns every image at all four angles (B, 4, C, H, W), and labels (B, 4)."""
+        rotated = _all_rotations(augment_batch(self.augment, batch, generator, dtype=input_dtype(self)))
+        return rotated, torch.arange(ROTATIONS, device=rotated.device).expand(len(rotated), -1)
 
-    def logits(self, *questions: Tensor) -> Tensor:
-        features = each_tile(self.encoder, questions[0])
+    def logits(self, *inputs: Tensor) -> Tensor:
+        features = encode_tiles(self.encoder, inputs[0])
         return self.head(features.flatten(0, 1)).unflatten(0, features.shape[:2])
 
     def pictures(self, batch: Batch, generator: torch.Generator) -> dict[str, Figure]:
-        turned = _turned(plain_views(batch, self.encoder))
-        with shown(self):
-            guesses = self.logits(turned).argmax(-1).T.tolist()
-        names = [f"turned {90 * turn}°" for turn in range(TURNS)]
-        columns = {name: colors(images) for name, images in zip(names, turned.unbind(1), strict=True)}
-        marks = {names[turn]: [(f"{90 * x}°", x == turn) for x in guesses[turn]] for turn in range(TURNS)}
-        return {"rotations": marked_sheet("The angle that the network names", columns, marks)}
+        rotated = _all_rotations(center_crops(batch, self.encoder))
+        with eval_no_grad(self):
+            predicted = self.logits(rotated).argmax(-1).T.tolist()
+        names = [f"turned {90 * k}°" for k in range(ROTATIONS)]
+        columns = {name: denormalize(images) for name, images in zip(names, rotated.unbind(1), strict=True)}
+        marks = {names[k]: [(f"{90 * x}°", x == k) for x in predicted[k]] for k in range(ROTATIONS)}
+        return {"rotations": marked_grid("The angle that the network names", columns, marks)}
 
 
-def _turned(images: Tensor) -> Tensor:
-    """Quarter turns only move pixels, so no trace of resampling tells the angle."""
-    return torch.stack([images.rot90(turn, (2, 3)) for turn in range(TURNS)], dim=1)
+def _all_rotations(images: Tensor) -> Tensor:
+    """(B, C, H, W) -> (B, 4, C, H, W). rot90 does not resample, so no artefact reveals the angle."""
+    return torch.stack([images.rot90(k, (2, 3)) for k in range(ROTATIONS)], dim=1)
 
 
 @dataclass(frozen=True, kw_only=True)
 class RotationSettings(Settings):
+    """Hyperparameters of RotNet, in addition to those of `Settings`.
+
+    Attributes:
+        crop_scale: The range of a crop's area, as a fraction of the image's.
+        hidden_width: The dimension of the head's two hidden layers.
+
+    Example:
+        >>> from tilefuse.methods import settings_for
+        >>> settings = settings_for("rotation", "paper", hidden_width=512)
+        >>> settings.batch_size, settings.hidden_width
+        (192, 512)
+    """
+
     encoder: str = "resnet50"
     batch_size: int = 192
     epochs: int = 50
@@ -72,17 +103,17 @@ class RotationSettings(Settings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._range_of_shares("crop_scale")
-        self._at_least(1, "hidden_width")
+        self._check_fraction_range("crop_scale")
+        self._check_at_least(1, "hidden_width")
 
     def open(self, data: Any) -> Images:
-        """A wide photograph that was squeezed onto a square would betray its angle by its blurrier axis."""
+        """Reads central squares: resizing to a square blurs one axis more, which would reveal the angle."""
         return super().open(data).squares()
 
     def build(self) -> Rotation:
         encoder = create_encoder(self.encoder, self.image_size)
         view = View(self.image_size, scale=self.crop_scale)
-        return with_global_batch_norm(
+        return with_sync_batch_norm(
             Rotation(encoder, encoder.num_features, view, hidden_width=self.hidden_width)
         )
 

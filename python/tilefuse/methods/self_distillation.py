@@ -1,4 +1,4 @@
-"""What DINO and DINOv2 share: the crops, the head, the teacher's schedules and the watch for collapse."""
+"""What DINO and DINOv2 have in common: multi-crop, the head, the teacher's schedules, collapse detection."""
 
 import dataclasses
 import math
@@ -12,24 +12,47 @@ from torch import Tensor, nn
 
 from tilefuse.encoders.creation import check_size, create_encoder, is_vit
 from tilefuse.methods.base import Batch, Method
-from tilefuse.methods.parts import (
-    augmented,
-    follower,
+from tilefuse.methods.common import (
+    augment_batch,
+    ema_copy,
     input_dtype,
     jittered_crop,
     sizes_of,
-    with_global_batch_norm,
+    with_sync_batch_norm,
 )
 from tilefuse.methods.settings import Settings
 from tilefuse.views import View, cat_views
 
-_WATCHED_ROWS = 512  # bounds the logits that the entropies are taken from
-_GRACE = 0.1  # the share of a run in which the teacher may still tell no images apart
-_LEAST_INFORMATION = 0.05  # nats
+_MAX_METRIC_ROWS = 512  # limits the size of the logits that `metrics` computes
+_COLLAPSE_GRACE = 0.1  # for this first fraction of a run, near-uniform teacher outputs are normal
+_MIN_INFORMATION = 0.05  # nats
 
 
 @dataclass(frozen=True, kw_only=True)
 class SelfDistillationSettings(Settings):
+    """Hyperparameters that DINO and DINOv2 have in common, in addition to those of `Settings`.
+
+    Attributes:
+        drop_path: The stochastic depth rate of a ViT student.
+        crop_scale: The range of a global crop's area, as a fraction of the image's.
+        local_crops: The number of local crops per image.
+        local_size: The side of the local crops, in pixels. It does not scale with `image_size`.
+        local_scale: The range of a local crop's area, as a fraction of the image's.
+        color: Multiplies the paper's colour jitter strengths. From 0 to 2.
+        blur: Multiplies the paper's probabilities of blur and solarisation. From 0 to 1.
+        prototypes: The number of prototypes, which is the head's output dimension.
+        hidden_width: The hidden dimension of the head's MLP.
+        projection_width: The head's bottleneck dimension.
+        head_batch_norm: Whether the head's MLP has BatchNorm.
+        freeze_prototypes: The fraction of the run, from its start, in which the prototypes are not trained.
+        student_temperature: The student's softmax temperature.
+        teacher_temperature: The teacher's initial softmax temperature.
+        final_teacher_temperature: The teacher's temperature after its linear warm-up.
+        temperature_warmup: The fraction of the run that this warm-up takes.
+        teacher_momentum: The teacher's initial EMA momentum.
+        final_teacher_momentum: The EMA momentum at the end of its cosine schedule.
+    """
+
     final_learning_rate: float = 1e-6
     weight_decay: float = 0.04
     max_gradient_norm: float | None = 3.0
@@ -39,29 +62,29 @@ class SelfDistillationSettings(Settings):
     local_size: int
     local_scale: tuple[float, float] = (0.05, 0.32)
     color: float = 1.0
-    blur: float = 1.0  # multiplies the paper's chances of blurring and solarising
+    blur: float = 1.0
     prototypes: int
     hidden_width: int = 2048
     projection_width: int = 256
     head_batch_norm: bool = False
-    freeze_prototypes: float  # for this share of the run
+    freeze_prototypes: float
     student_temperature: float = 0.1
     teacher_temperature: float = 0.04
     final_teacher_temperature: float = 0.07
-    temperature_warmup: float  # a share of the run
+    temperature_warmup: float
     teacher_momentum: float
     final_teacher_momentum: float = 1.0
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._range_of_shares("crop_scale", "local_scale")
-        self._up_to(2, "color")
-        self._share("drop_path", "blur", "freeze_prototypes", "temperature_warmup")
-        self._share("teacher_momentum", "final_teacher_momentum")
-        self._positive("student_temperature", "teacher_temperature", "final_teacher_temperature")
-        self._positive("local_size", "hidden_width", "projection_width")
-        self._at_least(0, "local_crops")
-        self._at_least(2, "batch_size", "prototypes")
+        self._check_fraction_range("crop_scale", "local_scale")
+        self._check_up_to(2, "color")
+        self._check_fraction("drop_path", "blur", "freeze_prototypes", "temperature_warmup")
+        self._check_fraction("teacher_momentum", "final_teacher_momentum")
+        self._check_positive("student_temperature", "teacher_temperature", "final_teacher_temperature")
+        self._check_positive("local_size", "hidden_width", "projection_width")
+        self._check_at_least(0, "local_crops")
+        self._check_at_least(2, "batch_size", "prototypes")
         if self.local_crops and self.local_size > self.image_size:
             raise ValueError(
                 f"local_size must be at most image_size, {self.image_size}; got {self.local_size}"
@@ -72,11 +95,14 @@ class SelfDistillationSettings(Settings):
         encoder = create_encoder(self.encoder, self.image_size, **options)
         if self.local_crops:
             check_size(encoder, self.local_size, "local_size")
-        return with_global_batch_norm(encoder)
+        return with_sync_batch_norm(encoder)
 
 
 class Head(nn.Module):
-    """An MLP to unit vectors. Their cosines with the `prototypes` are the logits, which the losses form."""
+    """DINO's head: an MLP with L2-normalised output, and normalised prototypes.
+
+    The logits, `head(features) @ head.prototypes().T`, are left to the fused losses.
+    """
 
     def __init__(self, width: int, settings: SelfDistillationSettings) -> None:
         super().__init__()
@@ -89,7 +115,7 @@ class Head(nn.Module):
             if isinstance(layer, nn.Linear):
                 nn.init.normal_(layer.weight, std=0.02)
                 nn.init.zeros_(layer.bias)
-        self.layers = with_global_batch_norm(layers)
+        self.layers = with_sync_batch_norm(layers)
         self.weight = nn.Parameter(F.normalize(torch.randn(settings.prototypes, settings.projection_width)))
 
     def forward(self, features: Tensor) -> Tensor:
@@ -100,11 +126,11 @@ class Head(nn.Module):
 
 
 class SelfDistillation(Method):
-    """A student learns to assign crops to prototypes as its teacher does. `average` follows it."""
+    """Base of DINO and DINOv2. `encoder` is the student, and `average` is its exponential moving average."""
 
     def __init__(self, encoder: Any, settings: SelfDistillationSettings) -> None:
         super().__init__()
-        self.encoder, self.average, self.settings = encoder, follower(encoder), settings
+        self.encoder, self.average, self.settings = encoder, ema_copy(encoder), settings
         self.progress = 0.0
         self._last_teacher: tuple[Tensor, Tensor, Tensor] | None = None
 
@@ -117,15 +143,17 @@ class SelfDistillation(Method):
         self.local_view = view(settings.local_size, settings.local_scale, blur=0.5)
 
     def crops(self, batch: Batch, generator: torch.Generator) -> Batch:
-        """The global crops (2B, C, H, W) and, if there are any, the local ones (local_crops·B, C, h, w)."""
+        """Returns the global crops (2B, C, H, W) and, if any, the local crops (local_crops·B, C, h, w)."""
         pair, dtype = (self.first_view, self.second_view), self._crop_dtype()
         if all(type(view) is View for view in pair):
-            large = cat_views(pair, batch[0], generator, sizes_of(batch), dtype=dtype)
+            global_crops = cat_views(pair, batch[0], generator, sizes_of(batch), dtype=dtype)
         else:
-            large = torch.cat([augmented(view, batch, generator) for view in pair])
+            global_crops = torch.cat([augment_batch(view, batch, generator) for view in pair])
         if not self.settings.local_crops:
-            return (large,)
-        return large, augmented(self.local_view, batch, generator, self.settings.local_crops, dtype)
+            return (global_crops,)
+        return global_crops, augment_batch(
+            self.local_view, batch, generator, self.settings.local_crops, dtype
+        )
 
     def _crop_dtype(self) -> torch.dtype | None:
         return input_dtype(self)
@@ -135,12 +163,14 @@ class SelfDistillation(Method):
 
     @property
     def teacher_temperature(self) -> float:
+        """The current temperature: a linear warm-up over the first `temperature_warmup` of the run."""
         first, last = self.settings.teacher_temperature, self.settings.final_teacher_temperature
         warmup = self.settings.temperature_warmup
         return first + (last - first) * self.progress / warmup if self.progress < warmup else last
 
     @property
     def teacher_momentum(self) -> float:
+        """The current EMA momentum, on a cosine schedule over the whole run."""
         first, last = self.settings.teacher_momentum, self.settings.final_teacher_momentum
         return last + (first - last) * (1 + math.cos(math.pi * self.progress)) / 2
 
@@ -148,7 +178,8 @@ class SelfDistillation(Method):
         self, replica: Callable[..., Tensor], views: Batch, scaler: "torch.amp.GradScaler | None"
     ) -> Tensor:
         loss = super().backward(replica, views, scaler)
-        if self.progress < self.settings.freeze_prototypes:  # only now, since DDP awaits every gradient
+        # Dropping the gradient, rather than setting requires_grad, keeps DDP from waiting for it.
+        if self.progress < self.settings.freeze_prototypes:
             for head in self.modules():
                 if isinstance(head, Head):
                     head.weight.grad = None
@@ -158,11 +189,15 @@ class SelfDistillation(Method):
         return self.average
 
     def watch(self, projections: Tensor, prototypes: Tensor, center: Tensor) -> None:
-        """Keeps the makings of the teacher's assignments, for `metrics`."""
-        self._last_teacher = projections[:_WATCHED_ROWS], prototypes, center.flatten()
+        """Stores the teacher's projections (N, D), prototypes (K, D) and centre (K,) for `metrics`."""
+        self._last_teacher = projections[:_MAX_METRIC_ROWS], prototypes, center.flatten()
 
     def metrics(self) -> dict[str, float]:
-        """In nats: the mean entropy of the teacher's assignments, and the entropy of their mean."""
+        """Returns the teacher's temperature and momentum, and two entropies of its outputs, in nats.
+
+        `teacher_entropy` is the mean entropy of an image's distribution over the prototypes. `batch_entropy`
+        is the entropy of the mean distribution. They become equal when training collapses.
+        """
         if self._last_teacher is None:
             return {}
         projections, prototypes, center = (x.float() for x in self._last_teacher)
@@ -175,21 +210,21 @@ class SelfDistillation(Method):
         }
 
     def warning(self) -> str | None:
-        return self._collapse() or self._blurred_crops()
+        return self._collapse_warning() or self._local_size_warning()
 
-    def _blurred_crops(self) -> str | None:
-        local, whole = self.settings.local_size, self.settings.image_size
-        if self.settings.local_crops and 4 * local <= whole:  # the papers' are 3/7 as wide
-            return f"local crops of {local} pixels are a blur beside global ones of {whole}: raise local_size"
+    def _local_size_warning(self) -> str | None:
+        local_size, image_size = self.settings.local_size, self.settings.image_size
+        if self.settings.local_crops and 4 * local_size <= image_size:  # the papers' ratio is 3/7
+            return f"local crops of {local_size} pixels are tiny at image_size {image_size}: raise local_size"
         return None
 
-    def _collapse(self) -> str | None:
-        figures = self.metrics()
-        # The entropies' difference is what an assignment says about its image. Either collapse makes it 0.
-        if not figures or figures["batch_entropy"] - figures["teacher_entropy"] > _LEAST_INFORMATION:
+    def _collapse_warning(self) -> str | None:
+        metrics = self.metrics()
+        # The difference is the mutual information of image and prototype. Both kinds of collapse make it 0.
+        if not metrics or metrics["batch_entropy"] - metrics["teacher_entropy"] > _MIN_INFORMATION:
             return None
-        if figures["teacher_entropy"] < math.log(self.settings.prototypes) / 2:
+        if metrics["teacher_entropy"] < math.log(self.settings.prototypes) / 2:
             return "collapse: the teacher gives all images the same few prototypes; raise its temperature"
-        if self.progress >= _GRACE:
+        if self.progress >= _COLLAPSE_GRACE:
             return "collapse: the teacher spreads every image over all prototypes; lower its temperature"
         return None

@@ -1,4 +1,4 @@
-"""The settings that all methods share, and their checks."""
+"""The settings that all methods have, and their validation."""
 
 import math
 import numbers
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 OPTIMIZERS = ("adamw", "lars", "sgd")
 _PAIR = tuple[float, float]
-_KINDS: dict[Any, str] = {
+_TYPE_NAMES: dict[Any, str] = {
     bool: "true or false",
     int: "a whole number",
     float: "a finite number",
@@ -29,91 +29,135 @@ _KINDS: dict[Any, str] = {
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    """How to train. Each method's subclass adds its own options, and defaults to its paper's."""
+    """The hyperparameters that every method has.
 
-    for_tracking: ClassVar[bool] = False  # whether the encoder is judged by tracking, and not by classifying
+    Each method's subclass adds its own, and its defaults are those of the method's paper. Values are
+    type-checked and validated on construction.
 
-    encoder: str  # a name for `create_encoder`
+    Attributes:
+        encoder: The encoder's name, for `tilefuse.encoders.create_encoder`.
+        image_size: The side of the square views, in pixels.
+        batch_size: The global batch size, summed over all processes.
+        epochs: The length of the run, unless it is given in steps or minutes.
+        optimizer: "adamw", "lars" or "sgd".
+        learning_rate: The learning rate at the end of the warm-up. It is not scaled by the batch size.
+        final_learning_rate: The learning rate at the end of the cosine decay.
+        betas: AdamW's betas.
+        momentum: The momentum of LARS and SGD.
+        weight_decay: The initial weight decay. It applies to weight matrices only.
+        final_weight_decay: The weight decay at the end of the run. None keeps it constant.
+        warmup: The fraction of the run over which the learning rate rises linearly.
+        max_gradient_norm: Gradients are clipped to this global norm. None disables clipping.
+        for_tracking: A class variable: whether the encoder is evaluated by tracking, not classification.
+
+    Example:
+        >>> from dataclasses import dataclass
+        >>> from tilefuse.methods import Settings
+        >>> @dataclass(frozen=True, kw_only=True)
+        ... class MySettings(Settings):
+        ...     temperature: float = 0.2
+        >>> schedule = {"epochs": 20, "learning_rate": 3e-3, "weight_decay": 0.05, "warmup": 0.05}
+        >>> MySettings(encoder="resnet18", batch_size=64, **schedule).temperature
+        0.2
+        >>> MySettings(encoder="resnet18", batch_size=0, **schedule)
+        Traceback (most recent call last):
+        ValueError: batch_size must be at least 1; got 0
+    """
+
+    for_tracking: ClassVar[bool] = False
+
+    encoder: str
     image_size: int = 224
-    batch_size: int  # of all ranks together
+    batch_size: int
     epochs: int
     optimizer: str = "adamw"
-    learning_rate: float  # at its peak; it is not scaled by the batch size
+    learning_rate: float
     final_learning_rate: float = 0.0
-    betas: tuple[float, float] = (0.9, 0.999)  # AdamW's
-    momentum: float = 0.9  # LARS's and SGD's
+    betas: tuple[float, float] = (0.9, 0.999)
+    momentum: float = 0.9
     weight_decay: float
-    final_weight_decay: float | None = None  # None keeps it constant
-    warmup: float  # a share of the run
+    final_weight_decay: float | None = None
+    warmup: float
     max_gradient_norm: float | None = None
 
     def __post_init__(self) -> None:
         hints = typing.get_type_hints(type(self))  # a subclass's annotations may be strings
         for name in (field.name for field in fields(self)):
-            object.__setattr__(self, name, _typed(name, getattr(self, name), hints[name]))
-        self._at_least(1, "image_size", "batch_size", "epochs")
-        self._one_of(OPTIMIZERS, "optimizer")
-        self._positive("learning_rate", "max_gradient_norm")
-        self._at_least(0, "final_learning_rate", "weight_decay", "final_weight_decay")
-        self._share("warmup", "momentum")
+            object.__setattr__(self, name, _coerce(name, getattr(self, name), hints[name]))
+        self._check_at_least(1, "image_size", "batch_size", "epochs")
+        self._check_choice(OPTIMIZERS, "optimizer")
+        self._check_positive("learning_rate", "max_gradient_norm")
+        self._check_at_least(0, "final_learning_rate", "weight_decay", "final_weight_decay")
+        self._check_fraction("warmup", "momentum")
         if not all(0 <= beta < 1 for beta in self.betas):
             raise ValueError(f"betas must be from 0 to below 1; got {self.betas}")
 
     def build(self) -> Method:
-        """The untrained method. It creates its encoder before it draws any other random number."""
+        """Creates the untrained method.
+
+        An override must create the encoder before it draws any other random number, so that
+        `tilefuse.encoders.untrained_twin` can reproduce the initial weights from the seed.
+        """
         raise NotImplementedError
 
     def open(self, data: Any) -> "Images":
-        """The samples to train on. A method that needs more than pictures reads `data` in its own way."""
+        """Opens the training set. Override it for data other than plain images, such as clips."""
         from tilefuse.data import open_data
 
         return open_data(data).train
 
-    def _at_least(self, least: int, *names: str) -> None:
+    def _check_at_least(self, minimum: int, *names: str) -> None:
         for name in names:
-            if (value := getattr(self, name)) is not None and value < least:
-                raise ValueError(f"{name} must be at least {least}; got {value}")
+            if (value := getattr(self, name)) is not None and value < minimum:
+                raise ValueError(f"{name} must be at least {minimum}; got {value}")
 
-    def _positive(self, *names: str) -> None:
+    def _check_positive(self, *names: str) -> None:
         for name in names:
             if (value := getattr(self, name)) is not None and value <= 0:
                 raise ValueError(f"{name} must be above 0; got {value}")
 
-    def _up_to(self, most: int, *names: str) -> None:
+    def _check_up_to(self, maximum: int, *names: str) -> None:
         for name in names:
-            if not 0 <= (value := getattr(self, name)) <= most:
-                raise ValueError(f"{name} must be from 0 to {most}; got {value}")
+            if not 0 <= (value := getattr(self, name)) <= maximum:
+                raise ValueError(f"{name} must be from 0 to {maximum}; got {value}")
 
-    def _share(self, *names: str) -> None:
-        self._up_to(1, *names)
+    def _check_fraction(self, *names: str) -> None:
+        self._check_up_to(1, *names)
 
-    def _range_of_shares(self, *names: str) -> None:
+    def _check_fraction_range(self, *names: str) -> None:
         for name in names:
-            least, most = getattr(self, name)
-            if not 0 < least <= most <= 1:
-                raise ValueError(f"{name} must be two shares above 0, the smaller first; got {least}, {most}")
+            low, high = getattr(self, name)
+            if not 0 < low <= high <= 1:
+                raise ValueError(
+                    f"{name} must be two fractions in (0, 1], the smaller first; got {low}, {high}"
+                )
 
-    def _one_of(self, choices: Collection[str], name: str) -> None:
+    def _check_choice(self, choices: Collection[str], name: str) -> None:
         check_choice(name, getattr(self, name), choices)
 
 
-def _typed(name: str, value: Any, annotation: Any) -> Any:
-    """`value` in its field's type: JSON gives a list for a pair, and people write 1 for 1.0."""
-    either = typing.get_origin(annotation) in (types.UnionType, typing.Union)
-    kinds = typing.get_args(annotation) if either else (annotation,)
-    if not all(kind in _KINDS for kind in kinds):  # a user's subclass checks its other types itself
+def _coerce(name: str, value: Any, annotation: Any) -> Any:
+    """Converts `value` to its field's type, such as a JSON list to a tuple or 1 to 1.0, or raises."""
+    is_union = typing.get_origin(annotation) in (types.UnionType, typing.Union)
+    allowed = typing.get_args(annotation) if is_union else (annotation,)
+    if not all(kind in _TYPE_NAMES for kind in allowed):  # a subclass validates other types itself
         return value
-    if float in kinds and _is_number(value):
+    if float in allowed and _is_number(value):
         return float(value)
-    if int in kinds and _is_number(value) and isinstance(value, numbers.Integral):
+    if int in allowed and _is_number(value) and isinstance(value, numbers.Integral):
         return int(value)
-    if str in kinds and isinstance(value, os.PathLike):
+    if str in allowed and isinstance(value, os.PathLike):
         return os.fspath(value)
-    if _PAIR in kinds and isinstance(value, tuple | list) and len(value) == 2 and all(map(_is_number, value)):
+    if (
+        _PAIR in allowed
+        and isinstance(value, tuple | list)
+        and len(value) == 2
+        and all(map(_is_number, value))
+    ):
         return tuple(map(float, value))
-    if type(value) in kinds and not isinstance(value, float):
+    if type(value) in allowed and not isinstance(value, float):
         return value
-    raise ValueError(f"{name} must be {' or '.join(_KINDS[kind] for kind in kinds)}; got {value!r}")
+    raise ValueError(f"{name} must be {' or '.join(_TYPE_NAMES[kind] for kind in allowed)}; got {value!r}")
 
 
 def _is_number(value: Any) -> bool:

@@ -1,4 +1,4 @@
-"""SimCLR (Chen et al., 2020): each view of an image must pick the other view out of the batch."""
+"""SimCLR: contrastive learning with in-batch negatives."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from tilefuse import cached_backward, nt_xent
 from tilefuse.encoders import create_encoder
 from tilefuse.methods.base import Batch, Method
-from tilefuse.methods.parts import augmented, input_dtype, jittered_crop, with_global_batch_norm
+from tilefuse.methods.common import augment_batch, input_dtype, jittered_crop, with_sync_batch_norm
 from tilefuse.methods.settings import Settings
 from tilefuse.utils.checks import check_choice
 from tilefuse.utils.distributed import or_world
@@ -19,9 +19,31 @@ HEADS = ("none", "linear", "mlp")
 
 
 class SimCLR(Method):
-    """The encoder maps images (B, C, H, W) to features (B, width).
+    """SimCLR: each view must identify the other view of its image among all views in the batch.
 
-    With `chunk_size`, at most that many views' activations are held at once: see `tilefuse.cached_backward`.
+    Chen et al., 2020, "A Simple Framework for Contrastive Learning of Visual Representations".
+
+    Args:
+        encoder: Maps images (B, C, H, W) to features (B, width).
+        width: The encoder's feature dimension.
+        augment: Makes the two views of each image.
+        head: The projection head: "mlp", "linear" or "none".
+        projection_width: The head's output dimension.
+        temperature: The temperature of the NT-Xent loss.
+        chunk_size: If set, activations are kept for at most this many views at a time, by gradient caching.
+            See `tilefuse.cached_backward`.
+
+    Example:
+        >>> import torch
+        >>> from tilefuse.encoders import create_encoder
+        >>> from tilefuse.methods import SimCLR
+        >>> from tilefuse.views import View
+        >>> encoder = create_encoder("resnet_32px", 32)
+        >>> method = SimCLR(encoder, encoder.num_features, View(32, jitter=0.8))
+        >>> pixels = torch.randint(256, (4, 3, 32, 32), dtype=torch.uint8)
+        >>> (views,) = method.views((pixels,), torch.Generator())
+        >>> views.shape, method(views).shape
+        (torch.Size([8, 3, 32, 32]), torch.Size([]))
     """
 
     def __init__(
@@ -46,14 +68,18 @@ class SimCLR(Method):
             self.head.append(nn.Linear(width, projection_width))
 
     def views(self, batch: Batch, generator: torch.Generator) -> Batch:
-        return (augmented(self.augment, batch, generator, copies=2, dtype=input_dtype(self)),)
+        return (augment_batch(self.augment, batch, generator, copies=2, dtype=input_dtype(self)),)
 
     def forward(self, views: Tensor, project_only: bool = False) -> Tensor:
-        """The loss of `views` (2B, C, H, W), in which rows k and B + k show the same image."""
+        """Returns the loss of `views` (2B, C, H, W), in which rows k and B + k show the same image.
+
+        With `project_only`, returns the projections (2B, D) instead.
+        """
         projections = self.head(self.encoder(views))
         return projections if project_only else self.contrast(projections)
 
     def contrast(self, projections: Tensor) -> Tensor:
+        """The NT-Xent loss of projections (2B, D), with negatives from all processes."""
         first, second = projections.chunk(2)
         return nt_xent(first, second, temperature=self.temperature, group=or_world(None))
 
@@ -62,13 +88,31 @@ class SimCLR(Method):
     ) -> Tensor:
         if self.chunk_size is None:
             return super().backward(replica, views, scaler)
-        even = self.chunk_size // 2 * 2  # so that BatchNorm meets no last chunk of one view
+        even = self.chunk_size // 2 * 2  # BatchNorm fails on a last chunk of size 1
         inputs = {"views": views[0], "project_only": True}
         return cached_backward(replica, [inputs], self.contrast, chunk_size=even, scaler=scaler)
 
 
 @dataclass(frozen=True, kw_only=True)
 class SimCLRSettings(Settings):
+    """Hyperparameters of SimCLR, in addition to those of `Settings`.
+
+    Attributes:
+        crop_scale: The range of a crop's area, as a fraction of the image's.
+        color: Multiplies the paper's colour jitter strengths. From 0 to 2.
+        blur: The probability of a Gaussian blur.
+        head: The projection head: "mlp", "linear" or "none".
+        projection_width: The head's output dimension.
+        temperature: The temperature of the NT-Xent loss.
+        chunk_size: Views per chunk for gradient caching, or None. BatchNorm sees one chunk at a time.
+
+    Example:
+        >>> from tilefuse.methods import settings_for
+        >>> settings = settings_for("simclr", "paper", chunk_size=256)
+        >>> settings.batch_size, settings.optimizer, settings.chunk_size
+        (4096, 'lars', 256)
+    """
+
     encoder: str = "resnet50"
     batch_size: int = 4096
     epochs: int = 1000
@@ -86,12 +130,12 @@ class SimCLRSettings(Settings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._range_of_shares("crop_scale")
-        self._up_to(2, "color")
-        self._share("blur")
-        self._one_of(HEADS, "head")
-        self._positive("projection_width", "temperature")
-        self._at_least(2, "batch_size", "chunk_size")
+        self._check_fraction_range("crop_scale")
+        self._check_up_to(2, "color")
+        self._check_fraction("blur")
+        self._check_choice(HEADS, "head")
+        self._check_positive("projection_width", "temperature")
+        self._check_at_least(2, "batch_size", "chunk_size")
 
     def build(self) -> SimCLR:
         encoder = create_encoder(self.encoder, self.image_size)
@@ -104,7 +148,7 @@ class SimCLRSettings(Settings):
             temperature=self.temperature,
             chunk_size=self.chunk_size,
         )
-        return with_global_batch_norm(method)
+        return with_sync_batch_norm(method)
 
 
 PRESETS = {

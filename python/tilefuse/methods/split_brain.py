@@ -1,4 +1,4 @@
-"""Split-brain autoencoders (Zhang et al., 2017): two half-networks predict each other's channels."""
+"""Split-brain autoencoders: two half-networks predict each other's input channels."""
 
 import dataclasses
 from dataclasses import dataclass
@@ -16,62 +16,82 @@ from tilefuse.data.rgbd import open_rgbd
 from tilefuse.encoders import create_channel_encoder
 from tilefuse.encoders.channels import lab_channels
 from tilefuse.methods.base import Batch
+from tilefuse.methods.common import sizes_of
 from tilefuse.methods.cross_channel import CrossChannel, CrossChannelSettings
-from tilefuse.methods.parts import sizes_of
 from tilefuse.methods.targets import Regression, color_bins, lightness_bins
-from tilefuse.pictures.channels import depth_sheet
-from tilefuse.pictures.sheet import ROWS
+from tilefuse.pictures.channels import depth_figure
+from tilefuse.pictures.grid import MAX_ROWS
 from tilefuse.views import View
 from tilefuse.views.stacks import stack_views
 from tilefuse.views.view import mean_and_std
 
 
 class ColorAndDepth(CrossChannel):
-    """Trains on uint8 (B, 6, H, W): RGB and then HHA, which is 0 in a hole. Holes count in no loss."""
+    """Split-brain on RGB-D. A batch's images are uint8 (B, 6, H, W): RGB, then HHA.
+
+    HHA is 0 where depth is missing, and those pixels are excluded from the depth loss.
+    """
 
     def views(self, batch: Batch, generator: torch.Generator) -> Batch:
-        """Normalised RGB, HHA from 0 to 1, and the share of each pixel that is no hole (B, 1, H, W)."""
+        """Returns normalised RGB, HHA in [0, 1], and each pixel's valid fraction (B, 1, H, W)."""
         return self._views(self.view, batch, generator)
 
     def channels(self, *views: Tensor) -> dict[str, Tensor]:
-        rgb, hha, known = views
-        return lab_channels(rgb) | {"rgb": rgb, "hha": 2 * hha - 1, "known": known}
+        rgb, hha, valid = views
+        return lab_channels(rgb) | {"rgb": rgb, "hha": 2 * hha - 1, "valid": valid}
 
     def truth(self, channels: dict[str, Tensor], name: str) -> tuple[Tensor, Tensor]:
-        truth, everywhere = super().truth(channels, name)
+        truth, all_valid = super().truth(channels, name)
         if name != "hha":
-            return truth, everywhere
-        known = F.adaptive_avg_pool2d(channels["known"], self.output_size)
-        return (truth + 1) / known.clamp(min=1e-3) - 1, known[:, 0]  # the mean without the holes' zeros
+            return truth, all_valid
+        valid = F.adaptive_avg_pool2d(channels["valid"], self.output_size)
+        return (truth + 1) / valid.clamp(min=1e-3) - 1, valid[:, 0]  # the mean over valid pixels
 
     def pictures(self, batch: Batch, generator: torch.Generator) -> dict[str, Figure]:
         centre = View(self.view.size, scale=(2.0, 2.0), ratio=(1.0, 1.0), flip=0.0)  # the largest square
-        channels = self.channels(*self._views(centre, tuple(x[:ROWS] for x in batch), generator))
-        return {"predictions": depth_sheet(channels, self._painted(channels))}
+        channels = self.channels(*self._views(centre, tuple(x[:MAX_ROWS] for x in batch), generator))
+        return {"predictions": depth_figure(channels, self._painted(channels))}
 
     def _views(self, view: View, batch: Batch, generator: torch.Generator) -> Batch:
         pixels, sizes = batch[0], sizes_of(batch)
         if pixels.shape[1] != 6 or pixels.dtype != torch.uint8:
             raise ValueError(f"RGB-D needs uint8 (B, 6, H, W); got {pixels.dtype} {tuple(pixels.shape)}")
         stack = torch.cat([pixels, (pixels[:, 3:4].clamp(max=1) * 255).expand(-1, 3, -1, -1)], dim=1)
-        plain = dataclasses.replace(view, mean=(0.0, 0.0, 0.0), std=(1.0, 1.0, 1.0))
-        rgb, hha, known = stack_views(plain, stack, generator, sizes).unbind(1)
+        unnormalized = dataclasses.replace(view, mean=(0.0, 0.0, 0.0), std=(1.0, 1.0, 1.0))
+        rgb, hha, valid = stack_views(unnormalized, stack, generator, sizes).unbind(1)
         mean, std = mean_and_std(rgb, view.mean, view.std)
-        return (rgb - mean) / std, hha, known[:, :1]
+        return (rgb - mean) / std, hha, valid[:, :1]
 
 
 @dataclass(frozen=True, kw_only=True)
 class SplitBrainSettings(CrossChannelSettings):
+    """Hyperparameters of split-brain autoencoders, in addition to those of `CrossChannelSettings`.
+
+    Zhang et al., 2017, "Split-Brain Autoencoders: Unsupervised Learning by Cross-Channel Prediction". The
+    method is a `CrossChannel` with two branches.
+
+    Attributes:
+        channels: "lab" predicts ab from L and L from ab. "rgbd" predicts depth from colour and vice versa.
+        field_of_view: The depth camera's horizontal field of view, in degrees. The default is NYU Depth's.
+        farthest: The distance in metres that 255 stands for in an 8-bit depth map.
+
+    Example:
+        >>> from tilefuse.methods import settings_for
+        >>> settings = settings_for("split-brain", "paper", channels="rgbd")
+        >>> settings.channels, settings.field_of_view
+        ('rgbd', 63.3)
+    """
+
     image_size: int = 180
     output_size: int = 12
     channels: str = "lab"
-    field_of_view: float = 63.3  # degrees across the image: NYU Depth's Kinect
-    farthest: float = 5.0  # metres at 255, in 8-bit depth
+    field_of_view: float = 63.3
+    farthest: float = 5.0
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._one_of(("lab", "rgbd"), "channels")
-        self._positive("farthest")
+        self._check_choice(("lab", "rgbd"), "channels")
+        self._check_positive("farthest")
         if not 0 < self.field_of_view < 180:
             raise ValueError(f"field_of_view must be between 0 and 180 degrees; got {self.field_of_view}")
 
@@ -86,10 +106,10 @@ class SplitBrainSettings(CrossChannelSettings):
     def build(self) -> CrossChannel:
         inputs = ["l", "ab"] if self.channels == "lab" else ["rgb", "hha"]
         encoder = create_channel_encoder(self.encoder, self.image_size, inputs)
-        classifies = self.loss == "classification"
-        color = color_bins() if classifies else Regression(2)
+        classification = self.loss == "classification"
+        color = color_bins() if classification else Regression(2)
         if self.channels == "lab":
-            lightness = lightness_bins() if classifies else Regression(1)
+            lightness = lightness_bins() if classification else Regression(1)
             return self._method(CrossChannel, encoder, {"ab": ("l", color), "l": ("ab", lightness)})
         tasks = {"hha": ("rgb", Regression(3)), "l": ("hha", Regression(1)), "ab": ("hha", color)}
         return self._method(ColorAndDepth, encoder, tasks)

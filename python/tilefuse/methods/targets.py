@@ -1,6 +1,8 @@
-"""How a branch's outputs (B, outputs, h, w) answer for the channels (B, C, h, w) that it has not seen.
+"""Losses for cross-channel prediction: regression, and classification over quantised values.
 
-A target gives each place's loss (B, h, w), and an estimate of the channels. Both are in the branches' units.
+A target compares a decoder's outputs (B, outputs, h, w) with the true channels (B, C, h, w). `forward`
+returns the per-pixel loss (B, h, w), and `estimate` the predicted channels. Channels are scaled like a
+`ChannelEncoder`'s branch inputs.
 """
 
 import functools
@@ -16,8 +18,8 @@ from tilefuse.utils.distributed import or_world
 from tilefuse.views.color import rgb_to_lab
 
 _COLOR_BIN, _LIGHTNESS_BIN = 10, 2  # in Lab's units
-_ANNEALED = 0.38  # the colourisation paper's temperature, between dull and blotchy
-_REGRESSION_WEIGHT = 10  # brings a squared error near a cross-entropy, for a branch that has both
+_ANNEALING_TEMPERATURE = 0.38  # of the colourisation paper's annealed mean
+_REGRESSION_WEIGHT = 10  # puts the squared error on a cross-entropy's scale, for a branch that has both
 
 
 class Regression(nn.Module):
@@ -33,10 +35,12 @@ class Regression(nn.Module):
 
 
 class Bins(nn.Module):
-    """Classification among `centres` (K, C), which can hold two answers where a regression takes their mean.
+    """Classification over quantised values. Unlike regression, it can represent a multimodal prediction.
 
-    A truth is spread over the bins by a Gaussian of `spread`, or with 0 belongs to the nearest. `rebalance`
-    is the share of the bins' frequencies in the mixture with even ones by which a place's loss is divided.
+    Args:
+        centres: The bins' centres, (K, C).
+        spread: The standard deviation of the Gaussian that makes soft labels. 0 labels the nearest bin.
+        rebalance: λ in the class weights 1 / (λ · frequency + (1 - λ) / K). 0 disables rebalancing.
     """
 
     def __init__(self, centres: Tensor, spread: float = 0.0, rebalance: float = 0.0) -> None:
@@ -45,49 +49,49 @@ class Bins(nn.Module):
         self.centres: Tensor
         self.counts: Tensor
         self.register_buffer("centres", centres.clone())
-        self.register_buffer("counts", torch.full((len(centres),), 1e-3))  # in batches, of the run so far
+        self.register_buffer("counts", torch.full((len(centres),), 1e-3))  # sum of the batches' frequencies
 
     def forward(self, outputs: Tensor, truth: Tensor) -> Tensor:
         logits, points = (x.movedim(1, -1).flatten(0, 2) for x in (outputs, truth))
-        # Half the squared distance, negated, but for a term that all bins share.
+        # -|point - centre|² / 2, up to a term that is the same for all bins.
         closeness = torch.addmm(-self.centres.square().sum(1) / 2, points, self.centres.T)
         nearest = closeness.argmax(1)
-        shares = self._spread(closeness) if self.spread else None
-        losses = F.cross_entropy(logits, nearest if shares is None else shares, reduction="none")
+        soft_labels = self._soft_labels(closeness) if self.spread else None
+        losses = F.cross_entropy(logits, nearest if soft_labels is None else soft_labels, reduction="none")
         if self.rebalance:
-            seen = F.one_hot(nearest, self.outputs).to(points) if shares is None else shares
+            labels = F.one_hot(nearest, self.outputs).to(points) if soft_labels is None else soft_labels
             if self.training:
-                self._count(seen.mean(0))
-            losses = losses * self._weights()[nearest]
+                self._update_counts(labels.mean(0))
+            losses = losses * self._class_weights()[nearest]
         return losses.view(truth[:, 0].shape)
 
     def estimate(self, outputs: Tensor, vivid: bool = False) -> Tensor:
-        """The expected value, without the favour that rebalancing does rare bins.
+        """Returns the expected value, corrected for rebalancing's bias towards rare bins.
 
-        `vivid` keeps that favour and leans to the likeliest bin, which errs more but looks better.
+        With `vivid`, returns the uncorrected annealed mean, which has a larger error but looks better.
         """
         logits = outputs.movedim(1, -1)
-        logits = logits / _ANNEALED if vivid else logits - self._weights().log()
+        logits = logits / _ANNEALING_TEMPERATURE if vivid else logits - self._class_weights().log()
         return (logits.softmax(-1) @ self.centres).movedim(-1, 1)
 
-    def _spread(self, closeness: Tensor) -> Tensor:
+    def _soft_labels(self, closeness: Tensor) -> Tensor:
         exponents = (closeness - closeness.amax(1, keepdim=True)) / self.spread**2
-        return exponents.clamp(min=-30).softmax(1)  # subnormal shares would slow a CPU down
+        return exponents.clamp(min=-30).softmax(1)  # subnormal numbers are slow on a CPU
 
-    def _count(self, seen: Tensor) -> None:
+    def _update_counts(self, frequencies: Tensor) -> None:
         if or_world(None) is not None:
-            dist.all_reduce(seen.div_(dist.get_world_size()))
-        self.counts += seen
+            dist.all_reduce(frequencies.div_(dist.get_world_size()))
+        self.counts += frequencies
 
-    def _weights(self) -> Tensor:
-        """For each bin, with a mean of 1 over the data."""
+    def _class_weights(self) -> Tensor:
+        """A weight (K,) for each bin, normalised to a mean of 1 over the data."""
         frequencies = self.counts / self.counts.sum()
         weights = 1 / (self.rebalance * frequencies + (1 - self.rebalance) / self.outputs)
         return weights / (frequencies * weights).sum()
 
 
 def color_bins(soft: bool = False, rebalance: float = 0.0) -> Bins:
-    """The squares of a grid over ab that hold a colour of sRGB."""
+    """Bins for the cells of a 10-unit grid over ab that lie in the sRGB gamut."""
     return Bins(_gamut() / LAB_UNIT, _COLOR_BIN / 2 / LAB_UNIT if soft else 0.0, rebalance)
 
 

@@ -1,1 +1,1 @@
-"""Pictures of what an encoder has learned, as matplotlib figures."""
+"""matplotlib figures of training and evaluation results."""

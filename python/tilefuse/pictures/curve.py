@@ -1,4 +1,4 @@
-"""Scores over the share of the labels or over the blocks, trained beside untrained."""
+"""Plots of scores against the label fraction or the block, for a trained and an untrained encoder."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -10,11 +10,11 @@ from matplotlib.ticker import NullLocator
 from tilefuse.utils.printing import MEASURES
 
 _TRAINED, _UNTRAINED = "#2a6fbb", "#8b9199"
-_GUESSES = {"top1": 1, "top5": 5}
+_TOP_K = {"top1": 1, "top5": 5}
 
 
 def curve_figure(result: dict[str, Any]) -> Figure:
-    """`result` is `evaluate`'s."""
+    """Plots scores against the label fraction. `result` is what `evaluate` returns."""
     points = result["curve"]
     fractions = [point["fraction"] for point in points]
     measures = [key for key in MEASURES if result.get(key) is not None]
@@ -30,7 +30,7 @@ def curve_figure(result: dict[str, Any]) -> Figure:
 
 
 def layers_figure(result: dict[str, Any]) -> Figure:
-    """`result` is `evaluate`'s for `layers`, of which the largest fraction is drawn."""
+    """Plots `evaluate`'s linear probe of each block, at the largest label fraction."""
     layers = result["layers"]
     numbers = [layer["block"] for layer in layers]
     figure = Figure(figsize=(max(5.3, 1 + 0.7 * len(layers)), 4.2), layout="constrained")
@@ -44,28 +44,28 @@ def layers_figure(result: dict[str, Any]) -> Figure:
 
 
 def _title(key: str) -> str:
-    return f"{MEASURES[key].capitalize()} accuracy" if key in _GUESSES else MEASURES[key]
+    return f"{MEASURES[key].capitalize()} accuracy" if key in _TOP_K else MEASURES[key]
 
 
 def _draw(
-    axes: Axes, places: Sequence[float], points: list[dict[str, Any]], key: str, result: dict[str, Any]
+    axes: Axes, xs: Sequence[float], points: list[dict[str, Any]], key: str, result: dict[str, Any]
 ) -> None:
     names = {_TRAINED: "trained", _UNTRAINED: "untrained"}
     if freeze := result.get("freeze"):
         frozen = "block 1" if freeze == 1 else f"blocks 1 to {freeze}"
         names = {_TRAINED: f"trained, {frozen} frozen", _UNTRAINED: "from scratch"}
     lines = {_TRAINED: points, _UNTRAINED: [point["untrained"] for point in points]}
-    heights = {color: [x[key] for x in scores] for color, scores in lines.items() if scores[0] is not None}
-    for color, own in heights.items():
-        axes.plot(places, own, "o-", color=color, label=names[color])
-    for place, *pair in zip(places, *heights.values(), strict=True):
-        # The higher point's figure goes above it, and the lower one's below.
-        ranked = sorted(zip(pair, heights, strict=True), reverse=True)
-        for (height, color), offset in zip(ranked, (7, -14), strict=False):
+    ys = {color: [x[key] for x in scores] for color, scores in lines.items() if scores[0] is not None}
+    for color, values in ys.items():
+        axes.plot(xs, values, "o-", color=color, label=names[color])
+    for x, *pair in zip(xs, *ys.values(), strict=True):
+        # Label the higher point above and the lower one below, so that the labels do not overlap.
+        ranked = sorted(zip(pair, ys, strict=True), reverse=True)
+        for (y, color), offset in zip(ranked, (7, -14), strict=False):
             style: dict[str, Any] = {"ha": "center", "fontsize": 8.5, "color": color}
-            axes.annotate(f"{height:.1f}", (place, height), (0, offset), textcoords="offset points", **style)
-    if key in _GUESSES:
-        axes.axhline(100 * _GUESSES[key] / result["classes"], color="#b4b9c0", linestyle=":", label="chance")
+            axes.annotate(f"{y:.1f}", (x, y), (0, offset), textcoords="offset points", **style)
+    if key in _TOP_K:
+        axes.axhline(100 * _TOP_K[key] / result["classes"], color="#b4b9c0", linestyle=":", label="chance")
     axes.yaxis.set_major_formatter("{x:g}%")
     axes.margins(0.08, 0.12)
     axes.spines[["top", "right"]].set_visible(False)
@@ -73,8 +73,8 @@ def _draw(
 
 
 def _finish(figure: Figure, result: dict[str, Any]) -> Figure:
-    keys = figure.axes[-1].get_legend_handles_labels()
-    figure.legend(*keys, loc="outside upper right", ncols=3, frameon=False)
+    legend = figure.axes[-1].get_legend_handles_labels()
+    figure.legend(*legend, loc="outside upper right", ncols=3, frameon=False)
     caption = (
         f"Scored on {result['sizes']['scored']:,} {result['scored_on']} images of {result['classes']} classes"
     )

@@ -1,4 +1,4 @@
-"""Scored images with their true masks or boxes, and with each encoder's."""
+"""Evaluation images with their ground-truth masks or boxes, and each encoder's predictions."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -12,52 +12,57 @@ from PIL import Image
 from torch import Tensor
 
 from tilefuse.data.scenes import VOID, Scene
-from tilefuse.pictures.labels import legible
+from tilefuse.pictures.labels import drawable_names
 
-_INCHES, _PIXELS = 2.6, 400  # of an image's width
-_SURE, _MOST_BOXES = 0.5, 20
-_MOST_KEYS = 20
+_INCHES, _PIXELS = 2.6, 400  # each image's width
+_MIN_SCORE, _MAX_BOXES = 0.5, 20
+_MAX_LEGEND_ENTRIES = 20
 _COLORS = colormaps["tab20"]([*range(2, 20, 2), 0, *range(1, 20, 2)])[:, :3]
 
 
 def predictions_figure(scenes: list[Scene], found: dict[str, list[Tensor]], classes: list[str]) -> Figure:
-    """A row for each scene. `found` holds, by encoder, what `Task.predict` gave for each."""
+    """Draws a row for each image. `found[encoder][i]` is `Task.predict`'s output for `scenes[i]`."""
     masks = scenes[0].mask is not None
-    names, lettering = legible(classes)
+    names, font_options = drawable_names(classes)
     heights = [min(scene.size[0] / scene.size[1], 1.5) for scene in scenes]
     figure = Figure(figsize=(_INCHES * (1 + len(found)), 0.8 + _INCHES * sum(heights)), layout="constrained")
     grid = figure.subplots(len(scenes), 1 + len(found), squeeze=False, height_ratios=heights)
-    shown: set[int] = set()
-    for at, (scene, row) in enumerate(zip(scenes, grid, strict=True)):
+    drawn_classes: set[int] = set()
+    for index, (scene, row) in enumerate(zip(scenes, grid, strict=True)):
         picture = scene.picture((_PIXELS, _PIXELS))
         picture.thumbnail((_PIXELS, _PIXELS))
         for axes in row:
             axes.imshow(picture, extent=(0, scene.size[1], scene.size[0], 0))
             axes.set_axis_off()
             axes.autoscale(False)
-        predicted = [own[at].numpy() for own in found.values()]
+        predicted = [outputs[index].numpy() for outputs in found.values()]
         if scene.mask is not None:
             for axes, mask in zip(row, [scene.mask(), *predicted], strict=True):
-                shown |= _draw_mask(axes, mask, picture.size)
+                drawn_classes |= _draw_mask(axes, mask, picture.size)
             continue
         for box in scene.boxes:
             number = 1 + classes.index(box.name)
-            _draw_box(row[0], box.corners, number, names[number - 1], box.crowd or box.difficult, lettering)
+            _draw_box(
+                row[0], box.corners, number, names[number - 1], box.crowd or box.difficult, font_options
+            )
         for axes, boxes in zip(row[1:], predicted, strict=True):
-            for rank, (*corners, label, score) in enumerate(boxes[:_MOST_BOXES].tolist()):
-                if score >= _SURE or rank == 0:
+            for rank, (*corners, label, score) in enumerate(boxes[:_MAX_BOXES].tolist()):
+                if score >= _MIN_SCORE or rank == 0:
                     text = f"{names[int(label) - 1]} {score:.2f}"
-                    _draw_box(axes, corners, int(label), text, score < _SURE, lettering)
+                    _draw_box(axes, corners, int(label), text, score < _MIN_SCORE, font_options)
     for axes, title in zip(grid[0], ["truth", *found], strict=True):
         axes.set_title(title, fontsize=11)
 
     if not masks:
-        caption = f"Dashed: an object that is not scored, or the best box where none reaches {_SURE}"
+        caption = f"Dashed: an object that is not scored, or the best box where none reaches {_MIN_SCORE}"
         figure.supxlabel(caption, fontsize=8, color="#6b7078")
-    elif keys := [Patch(color=tuple(_color(x)), label=names[x]) for x in sorted(shown)[:_MOST_KEYS]]:
-        legend = figure.legend(handles=keys, loc="outside lower center", ncols=4, frameon=False, fontsize=9)
+    elif listed := sorted(drawn_classes)[:_MAX_LEGEND_ENTRIES]:
+        handles = [Patch(color=tuple(_color(x)), label=names[x]) for x in listed]
+        legend = figure.legend(
+            handles=handles, loc="outside lower center", ncols=4, frameon=False, fontsize=9
+        )
         for entry in legend.get_texts():
-            entry.set(**lettering)
+            entry.set(**font_options)
     return figure
 
 
@@ -66,7 +71,7 @@ def _color(number: int | np.ndarray) -> np.ndarray:
 
 
 def _draw_mask(axes: Axes, mask: np.ndarray, size: tuple[int, int]) -> set[int]:
-    """Void is white, and the background dimmed. Returns the classes drawn."""
+    """Overlays a mask, with ignored pixels white and the background dimmed. Returns the classes drawn."""
     small = np.asarray(Image.fromarray(mask.astype(np.int32)).resize(size, Image.Resampling.NEAREST))
     colors = np.dstack([_color(small), np.full(small.shape, 0.6)])
     colors[small == 0], colors[small == VOID] = (0, 0, 0, 0.3), (1, 1, 1, 0.7)
@@ -75,12 +80,12 @@ def _draw_mask(axes: Axes, mask: np.ndarray, size: tuple[int, int]) -> set[int]:
 
 
 def _draw_box(
-    axes: Axes, corners: Sequence[float], number: int, label: str, faint: bool, lettering: dict[str, Any]
+    axes: Axes, corners: Sequence[float], number: int, label: str, dashed: bool, font_options: dict[str, Any]
 ) -> None:
     left, top, right, bottom = corners
     color = _color(number)
     frame = Rectangle((left, top), right - left, bottom - top, fill=False, color=color, linewidth=1.4)
-    frame.set_linestyle("--" if faint else "-")
+    frame.set_linestyle("--" if dashed else "-")
     axes.add_patch(frame)
-    plate = {"facecolor": color, "edgecolor": "none", "pad": 1}
-    axes.text(left, top, label, fontsize=6.5, va="top", bbox=plate, clip_on=True, **lettering)
+    background = {"facecolor": color, "edgecolor": "none", "pad": 1}
+    axes.text(left, top, label, fontsize=6.5, va="top", bbox=background, clip_on=True, **font_options)

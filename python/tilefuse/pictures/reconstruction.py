@@ -1,10 +1,10 @@
-"""What a masked autoencoder paints."""
+"""Figures of a masked autoencoder's reconstructions."""
 
 import torch
 from matplotlib.figure import Figure
 from torch import Tensor
 
-from tilefuse.pictures.sheet import colors, sheet
+from tilefuse.pictures.grid import denormalize, image_grid
 from tilefuse.reference.patches import patchify
 
 
@@ -19,12 +19,12 @@ def reconstructions(
 ) -> Figure:
     """Masked, rebuilt, pasted and original images. The arguments are those of `tilefuse.masked_mse`."""
     title = f"{mask[0].sum()} of {mask.shape[1]} patches hidden"
-    if norm_pix:  # the prediction holds neither, so the picture flatters it and must say so
+    if norm_pix:  # each patch's mean and variance come from the original, so the title says so
         variance, mean = torch.var_mean(patchify(images, patch_size), dim=-1, keepdim=True)
         prediction = prediction * (variance + 1e-6).sqrt() + mean
         title += "; brightness and contrast given"
-    height, original = images.shape[2], colors(images)
-    rebuilt = colors(unpatchify(prediction, patch_size, height))
+    height, original = images.shape[2], denormalize(images)
+    rebuilt = denormalize(unpatchify(prediction, patch_size, height))
     hidden = unpatchify(mask[..., None].expand_as(prediction), patch_size, height)
     columns = {
         "masked": original.masked_fill(hidden, 0.5),
@@ -32,4 +32,4 @@ def reconstructions(
         "pasted": rebuilt.where(hidden, original),
         "original": original,
     }
-    return sheet(title, columns)
+    return image_grid(title, columns)

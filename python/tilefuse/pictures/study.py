@@ -1,4 +1,4 @@
-"""A study's plots. `runs` is `Study.runs`, and `titles` names its models, the tested one first."""
+"""Plots of a study. `runs` is `Study.runs`, and `titles` names the models, the tested one first."""
 
 from typing import Any
 
@@ -13,9 +13,9 @@ _OURS, _OTHER, _WORSE, _INK, _NOTE = "#2a6fbb", "#8b9199", "#d1603d", "#30343a",
 
 
 def accuracy_figure(runs: pd.DataFrame, titles: dict[str, str]) -> Figure:
-    """A panel for each rival, since a dozen close lines cannot be told apart."""
-    subject, *rivals = titles
-    panels = rivals or [subject]
+    """Accuracy against training fraction, in one panel per baseline so that the lines stay readable."""
+    subject, *baselines = titles
+    panels = baselines or [subject]
     columns = min(len(panels), 4)
     rows = -(-len(panels) // columns)
     figure = Figure(figsize=(max(2.8 * columns, 5.6), 0.9 + 2.3 * rows), layout="constrained")
@@ -30,39 +30,40 @@ def accuracy_figure(runs: pd.DataFrame, titles: dict[str, str]) -> Figure:
         axes.set_xscale("log")
         axes.set_xticks(fractions, [f"{100 * x:g}%" for x in fractions])
         axes.yaxis.set_major_formatter("{x:g}%")
-        axes.set_title(titles[name], loc="left", fontsize=10, color=_WORSE if rivals else _OURS)
-        _tidy(axes, "y")
+        axes.set_title(titles[name], loc="left", fontsize=10, color=_WORSE if baselines else _OURS)
+        _style_axes(axes, "y")
     for axes in grid[len(panels) :]:
         axes.remove()
     figure.suptitle(f"Test accuracy, with {titles[subject]} in blue", x=0.01, ha="left", fontsize=12)
-    _caption(figure, runs, "Share of the training data. Bands are one standard error")
+    _caption(figure, runs, "Fraction of the training data. Bands are one standard error")
     return figure
 
 
 def margins_figure(runs: pd.DataFrame, titles: dict[str, str]) -> Figure:
-    subject, *rivals = titles
+    """The first model's accuracy minus each baseline's, paired by seed, with 95% intervals."""
+    subject, *baselines = titles
     fractions = runs.groupby("fraction")
     figure = Figure(
-        figsize=(max(2 + 1.9 * len(fractions), 6.5), 1.6 + 0.3 * len(rivals)), layout="constrained"
+        figsize=(max(2 + 1.9 * len(fractions), 6.5), 1.6 + 0.3 * len(baselines)), layout="constrained"
     )
     grid = figure.subplots(1, len(fractions), sharex=True, sharey=True, squeeze=False)[0]
-    for axes, (fraction, own) in zip(grid, fractions, strict=True):
-        scores = own.pivot(index="seed", columns="model", values="accuracy")
-        margins = scores[rivals].rsub(scores[subject], axis=0)
-        reach = (margins.sem() * stats.t.ppf(0.975, max(len(margins) - 1, 1))).fillna(0)
-        for row, (mean, error) in enumerate(zip(margins.mean(), reach, strict=True)):
+    for axes, (fraction, group) in zip(grid, fractions, strict=True):
+        scores = group.pivot(index="seed", columns="model", values="accuracy")
+        margins = scores[baselines].rsub(scores[subject], axis=0)
+        half_widths = (margins.sem() * stats.t.ppf(0.975, max(len(margins) - 1, 1))).fillna(0)
+        for row, (mean, error) in enumerate(zip(margins.mean(), half_widths, strict=True)):
             color = _OTHER if abs(mean) <= error or len(margins) == 1 else _OURS if mean > 0 else _WORSE
             axes.errorbar(mean, row, xerr=error, fmt="o", color=color, markersize=4)
         axes.axvline(0, color=_INK, linewidth=0.8)
-        axes.set_title(f"{100 * fraction:g}%: {own['rows'].iloc[0]:,} rows", loc="left", fontsize=10)
-        _name_rows(axes, [titles[name] for name in rivals])
+        axes.set_title(f"{100 * fraction:g}%: {group['rows'].iloc[0]:,} rows", loc="left", fontsize=10)
+        _name_rows(axes, [titles[name] for name in baselines])
     figure.suptitle(f"{titles[subject]}'s margin, in points of accuracy", x=0.01, ha="left", fontsize=12)
     _caption(figure, runs, "Bars are 95% intervals, paired and not corrected,")
     return figure
 
 
 def cost_figure(runs: pd.DataFrame, titles: dict[str, str]) -> Figure:
-    """The tail ratio and the time, at the largest fraction."""
+    """Each model's tail ratio and fit time, at the largest training fraction."""
     runs = runs[runs["fraction"] == runs["fraction"].max()]
     figure = Figure(figsize=(9, 1.4 + 0.3 * len(titles)), layout="constrained")
     tails, times = figure.subplots(1, 2, sharey=True)
@@ -90,10 +91,10 @@ def _name_rows(axes: Axes, names: list[str]) -> None:
     axes.set_ylim(len(names) - 0.4, -0.6)
     axes.spines["left"].set_visible(False)
     axes.tick_params(axis="y", length=0)
-    _tidy(axes, "x")
+    _style_axes(axes, "x")
 
 
-def _tidy(axes: Axes, grid: Any) -> None:
+def _style_axes(axes: Axes, grid: Any) -> None:
     axes.spines[["top", "right"]].set_visible(False)
     axes.xaxis.set_minor_locator(NullLocator())
     axes.tick_params(labelsize=8.5)

@@ -1,4 +1,4 @@
-"""Random views of a whole batch at once, each sample with its own settings."""
+"""Batched image augmentations. Each sample gets its own random parameters."""
 
 from tilefuse.views.augmentation import Augmentation, compose
 from tilefuse.views.simple import Tone, Warp, read_at, uniform

@@ -20,12 +20,12 @@ def test_known_colours(rgb, lab):
     assert rgb_to_lab(pixel).flatten().tolist() == pytest.approx(lab, abs=0.01)
 
 
-def test_the_way_back_restores_bright_and_dark_colours():
+def test_lab_to_rgb_inverts_rgb_to_lab():
     rgb = torch.rand(2, 4, 3, 5, 7, generator=torch.Generator(), dtype=torch.float64) ** 3
     torch.testing.assert_close(lab_to_rgb(rgb_to_lab(rgb)), rgb)
 
 
-def test_bytes_and_misplaced_channels_are_errors():
+def test_uint8_and_channels_last_shapes_raise():
     with pytest.raises(TypeError, match="uint8"):
         rgb_to_lab(torch.zeros(3, 2, 2, dtype=torch.uint8))
     with pytest.raises(ValueError, match=r"\(\.\.\., 3, H, W\)"):

@@ -1,4 +1,4 @@
-"""Sheets of images: a row for each sample, and a titled column for each way of seeing it."""
+"""Image grids with a row per sample and titled columns, and helpers that prepare their contents."""
 
 import contextlib
 from collections.abc import Iterator
@@ -10,19 +10,19 @@ from torch import Tensor, nn
 
 from tilefuse.views import MEAN, STD, center_view
 
-ROWS = 8
+MAX_ROWS = 8
 _CELL, _GAP, _TOP = 1.25, 0.06, 0.65  # inches
 
 
-def plain_views(batch: tuple[Tensor, ...], encoder: Any) -> Tensor:
-    """The first few images of `(pixels,)` or `(pixels, sizes)`, as the encoder takes them."""
-    sizes = batch[1][:ROWS] if len(batch) > 1 else None
-    return center_view(batch[0][:ROWS], sizes, encoder.pretrained_cfg["input_size"][-1])
+def center_crops(batch: tuple[Tensor, ...], encoder: Any) -> Tensor:
+    """The encoder's normalised inputs for the first MAX_ROWS images of `(pixels,)` or `(pixels, sizes)`."""
+    sizes = batch[1][:MAX_ROWS] if len(batch) > 1 else None
+    return center_view(batch[0][:MAX_ROWS], sizes, encoder.pretrained_cfg["input_size"][-1])
 
 
 @contextlib.contextmanager
-def shown(module: nn.Module) -> Iterator[None]:
-    """Eval mode and no gradient for a while, so that a picture leaves no trace in a run."""
+def eval_no_grad(module: nn.Module) -> Iterator[None]:
+    """Eval mode and no_grad, so that drawing a figure does not update BatchNorm's statistics."""
     training = module.training
     try:
         module.eval()
@@ -32,14 +32,14 @@ def shown(module: nn.Module) -> Iterator[None]:
         module.train(training)
 
 
-def colors(images: Tensor) -> Tensor:
-    """Normalised images (B, 3, H, W) back in the range from 0 to 1."""
+def denormalize(images: Tensor) -> Tensor:
+    """Maps normalised images (B, 3, H, W) back to [0, 1]."""
     mean, std = torch.tensor([MEAN, STD], device=images.device)[..., None, None]
     return (images * std + mean).clamp(0, 1)
 
 
-def sheet(title: str, columns: dict[str, Tensor]) -> Figure:
-    """Each column is colours (N, 3, H, W) or heat (N, H, W), from 0 to 1."""
+def image_grid(title: str, columns: dict[str, Tensor]) -> Figure:
+    """Each column holds RGB images (N, 3, H, W) or heat maps (N, H, W), with values in [0, 1]."""
     rows, pitch = len(next(iter(columns.values()))), _CELL + _GAP
     width, height = len(columns) * pitch + _GAP, rows * pitch + _TOP
     figure = Figure(figsize=(width, height), dpi=128)

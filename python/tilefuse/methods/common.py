@@ -1,4 +1,4 @@
-"""What several methods are made of."""
+"""Helpers used by several methods."""
 
 import copy
 from typing import TypeVar
@@ -17,25 +17,25 @@ Network = TypeVar("Network", bound=nn.Module)
 
 
 def sizes_of(batch: Batch) -> Tensor | None:
-    """A batch is `(images,)` or `(images, sizes)`."""
+    """The original image sizes (B, 2) of a batch `(images, sizes)`, or None for `(images,)`."""
     return batch[1] if len(batch) > 1 else None
 
 
-def augmented(
+def augment_batch(
     augment: Augmentation,
     batch: Batch,
     generator: torch.Generator,
     copies: int = 1,
     dtype: torch.dtype | None = None,
 ) -> Tensor:
-    """Views of a batch's images: all the first ones, then all the second. Only a plain View takes `dtype`."""
+    """Returns (copies·B, C, H, W): all first views, then all second views. `dtype` applies to a View only."""
     if type(augment) is View:
         return augment(batch[0], generator, sizes_of(batch), copies, dtype=dtype)
     return augment(batch[0], generator, sizes_of(batch), copies)
 
 
 def input_dtype(method: Method) -> torch.dtype | None:
-    """The dtype for views that only the encoder reads. A ChannelEncoder converts them to Lab first."""
+    """The dtype for views that only the encoder reads. A ChannelEncoder needs float32 to convert to Lab."""
     return None if isinstance(method.encoder, ChannelEncoder) else method.view_dtype
 
 
@@ -46,8 +46,8 @@ def jittered_crop(
     color: float,
     blur: float,
 ) -> View:
-    """SimCLR's kind of view. `color` multiplies the `jitter` of brightness, contrast, saturation and hue."""
-    brightness, contrast, saturation, hue = (color * spread for spread in jitter)
+    """SimCLR's augmentation. `jitter` is (brightness, contrast, saturation, hue), each scaled by `color`."""
+    brightness, contrast, saturation, hue = (color * strength for strength in jitter)
     return View(
         size,
         scale=scale,
@@ -61,17 +61,17 @@ def jittered_crop(
     )
 
 
-def follower(network: Network) -> Network:
-    """A copy that takes no gradient and drops no path, to be kept as a moving average of `network`."""
-    twin = copy.deepcopy(network).requires_grad_(False)
-    for module in twin.modules():
+def ema_copy(network: Network) -> Network:
+    """A frozen copy with no stochastic depth, to hold an exponential moving average of `network`."""
+    ema = copy.deepcopy(network).requires_grad_(False)
+    for module in ema.modules():
         if isinstance(module, DropPath):
             module.drop_prob = 0.0
-    return twin
+    return ema
 
 
-def with_global_batch_norm(network: Network) -> Network:
-    """On several GPUs, BatchNorm takes the statistics of all. PyTorch cannot do that on CPUs."""
+def with_sync_batch_norm(network: Network) -> Network:
+    """Converts to SyncBatchNorm when training on several GPUs. PyTorch does not support it on CPUs."""
     if or_world(None) is not None and "nccl" in dist.get_backend():
         return convert_sync_batchnorm(network)
     return network

@@ -7,19 +7,19 @@ from scipy.spatial.transform import Rotation
 
 from tilefuse.hha import encode_hha
 
-# A room about the camera, with y down: each surface's axis, its place on that axis, and its angle to up.
+# A room around the camera, with y down. Each surface is (axis, coordinate on it, normal's angle to up).
 SURFACES = [(1, 1.2, 0), (1, -1.2, 180), (2, 4.0, 90), (0, -2.0, 90), (0, 2.5, 90)]
 
 
 def room(pitch, roll, field_of_view=80, shape=(96, 128), aspect=4 / 3):
-    """Depth, the true HHA, and where no edge is near."""
+    """Returns the depth, the true HHA, and a mask of the pixels away from edges."""
     half = math.tan(math.radians(field_of_view / 2))
     rows, columns = (
         (index + 0.5) / side * 2 - 1 for index, side in zip(np.indices(shape), shape, strict=True)
     )
     rays = np.stack([half * columns, half / aspect * rows, np.ones(shape)], axis=-1)
     rays = rays @ Rotation.from_euler("zxy", [roll, pitch, 15], degrees=True).as_matrix().T
-    hits = np.stack([place / rays[..., axis] for axis, place, _ in SURFACES])
+    hits = np.stack([coordinate / rays[..., axis] for axis, coordinate, _ in SURFACES])
     hits[hits < 0] = np.inf
     depth, surface = hits.min(0), hits.argmin(0)
     angles = np.array([angle for *_, angle in SURFACES])[surface]
@@ -33,14 +33,14 @@ def test_a_tilted_camera_finds_the_rooms_true_heights_and_angles(pitch, roll, fi
     assert np.abs(encode_hha(depth, field_of_view) - truth)[flat].max() < 2
 
 
-def test_a_squeezed_map_is_encoded_in_its_true_shape():
+def test_aspect_corrects_for_a_resized_depth_map():
     depth, truth, flat = room(-20, 10, shape=(96, 96))
     assert np.abs(encode_hha(depth, 80, aspect=4 / 3) - truth)[flat].max() < 2
     assert np.abs(encode_hha(depth, 80) - truth)[flat].max() > 5
 
 
 @pytest.mark.parametrize("hole", [0, np.nan, np.inf])
-def test_holes_are_zero_and_spoil_no_neighbour(hole):
+def test_missing_depth_gives_zero_and_does_not_affect_its_neighbours(hole):
     depth, truth, flat = room(-20, 10)
     holes = np.random.default_rng(0).random(depth.shape) < 0.2
     holes[30:50, 40:70] = True
