@@ -15,33 +15,35 @@ def backends_used(call):
     return launches.backends
 
 
-def all_on(backend, call):
+def expected_backends(backend, call):
     """What `backends_used` gives if `backend` runs every pass of the call."""
     if call.op.startswith("sinkhorn") and (call.op, backend) != ("sinkhorn", "native"):
-        # a pass an iteration, and one for the assignment
+        # one pass per iteration, and one for the assignment
         return [backend] * (call.arguments.get("iterations", 3) + (call.op == "sinkhorn"))
     return [backend] * (2 if call.differentiable() else 1)
 
 
 def test_a_forced_back_end_runs_every_pass(target, call):
-    assert backends_used(call) == ([] if target.backend == "reference" else all_on(target.backend, call))
+    assert backends_used(call) == (
+        [] if target.backend == "reference" else expected_backends(target.backend, call)
+    )
 
 
 @each_sample
 def test_cpu_tensors_go_to_the_native_back_end(unforced, sample_name):
     call = check.sample(sample_name)
-    assert backends_used(call) == all_on("native", call)
+    assert backends_used(call) == expected_backends("native", call)
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 @each_sample
 def test_cuda_tensors_go_to_a_gpu_back_end(unforced, sample_name):
     call = check.sample(sample_name).to("cuda")
-    assert backends_used(call) in (all_on("triton", call), all_on("cuda", call))
+    assert backends_used(call) in (expected_backends("triton", call), expected_backends("cuda", call))
 
 
 @pytest.mark.only_on("native", "triton")
-def test_the_backward_pass_stays_on_the_forward_passs_back_end(target):
+def test_the_backward_pass_stays_on_the_back_end_of_the_forward_pass(target):
     loss = check.sample("nt_xent").to(target.device).tracked()()[0]
     with tilefuse.backend("reference"), Launches() as launches:
         loss.backward()
@@ -81,7 +83,7 @@ def test_forcing_nests_and_ends_with_its_block_even_on_an_error(unforced):
     assert backends.forced() is None
 
 
-def test_forcing_concerns_one_thread(monkeypatch):
+def test_forcing_is_thread_local(monkeypatch):
     monkeypatch.delenv("TILEFUSE_BACKEND", raising=False)
     with tilefuse.backend("reference"), ThreadPoolExecutor(1) as pool:
         assert pool.submit(backends.forced).result() is None

@@ -84,7 +84,7 @@ def test_a_frozen_encoder_runs_once():
     assert_near(gradients(query), gradients(whole))
 
 
-def test_gradients_reach_what_made_the_inputs():
+def test_gradients_flow_back_through_the_inputs():
     stem, encoder, x = nn.Linear(3, 12), network().requires_grad_(False), torch.randn(7, 3)
     whole = copy.deepcopy(stem)
     cached_backward(encoder, stem(x).tanh().chunk(2, 1), tilefuse.nt_xent, chunk_size=3)

@@ -1,4 +1,4 @@
-"""Large outputs of the native back end live in pages that are kept for the next step."""
+"""Large outputs of the native back end use pages that are cached for the next step."""
 
 import io
 
@@ -22,7 +22,7 @@ def _keep_64_mib():
     _C.keep_pages(earlier)
 
 
-def test_a_freed_output_lends_its_pages_to_the_next(target):
+def test_the_next_output_reuses_the_pages_of_a_freed_one(target):
     first = runtime.empty(SHAPE)
     address = first.data_ptr()
     del first
@@ -30,7 +30,7 @@ def test_a_freed_output_lends_its_pages_to_the_next(target):
     assert runtime.empty(SHAPE).data_ptr() == address != elsewhere.data_ptr()
 
 
-def test_a_view_keeps_its_pages_from_being_lent(target):
+def test_a_view_keeps_its_pages_from_being_reused(target):
     row = runtime.empty(SHAPE).fill_(1)[2]
     runtime.empty(SHAPE).fill_(2)
     assert row.eq(1).all()
@@ -60,7 +60,7 @@ def test_such_an_output_is_an_ordinary_tensor(target):
     ],
     ids=lambda x: x if isinstance(x, str) else "",
 )
-def test_outputs_that_are_streamed_past_the_caches(target, op, sizes):
+def test_outputs_written_with_streaming_stores(target, op, sizes):
     call = check.sample(op, **sizes)
     results = call.results()
     assert max(x.numel() for x in results.values()) >= 4 << 20
@@ -72,7 +72,7 @@ def test_the_limit_comes_from_the_environment():
     assert int(output_of(code, TILEFUSE_KEEP_MIB="3")) == 3 << 20
 
 
-def test_a_limit_that_is_no_number_is_refused(monkeypatch):
+def test_a_limit_that_is_not_a_number_is_refused(monkeypatch):
     monkeypatch.setenv("TILEFUSE_KEEP_MIB", "1 GiB")
     with pytest.raises(ValueError, match="TILEFUSE_KEEP_MIB must be a whole number"):
         runtime._kept_bytes()

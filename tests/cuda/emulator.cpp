@@ -1,8 +1,8 @@
-// Takes the place of csrc/cuda/launch.cu, and runs the kernels' own source on the host.
+// Replaces csrc/cuda/launch.cu, to run the kernels' source on the CPU.
 //
-// Between two barriers a GPU promises no order, so `launch` takes one in place of a stream: 0 for ascending,
-// 1 for descending, else the seed of a shuffle. Where a barrier is missing, the orders disagree. Shared
-// memory starts as NaN, between guard zones of NaN.
+// A GPU guarantees no order of threads between two barriers. So the stream argument of `launch` selects an
+// order here: 0 is ascending, 1 is descending, and any other value seeds a shuffle. A missing barrier makes
+// the orders disagree. Shared memory starts as NaN, with NaN guard zones on both sides.
 #include <torch/headeronly/util/BFloat16.h>
 #include <torch/headeronly/util/Half.h>
 
@@ -46,12 +46,12 @@ class Scheduler {
 
 struct EmulatedBlock {
   Scheduler& scheduler;
-  int number, blocks;
-  Quad* memory;
+  int block_index, blocks;
+  Float4* memory;
 
-  int index() const { return number; }
+  int index() const { return block_index; }
   int count() const { return blocks; }
-  Quad* shared() const { return memory; }
+  Float4* shared() const { return memory; }
 
   template <class Body>
   void for_each(int items, Body body) const {
@@ -61,26 +61,26 @@ struct EmulatedBlock {
 
 }  // namespace
 
-template <class Call>
-void launch(const Call& call, int blocks, int shared_quads, uintptr_t order) {
-  if (blocks < 1 || shared_quads * sizeof(Quad) > 48 * 1024) throw std::runtime_error("invalid launch");
+template <class Params>
+void launch(const Params& params, int blocks, int shared_float4s, uintptr_t order) {
+  if (blocks < 1 || shared_float4s * sizeof(Float4) > 48 * 1024) throw std::runtime_error("invalid launch");
   constexpr int kGuard = 1024;
-  const std::vector<Quad> poison(kGuard + shared_quads + kGuard, {NAN, NAN, NAN, NAN});
+  const std::vector<Float4> poison(kGuard + shared_float4s + kGuard, {NAN, NAN, NAN, NAN});
   Scheduler scheduler(order);
-  scheduler.for_each(blocks, [&](int number) {
-    std::vector<Quad> memory = poison;
-    EmulatedBlock block{scheduler, number, blocks, &memory[kGuard]};
-    run(block, call);
-    for (int guard : {0, kGuard + shared_quads}) {
-      if (std::memcmp(&memory[guard], &poison[guard], kGuard * sizeof(Quad))) {
+  scheduler.for_each(blocks, [&](int block_index) {
+    std::vector<Float4> memory = poison;
+    EmulatedBlock block{scheduler, block_index, blocks, &memory[kGuard]};
+    run(block, params);
+    for (int guard : {0, kGuard + shared_float4s}) {
+      if (std::memcmp(&memory[guard], &poison[guard], kGuard * sizeof(Float4))) {
         throw std::runtime_error("a kernel wrote outside its shared memory");
       }
     }
   });
 }
 
-template void launch(const Forward&, int, int, uintptr_t);
-template void launch(const Backward&, int, int, uintptr_t);
-template void launch(const SumPartials&, int, int, uintptr_t);
+template void launch(const ForwardParams&, int, int, uintptr_t);
+template void launch(const BackwardParams&, int, int, uintptr_t);
+template void launch(const SumPartialsParams&, int, int, uintptr_t);
 
 }  // namespace tilefuse::cuda

@@ -119,7 +119,7 @@ def test_the_partial_sums_are_bounded(emulator):
 
 
 @pytest.mark.parametrize("widths", PAST_THE_LIMITS.values(), ids=PAST_THE_LIMITS)
-def test_the_bindings_refuse_what_has_no_room(widths):
+def test_the_bindings_refuse_networks_past_the_limits(widths):
     with pytest.raises(ValueError, match=r"needs a (narrower|shallower) network"):
         dual_stream_call(2, widths)()
 

@@ -1,4 +1,4 @@
-"""The `world` fixture: 2 or 3 gloo processes on loopback, which are started once and serve every test."""
+"""The `world` fixture: 2 or 3 gloo processes on loopback, which are started once and reused by every test."""
 
 import pytest
 import torch.distributed as dist

@@ -14,7 +14,7 @@ import torch.distributed as dist
 
 from tilefuse import backends
 
-# Rows on each rank, by the number of ranks.
+# Rows on each rank, by world size.
 BATCHES = {
     "equal": {2: (4, 4), 3: (3, 3, 3)},
     "uneven": {2: (2, 5), 3: (4, 2, 3)},
@@ -32,7 +32,7 @@ def samples(count):
 
 
 def only(size):
-    """For a test that learns nothing more from the other number of ranks."""
+    """Runs a test at this world size only."""
     return pytest.mark.parametrize("world", [size], ids="{}-ranks".format, indirect=True)
 
 

@@ -20,10 +20,10 @@ def on_patches(method, z, x, *weights):
 
 
 def clip(**options):
-    return lambda: tilefuse.nn.ClipLoss(**options, **place())
+    return lambda: tilefuse.nn.ClipLoss(**options, **rank_and_world_size())
 
 
-def place():
+def rank_and_world_size():
     return {"rank": dist.get_rank(), "world_size": dist.get_world_size()} if dist.is_initialized() else {}
 
 
@@ -67,18 +67,20 @@ class Model(nn.Module):
         self.name, self.encoder, self.teacher = name, nn.Linear(5, 5), torch.randn(5, 5)
         if name.startswith("clip"):
             self.scale, self.bias = nn.Parameter(torch.tensor(0.3)), nn.Parameter(torch.tensor(-1.0))
-        # Each rank draws another bank, and in a list it is out of DDP's sight.
-        torch.manual_seed(place().get("rank", 0))
+        # Each rank draws a different bank. Inside a list, DDP does not broadcast it.
+        torch.manual_seed(rank_and_world_size().get("rank", 0))
         self.criteria = [USES[name][0]()]
 
     @property
     def criterion(self):
         return self.criteria[0]
 
-    def forward(self, x, whole):
+    def forward(self, x, global_batch_size):
         if "wide-scale" in self.name:  # one for each column
             scale = (
-                self.scale * torch.linspace(1, 2, whole) if "local" in self.name else self.scale.expand(whole)
+                self.scale * torch.linspace(1, 2, global_batch_size)
+                if "local" in self.name
+                else self.scale.expand(global_batch_size)
             )
             return self.criterion(*self.encoder(x).unbind(1)[:2], scale, self.bias)
         return USES[self.name][1](self, self.encoder(x), x)

@@ -132,7 +132,7 @@ def subgroup_steps(splits):
 
 
 @only(3)
-def test_subgroups_keep_to_themselves(world):
+def test_subgroups_are_independent(world):
     splits = [(2, 5), (3, 0)]
     first, alone, last = world.run(subgroup_steps, splits)
     for name in LOSSES:
@@ -194,7 +194,7 @@ class Reads(TorchFunctionMode):
         return function(*args, **kwargs or {})
 
 
-def waits(backend):
+def count_host_reads(backend):
     counts = {}
     for name in LOSSES:
         model, batch = Model(name), samples(3)
@@ -206,9 +206,9 @@ def waits(backend):
 
 @only(2)
 @pytest.mark.parametrize("backend", ["native", "reference"])
-def test_the_host_waits_once_where_rows_are_gathered_and_otherwise_never(backend, world):
+def test_the_host_synchronises_once_where_rows_are_gathered_and_otherwise_never(backend, world):
     gathering = {name for name in LOSSES if not name.startswith(("dino", "ibot", "info_nce-negatives"))}
-    assert world.run(waits, backend)[0] == {name: int(name in gathering) for name in LOSSES}
+    assert world.run(count_host_reads, backend)[0] == {name: int(name in gathering) for name in LOSSES}
 
 
 def disagreement(what):
@@ -238,6 +238,6 @@ def compiled_steps(name, splits):
 
 @only(2)
 @pytest.mark.parametrize("name", ["koleo"])
-def test_compiled_ranks_meet_in_their_collectives_though_their_graphs_differ(name, world):
+def test_compiled_ranks_make_matching_collectives_though_their_graphs_differ(name, world):
     splits = [(3, 0)] * 2
     assert_whole_batch(name, splits, world.run(compiled_steps, name, splits))

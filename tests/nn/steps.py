@@ -12,23 +12,23 @@ import tilefuse
 WIDTH = 12
 
 
-def _learnt(*shape):
+def _trainable(*shape):
     return torch.randn(shape).requires_grad_()
 
 
 def _pairs(batch):
-    return _learnt(batch, WIDTH), _learnt(batch, WIDTH)
+    return _trainable(batch, WIDTH), _trainable(batch, WIDTH)
 
 
 def _views(batch):
-    return [torch.randn(batch, WIDTH) for _ in range(2)], [_learnt(batch, WIDTH) for _ in range(4)]
+    return [torch.randn(batch, WIDTH) for _ in range(2)], [_trainable(batch, WIDTH) for _ in range(4)]
 
 
 def _patches(batch):
     mask = torch.rand(batch, 3, 2) < 0.6
     mask[0], mask[1] = False, True
     count = int(mask.sum())
-    return torch.randn(count, WIDTH), _learnt(count, WIDTH), mask
+    return torch.randn(count, WIDTH), _trainable(count, WIDTH), mask
 
 
 def _scaled_pairs(batch):
@@ -37,9 +37,9 @@ def _scaled_pairs(batch):
 
 @dataclasses.dataclass(frozen=True)
 class Case:
-    peer: str  # the module of the class that ours stands in for
+    peer: str  # the other library's module, which has the class that ours replaces
     name: str
-    arguments: Callable  # batch size -> a call's
+    arguments: Callable  # batch size -> the arguments of a call
     options: dict = dataclasses.field(default_factory=dict)
 
     def ours(self, seed=0, **options):
@@ -73,11 +73,11 @@ CASES = {
     "koleo": Case("lightly.loss", "KoLeoLoss", lambda batch: _pairs(batch)[:1]),
     "koleo-p3": Case("lightly.loss", "KoLeoLoss", lambda batch: _pairs(batch)[:1], {"p": 3, "eps": 1e-3}),
     "in-batch": Case("info_nce", "InfoNCE", _pairs),
-    "unpaired": Case("info_nce", "InfoNCE", lambda batch: (*_pairs(batch), _learnt(7, WIDTH))),
+    "unpaired": Case("info_nce", "InfoNCE", lambda batch: (*_pairs(batch), _trainable(7, WIDTH))),
     "paired": Case(
         "info_nce",
         "InfoNCE",
-        lambda batch: (*_pairs(batch), _learnt(batch, 3, WIDTH)),
+        lambda batch: (*_pairs(batch), _trainable(batch, 3, WIDTH)),
         {"negative_mode": "paired"},
     ),
     "clip": Case("open_clip.loss", "ClipLoss", _scaled_pairs),

@@ -73,7 +73,7 @@ def test_it_learns_xor_and_a_strong_penalty_flattens_it(device):
         return (logits.argmax(1) == labels).float().mean(), penalty
 
     (accuracy, loose), (_, tight) = train(0.01), train(0.3)
-    assert accuracy > 0.9  # no line gets near it
+    assert accuracy > 0.9  # far above any linear classifier
     assert tight < loose / 2
 
 

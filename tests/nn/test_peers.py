@@ -1,4 +1,4 @@
-"""The modules against the libraries that they stand in for."""
+"""The modules against the libraries that they replace."""
 
 import inspect
 

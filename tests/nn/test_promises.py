@@ -18,7 +18,7 @@ each_with_state = each_case("moco", "dino", "ibot")
 
 
 @pytest.fixture(autouse=True)
-def _forget_graphs():
+def _reset_compiler():
     yield
     torch.compiler.reset()
 
@@ -34,7 +34,7 @@ def reloaded(module):
     [("moco", {}), ("moco", {"memory_bank_size": 11}), ("dino", {}), ("ibot", {})],
     ids=str,
 )
-def test_a_run_goes_on_the_same_after_saving_and_loading(name, options, device):
+def test_training_continues_identically_after_saving_and_loading(name, options, device):
     case = CASES[name]
     first, second = (case.ours(seed, **options).to(device) for seed in (0, 1))
     for batch in (4, 3):
@@ -88,7 +88,7 @@ def test_validation_leaves_the_state_alone(case, no_gradient, device):
 
 
 @each_with_state
-def test_training_in_eval_mode_still_moves_the_state(case):
+def test_training_in_eval_mode_still_updates_the_state(case):
     frozen, usual = case.ours().eval(), case.ours()
     for module in (frozen, usual):
         module(*case.step(3))
@@ -127,7 +127,7 @@ def test_no_value_is_read_on_the_host(case, device):
 @pytest.mark.only_on("triton")
 @pytest.mark.unpoisoned
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_nothing_waits_on_the_gpu(case, device):
+def test_no_call_synchronises_with_the_gpu(case, device):
     module, twin, arguments = case.ours().to(device), case.ours().to(device), case.step(4, device)
     expected = results(twin, arguments)  # compiles the kernels
     torch.cuda.set_sync_debug_mode("error")
@@ -139,7 +139,7 @@ def test_nothing_waits_on_the_gpu(case, device):
 
 
 @each_case("simclr", "moco", "dino", "ibot", "koleo-p3", "paired", "clip")
-def test_one_graph_serves_every_batch_size_and_epoch(case):
+def test_one_graph_handles_every_batch_size_and_epoch(case):
     module, eager = case.ours(), case.ours()
     # The ops' own tests take their graphs through the rest of the compiler.
     step = torch.compile(module, fullgraph=True, dynamic=True, backend="eager")
@@ -150,7 +150,7 @@ def test_one_graph_serves_every_batch_size_and_epoch(case):
         assert_near(state(module), state(eager))
 
 
-def test_a_compiled_backward_pass_meets_the_bank_as_it_was():
+def test_a_compiled_backward_pass_uses_the_bank_from_before_the_enqueue():
     case = CASES["moco"]
     # This back end recomputes what it can going backward, and the reference gives it the chance.
     step, eager = (

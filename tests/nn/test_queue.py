@@ -28,7 +28,7 @@ def test_it_is_a_fifo_for_any_batch_sizes(size, batches):
 
 
 @pytest.mark.above_kernels
-def test_the_loss_meets_the_bank_before_its_keys_enter(device):
+def test_the_loss_uses_the_bank_from_before_the_enqueue(device):
     criterion = NTXentLoss(memory_bank_size=(5, 4)).to(device)
     for batch in (2, 2, 2, 9):
         before = criterion.memory_bank.oldest_first()
@@ -43,7 +43,7 @@ def test_the_loss_meets_the_bank_before_its_keys_enter(device):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=["kernels", "reference"])
 @pytest.mark.parametrize("normalize", [True, False])
-def test_keys_may_enter_before_the_backward_pass(normalize, dtype, unforced):
+def test_keys_may_be_enqueued_before_the_backward_pass(normalize, dtype, unforced):
     queue = Queue(5, 4).to(dtype)
     query, key = torch.randn(2, 3, 4, dtype=dtype, requires_grad=True)
     banks = queue.negatives(key), queue.oldest_first()

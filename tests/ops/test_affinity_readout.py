@@ -55,7 +55,7 @@ def test_zero_features_read_the_mean(device):
     assert_accurate(call)
 
 
-def test_references_with_a_score_of_minus_infinity_count_for_nothing(device):
+def test_references_with_a_score_of_minus_infinity_are_ignored(device):
     """They fill the first tile, where an online softmax subtracts -inf from -inf."""
     call = affinity_readout_call(1, 140, 5).to(device)
     call.arguments["target"][..., 0] = 1

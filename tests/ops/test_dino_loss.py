@@ -24,7 +24,7 @@ def test_sizes(device, shape, dtype):
 @each_dtype
 @pytest.mark.parametrize("shape", [(8, 2), (9, 47), (17, 96), (33, 192), (16, 193)], ids=label)
 def test_short_rows_of_many_samples(device, shape, dtype):
-    """Each sample gets a lane."""
+    """The kernel then gives each sample one SIMD lane."""
     assert_accurate(dino_loss_call(*shape).to(device, dtype))
 
 
@@ -75,7 +75,7 @@ def test_logits_that_rise_or_fall_across_the_tiles(device, direction):
     assert_accurate(dino_loss_call(1, 2100, 2).map(lambda _, x: x + ramp if x.ndim == 3 else x).to(device))
 
 
-def test_prototypes_that_the_teacher_rules_out(device):
+def test_teacher_logits_of_minus_infinity(device):
     """They fill the first tile, where an online softmax subtracts -inf from -inf."""
     call = dino_loss_call(1, 1100, 2).to(device)
     call.arguments["teacher"][..., :1050] = -torch.inf
@@ -84,21 +84,21 @@ def test_prototypes_that_the_teacher_rules_out(device):
 
 
 @each_dtype
-def test_equal_logits_cost_the_logarithm_of_their_number(device, dtype):
+def test_equal_logits_give_log_k(device, dtype):
     call = dino_loss_call(2).map(lambda _, x: torch.ones_like(x)).to(device, dtype)
     assert call()[0].item() == pytest.approx(math.log(67), rel=1e-6)
     assert_accurate(call, cancelling=1 / 67)
 
 
 @both_forms
-def test_one_prototype_costs_nothing(device, make):
+def test_one_prototype_gives_zero_loss(device, make):
     assert_accurate(make(2, 1).to(device), cancelling=8)
 
 
 @pytest.mark.only_on("native", "triton")
 @pytest.mark.above_kernels
 @pytest.mark.parametrize("op", ["dino_loss", "dino_head_loss", "ibot_loss", "ibot_head_loss"])
-def test_what_is_kept_for_the_backward_pass_does_not_grow_with_the_prototypes(target, device, op):
+def test_saved_tensors_do_not_grow_with_the_prototypes(target, device, op):
     if target.backend == "triton" and "head" in op:
         pytest.skip("these keep the prototypes' gradient, which tests/kernels/test_distillation.py bounds")
     few, many = (saved_bytes(sample(op, prototypes=count).to(device)) for count in (10, 3000))

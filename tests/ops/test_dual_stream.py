@@ -43,7 +43,7 @@ def test_sizes(device, shape, dtype):
 
 
 def by_jacrev(x, weights, biases, coefficients):
-    """The same results from autograd, which is told nothing of the Jacobian stream."""
+    """The same results from autograd, with no explicit Jacobian recursion."""
 
     def hidden(depth, sample):
         for weight, bias, cubic in list(zip(weights, biases, coefficients, strict=True))[:depth]:
@@ -86,7 +86,7 @@ def test_a_degenerate_first_weight(device, inputs, degrade):
 
 
 @pytest.mark.narrow
-def test_neurons_with_no_slope(device):
+def test_neurons_with_a_zero_derivative(device):
     call = dual_stream_call(3, (13, 5, 9))
     for cubics in call.arguments["coefficients"]:
         cubics[1, 1:] = 0
@@ -124,8 +124,10 @@ def test_any_call(device, batch, widths, dtype):
 @pytest.mark.parametrize(
     "lists", [{"biases": [None]}, {"weights": [], "biases": [], "coefficients": []}], ids=["uneven", "empty"]
 )
-def test_each_list_needs_an_entry_a_layer(lists):
-    with pytest.raises(ValueError, match="weights, biases and coefficients must each have one entry a layer"):
+def test_each_list_needs_one_entry_per_layer(lists):
+    with pytest.raises(
+        ValueError, match="weights, biases and coefficients must each have one entry per layer"
+    ):
         dual_stream_call(**lists)()
 
 

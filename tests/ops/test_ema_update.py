@@ -34,7 +34,7 @@ def test_any_number_of_dimensions_in_layouts_that_differ(device):
 
 
 @pytest.mark.parametrize("step", [1, 2])
-def test_nothing_beside_an_average_is_written(device, step):
+def test_no_memory_around_an_average_is_written(device, step):
     whole = torch.zeros(5, 40, device=device)
     average, expected = whole[1:4, 3:36:step], whole.clone()
     tilefuse.ema_update_([average], [torch.ones_like(average)], 0.75)
@@ -48,7 +48,7 @@ def test_a_momentum_of_0_copies_and_1_changes_nothing(device, momentum, source):
     assert_same_bits(call(), call.arguments[source])
 
 
-def test_an_average_that_has_arrived_stays(device):
+def test_an_average_equal_to_its_parameter_is_unchanged(device):
     call = ema_update_call(momentum=0.996).to(device)
     averages = call.arguments["averages"]
     assert_same_bits(call.replace(parameters=[x.clone() for x in averages])(), averages)

@@ -44,7 +44,7 @@ def test_a_mask_of_any_dtype_in_rows_and_columns(device, make, dtype):
 @pytest.mark.above_kernels
 @both_forms
 @pytest.mark.parametrize("options", [{}, {"mask": None}], ids=["mask", "no mask"])
-def test_no_masked_patch_costs_nothing(device, make, options):
+def test_no_masked_patch_gives_zero_loss(device, make, options):
     for name, result in make(0, **options).to(device).results().items():
         assert not result.any(), f"{name} is {result}"
 

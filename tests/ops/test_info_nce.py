@@ -76,12 +76,12 @@ def test_identical_rows(device, dtype):
 
 
 @pytest.mark.parametrize("form", [{"batch": 1}, {"batch": 1, "symmetric": True}, {"queue": 0}], ids=str)
-def test_the_own_key_alone_costs_nothing(device, form):
+def test_no_negatives_give_zero_loss(device, form):
     for name, result in info_nce_call(**form).to(device).results().items():
         assert not result.any(), f"{name} is {result}"
 
 
-def test_the_queue_may_move_on_before_the_backward_pass(target):
+def test_the_queue_may_be_overwritten_before_the_backward_pass(target):
     call = info_nce_call(9, queue=21).to(target.device)
     wrt = ("query", "key", "temperature")
     expected = call.results(wrt=wrt)

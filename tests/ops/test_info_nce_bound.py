@@ -7,14 +7,14 @@ import tilefuse
 
 
 @pytest.mark.above_kernels
-def test_views_that_tell_all_reach_the_limit_and_views_that_tell_nothing_give_0(device):
+def test_distinct_rows_give_log_n_and_identical_rows_give_0(device):
     distinct, same = torch.eye(8, device=device), torch.ones(8, 8, device=device)
     for rows, expected in [(distinct, math.log(8)), (same, 0)]:
         bound = tilefuse.info_nce_bound(tilefuse.info_nce(rows, rows, temperature=0.01), 8)
         assert bound.item() == pytest.approx(expected, abs=1e-4)
 
 
-def test_it_keeps_the_losss_shape_and_gradient():
+def test_it_keeps_the_shape_and_gradient_of_the_loss():
     loss = torch.tensor([0.5, 2.0], requires_grad=True)
     bound = tilefuse.info_nce_bound(loss, 4)
     assert bound.tolist() == pytest.approx([math.log(4) - 0.5, math.log(4) - 2])

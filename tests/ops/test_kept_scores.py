@@ -24,7 +24,7 @@ each_op = pytest.mark.parametrize("op", CALLS)
 def test_kept_scores_give_the_bits_of_recomputed_ones(op, device, dtype, monkeypatch):
     call = CALLS[op]().to(device, dtype)
     kept, kept_bytes = call.results(), saved_bytes(call)
-    monkeypatch.setattr(kept_scores, "_ALWAYS_SMALL", 0)
+    monkeypatch.setattr(kept_scores, "_SMALL_COUNT", 0)
     assert saved_bytes(call) < kept_bytes / 10
     assert_same_bits(call.results(), kept)
 

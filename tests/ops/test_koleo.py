@@ -46,15 +46,15 @@ def test_opposite_rows_are_neighbours_if_there_are_no_others(device):
 
 
 def test_many_rows_with_one_neighbour(device):
-    """All their gradients meet in it."""
+    """All their gradients accumulate in that row."""
     x = torch.eye(33) + 3 * torch.eye(33)[0]
     assert_accurate(koleo_call(x=x).to(device))
 
 
 def test_of_equally_near_rows_the_first_is_the_neighbour(device):
     call = koleo_call(x=torch.eye(5)).to(device)
-    pushed = call.results()["gradient of x"].abs() > 1e-4
-    assert pushed.nonzero().tolist() == [*([0, i] for i in range(1, 5)), *([i, 0] for i in range(1, 5))]
+    nonzero = call.results()["gradient of x"].abs() > 1e-4
+    assert nonzero.nonzero().tolist() == [*([0, i] for i in range(1, 5)), *([i, 0] for i in range(1, 5))]
 
 
 def test_rows_that_nearly_coincide(device):

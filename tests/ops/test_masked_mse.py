@@ -54,7 +54,7 @@ def test_visible_patches_never_reach_a_result(device, norm_pix):
 
 @pytest.mark.parametrize(("mean", "spread"), [(0.5, 0.0), (0.9, 0.004), (200.0, 1.0)])
 def test_flat_patches_keep_their_variance(device, mean, spread):
-    """The mean of squares less the squared mean would lose it."""
+    """E[x²] - E[x]² would lose it to cancellation."""
     call = masked_mse_call(patch=4, norm_pix=True)
     assert_accurate(call.replace(images=mean + spread * call.arguments["images"]).to(device))
 
@@ -98,7 +98,7 @@ def test_one_pass_gives_the_bits_of_two(target, shape, norm_pix):
 
 @pytest.mark.only_on("native")
 @pytest.mark.above_kernels
-def test_the_gradient_of_one_pass_is_handed_over_with_no_copy(target):
+def test_the_gradient_of_one_pass_is_returned_without_a_copy(target):
     call, prediction = call_in_one_pass()
     (loss,) = call()
     address = loss.grad_fn.gradient.data_ptr()
@@ -138,7 +138,7 @@ def test_one_pass_refuses_a_second_derivative(target):
 
 
 def test_a_loss_scale_saves_float16_gradients_from_underflow(device):
-    """Unscaled, each is below float16's least number."""
+    """Unscaled, each is below float16's smallest subnormal."""
     prediction = torch.full((8, 6, 27), 2.0**-18, dtype=torch.float16)
     mask = torch.ones(8, 6, dtype=torch.bool)
     call = masked_mse_call(8, mask=mask).replace(prediction=prediction, images=torch.zeros(8, 3, 6, 9))

@@ -50,8 +50,8 @@ def test_rows_that_point_away_from_all_others(device, temperature):
 
 
 @each_dtype
-def test_partners_that_are_nearly_equal(device, dtype):
-    """Late in training the loss is what is left of two logits near 1 / temperature."""
+def test_positives_that_are_nearly_equal(device, dtype):
+    """Late in training the loss is a small difference of two logits near 1 / temperature."""
     call = nt_xent_call(17, 32, temperature=0.1, reduction="none")
     call = call.replace(b=call.arguments["a"] + 0.05 * call.arguments["b"])
     assert_accurate(call.to(device, dtype), cancelling=10 if dtype == torch.float32 else 0)
@@ -75,7 +75,7 @@ def test_batches_of_4_then_3_then_1(device, dtype):
 
 @each_dtype
 @pytest.mark.parametrize("scale", [1e-3, 3e3])
-def test_rows_whose_squares_leave_float16(device, dtype, scale):
+def test_rows_whose_squares_are_outside_the_range_of_float16(device, dtype, scale):
     assert_accurate(nt_xent_call(9).map(lambda _, x: x * scale if x.ndim else x).to(device, dtype))
 
 

@@ -40,7 +40,7 @@ def assert_same_matches(call):
 def test_sizes(device, shape, dtype):
     call = call_of(*shape).to(device, dtype)
     assert_accurate(call)
-    if shape[3] < 256:  # up to which bfloat16 counts
+    if shape[3] < 256:  # bfloat16 holds integers exactly up to 256
         assert_same_matches(call)
 
 
@@ -50,7 +50,7 @@ def test_a_radius_of_0_copies_one_frames_labels(device, dtype):
     assert_same_bits(call()[0], call.arguments["labels"][0])
 
 
-def test_a_window_is_cut_at_the_border_and_gives_all_that_it_has(device):
+def test_a_window_is_clipped_at_the_border_and_uses_all_its_positions(device):
     """The scores are equal, and below a padded position's 0, so each window gives its mean."""
     call = propagate_labels_call(3, 9, 1, 2, top_k=1000, radius=1).to(device)
     call.arguments["reference"].fill_(-30)
@@ -60,7 +60,7 @@ def test_a_window_is_cut_at_the_border_and_gives_all_that_it_has(device):
     torch.testing.assert_close(call()[0], means.movedim(0, -1))
 
 
-def test_of_equal_scores_the_earlier_is_the_better(device):
+def test_of_equal_scores_the_earlier_wins(device):
     call = propagate_labels_call(3, 9, top_k=1, radius=1).to(device)
     call.arguments["target"].zero_()
     rows, columns = ((torch.arange(size) - 1).clamp(min=0) for size in (3, 9))
@@ -86,7 +86,7 @@ def test_temperatures(device, temperature):
 
 
 @pytest.mark.above_kernels
-def test_tracking_holds_on_to_no_earlier_frame(device):
+def test_tracking_keeps_no_earlier_frame_alive(device):
     """Not even where the features need a gradient, so memory does not grow with the clip's length."""
     labels, alive = torch.rand(3, 4, 2, device=device), weakref.WeakValueDictionary()
     for frame in range(200):

@@ -24,12 +24,12 @@ def test_keep_lists_each_visible_patch_once(batch, rows, columns, ratio, pattern
 
 
 @pytest.mark.parametrize(("ratio", "kept"), [(0, 196), (0.6, 78), (0.75, 49), (0.9, 19), (1, 0)])
-def test_as_many_stay_as_in_mae(ratio, kept):
+def test_as_many_patches_are_kept_as_in_mae(ratio, kept):
     assert draw(2, (14, 14), ratio)[0].shape == (2, kept)
 
 
 @each_pattern
-def test_the_generator_alone_decides(device, pattern):
+def test_the_masks_depend_only_on_the_generator(device, pattern):
     state = torch.get_rng_state()
     keep, mask = draw(8, (6, 8), pattern=pattern, device=device)
     assert keep.device.type == mask.device.type == device
@@ -40,8 +40,8 @@ def test_the_generator_alone_decides(device, pattern):
 
 @pytest.mark.parametrize("pattern", ["random", "grid"])
 def test_every_patch_is_hidden_equally_often(pattern):
-    share = draw(4000, (4, 6), pattern=pattern)[1].float().mean(0)
-    assert (share - 0.75).abs().max() < 0.03  # 4.4 standard errors
+    fraction = draw(4000, (4, 6), pattern=pattern)[1].float().mean(0)
+    assert (fraction - 0.75).abs().max() < 0.03  # 4.4 standard errors
 
 
 def test_the_grid_keeps_every_second_row_and_column():

@@ -59,7 +59,7 @@ def test_logits_beyond_the_range_of_exp(device, dtype):
 @both_ops
 @pytest.mark.parametrize("where", [(2, slice(None)), (slice(None), 2)], ids=["sample", "prototype"])
 def test_a_row_or_column_far_below_the_rest(device, op, where):
-    """Its exponentials underflow beside the others', and it must still get its share."""
+    """Its exponentials underflow beside the others', and it must still be normalised."""
     call = sinkhorn_call(5, 17, op).to(device)
     call.arguments["logits"][where] -= 30
     assert_accurate(call)
@@ -67,14 +67,14 @@ def test_a_row_or_column_far_below_the_rest(device, op, where):
 
 @pytest.mark.only_on("native")
 def test_scales_that_drift_beyond_the_range_of_float32(device):
-    """Each round moves mass towards the last prototypes, whose entries underflowed in the first."""
+    """Each iteration moves weight towards the last prototypes, whose entries underflowed in the first."""
     call = sinkhorn_call(40, 3, iterations=80, temperature=0.01).to(device)
     call.arguments["logits"].mul_(0.01)[1:, 1:] -= 1.2
     assert call()[0].sum(0).tolist() == pytest.approx([40 / 3] * 3, rel=1e-3)
     assert_accurate(call)
 
 
-def test_pairs_that_are_ruled_out(device):
+def test_logits_of_minus_infinity(device):
     call = sinkhorn_call(5, 17).to(device)
     call.arguments["logits"][0, :16] = -torch.inf
     assert call()[0][0].tolist() == pytest.approx([0] * 16 + [1])

@@ -1,4 +1,4 @@
-"""From a width of 512, gradients come from whole products, for a run of targets or prototypes at a time."""
+"""From a width of 512, gradients come from matrix products over blocks of targets or prototypes."""
 
 import pytest
 import torch
@@ -11,11 +11,11 @@ from tilefuse.ops import kept_scores
 pytestmark = pytest.mark.only_on("native")
 
 CALLS = {
-    "affinity_readout, one run": lambda: check.affinity_readout_call(3, 101, 37, 512),
-    "affinity_readout, three runs": lambda: check.affinity_readout_call(2, 35, 1033, 513),
-    "dino_head_loss, one run": lambda: check.dino_head_loss_call(117, 67, width=513),
-    "dino_head_loss, three runs": lambda: check.dino_head_loss_call(13, 1031, width=512),
-    "ibot_head_loss, two runs": lambda: check.ibot_head_loss_call(35, 601, width=530),
+    "affinity_readout, one block": lambda: check.affinity_readout_call(3, 101, 37, 512),
+    "affinity_readout, three blocks": lambda: check.affinity_readout_call(2, 35, 1033, 513),
+    "dino_head_loss, one block": lambda: check.dino_head_loss_call(117, 67, width=513),
+    "dino_head_loss, three blocks": lambda: check.dino_head_loss_call(13, 1031, width=512),
+    "ibot_head_loss, two blocks": lambda: check.ibot_head_loss_call(35, 601, width=530),
 }
 each_call = pytest.mark.parametrize("name", CALLS)
 
@@ -33,7 +33,7 @@ def test_each_gradient_alone(name, device):
         assert_accurate(call, wrt=[argument])
 
 
-@pytest.mark.parametrize("name", ["affinity_readout, three runs", "dino_head_loss, three runs"])
+@pytest.mark.parametrize("name", ["affinity_readout, three blocks", "dino_head_loss, three blocks"])
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=label)
 def test_layouts(name, device, layout, dtype):
@@ -44,7 +44,7 @@ def test_layouts(name, device, layout, dtype):
 def test_recomputed_scores_give_the_bits_of_kept_ones(name, device, monkeypatch):
     call = CALLS[name]().to(device, torch.bfloat16)
     kept = call.results()
-    monkeypatch.setattr(kept_scores, "_LEAST_WIDTH", 1 << 20)
+    monkeypatch.setattr(kept_scores, "_MIN_WIDTH", 1 << 20)
     assert_same_bits(call.results(), kept)
 
 

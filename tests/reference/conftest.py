@@ -1,4 +1,4 @@
-"""The references are the other tests' oracle, so here they meet formulas that share no code with them."""
+"""The references are the other tests' oracle, so here they are compared with independent formulas."""
 
 import pytest
 import torch

@@ -4,7 +4,7 @@ from torch.testing import assert_close
 from tilefuse import reference
 
 
-def test_poly_counts_its_powers_upwards():
+def test_poly_takes_coefficients_in_ascending_powers():
     z, coefficients = torch.tensor([[2.0, -1.0]]), torch.tensor([[1.0, 2, 3, 4], [0, 1, 0, 5]])
     assert reference.poly(z, coefficients).tolist() == [[1 + 4 + 12 + 32, -1 - 5]]
 

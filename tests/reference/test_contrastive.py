@@ -8,9 +8,9 @@ from torch.testing import assert_close
 from tilefuse import reference
 
 
-def picking(anchor, answer, others, temperature, similarity=F.cosine_similarity):
+def anchor_loss(anchor, positive, others, temperature, similarity=F.cosine_similarity):
     """One anchor's loss, written out."""
-    weights = [(similarity(anchor, x, dim=0) / temperature).exp() for x in [answer, *others]]
+    weights = [(similarity(anchor, x, dim=0) / temperature).exp() for x in [positive, *others]]
     return -(weights[0] / sum(weights)).log()
 
 
@@ -18,11 +18,13 @@ def without(rows, *indices):
     return [row for index, row in enumerate(rows) if index not in indices]
 
 
-def test_nt_xent_is_each_rows_choice_among_the_others():
+def test_nt_xent_is_each_rows_cross_entropy_over_the_others():
     a, b = torch.randn(2, 4, 5)
     rows = [*a, *b]
     partner = [4, 5, 6, 7, 0, 1, 2, 3]
-    losses = torch.stack([picking(rows[i], rows[j], without(rows, i, j), 0.3) for i, j in enumerate(partner)])
+    losses = torch.stack(
+        [anchor_loss(rows[i], rows[j], without(rows, i, j), 0.3) for i, j in enumerate(partner)]
+    )
     assert_close(reference.nt_xent(a, b, temperature=0.3, reduction="none"), losses)
     assert_close(reference.nt_xent(a, b, temperature=0.3, reduction="sum"), losses.sum())
     order = [0, 4, 1, 5, 2, 6, 3, 7]
@@ -47,17 +49,19 @@ def test_orthogonal_pairs():
 @pytest.mark.parametrize(
     ("normalize", "similarity"), [(True, F.cosine_similarity), (False, torch.linalg.vecdot)]
 )
-def test_info_nce_is_each_querys_choice(normalize, similarity):
+def test_info_nce_is_each_querys_cross_entropy(normalize, similarity):
     query, key, queue = torch.randn(4, 5), torch.randn(4, 5), torch.randn(7, 5)
     options = {"temperature": 0.3, "reduction": "none", "normalize": normalize}
 
-    def losses(anchors, answers, others):
-        return torch.stack([picking(anchors[i], answers[i], others(i), 0.3, similarity) for i in range(4)])
+    def losses(anchors, positives, others):
+        return torch.stack(
+            [anchor_loss(anchors[i], positives[i], others(i), 0.3, similarity) for i in range(4)]
+        )
 
-    forth, back = (
+    query_to_key, key_to_query = (
         losses(query, key, lambda i: without(key, i)),
         losses(key, query, lambda i: without(query, i)),
     )
     assert_close(reference.info_nce(query, key, queue, **options), losses(query, key, lambda _: queue))
-    assert_close(reference.info_nce(query, key, **options), forth)
-    assert_close(reference.info_nce(query, key, symmetric=True, **options), (forth + back) / 2)
+    assert_close(reference.info_nce(query, key, **options), query_to_key)
+    assert_close(reference.info_nce(query, key, symmetric=True, **options), (query_to_key + key_to_query) / 2)

@@ -16,7 +16,7 @@ def test_knn_sorts_each_querys_cosines():
         assert cosines.tolist() == pytest.approx(sorted(scores, reverse=True)[:3])
 
 
-def test_knn_equals_faisss():
+def test_knn_equals_faiss():
     faiss = pytest.importorskip("faiss")
     queries, bank = torch.randn(9, 16).float(), torch.randn(200, 16).float()
     index = faiss.IndexFlatIP(16)

@@ -22,7 +22,7 @@ def test_a_bad_budget_is_refused(value, error):
         tilefuse.set_memory_budget(value)
 
 
-def test_a_variable_that_is_no_number_is_refused(monkeypatch):
+def test_a_variable_that_is_not_a_number_is_refused(monkeypatch):
     monkeypatch.setenv("TILEFUSE_BUDGET_MIB", "1 GiB")
     with pytest.raises(ValueError, match="TILEFUSE_BUDGET_MIB must be a whole number"):
         budget._from_environment()

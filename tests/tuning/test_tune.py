@@ -1,4 +1,4 @@
-"""What `tilefuse tune` chooses and stores, with a fake timer, and what later calls make of it."""
+"""What `tilefuse tune` chooses and stores, with a fake timer, and how later calls use it."""
 
 import json
 import warnings
@@ -25,7 +25,7 @@ SLABS, REGISTERS = "slabs_backward._derivative_kernel", "registers_forward._forw
 
 @dataclass
 class FakeTimer:
-    """A contender takes a second, unless `times` says otherwise. Launches are quickest with these warps."""
+    """A candidate takes a second, unless `times` says otherwise. Launches are quickest with these warps."""
 
     times: dict[str, float] = field(default_factory=dict)
     peak: int = 20 * MIB
@@ -73,7 +73,7 @@ def test_with_no_file_the_cost_model_chooses(tuning_file):
     assert not tuning_file.exists()
 
 
-def test_the_fastest_design_serves_sizes_near_its_own():
+def test_the_fastest_design_is_used_for_nearby_sizes():
     assert tuned(FakeTimer({"slabs": 0.5})).choice == "slabs"
     assert all(SLABS in launched(batch) for batch in (600, 1024, 2048))
     assert SLABS in launched(dtype=torch.float16)
@@ -93,7 +93,7 @@ def test_a_design_past_the_bound_on_flops_runs_only_where_it_was_timed_faster():
     assert products() == 10
 
 
-def test_a_faster_plain_formula_is_used_within_the_budget_alone():
+def test_a_faster_plain_formula_is_used_only_within_the_budget():
     assert tuned(FakeTimer({tune.PLAIN: 0.5}, peak=100 * MIB)).choice == tune.PLAIN
     assert is_plain(launched())
     assert is_plain(launched(1500))
@@ -138,12 +138,12 @@ def test_the_fastest_launch_settings_are_used(monkeypatch):
     def warps():
         seen, make = {}, Launch.__new__
 
-        def noting(cls, kernel, grid, arguments, keywords):
+        def recording(cls, kernel, grid, arguments, keywords):
             seen[kernel.__name__] = keywords["num_warps"]  # the last plan of a launch is the one that runs
             return make(cls, kernel, grid, arguments, keywords)
 
         with monkeypatch.context() as patches:
-            patches.setattr(Launch, "__new__", noting)
+            patches.setattr(Launch, "__new__", recording)
             launched()
         return seen["_forward_kernel"]
 
@@ -152,7 +152,7 @@ def test_the_fastest_launch_settings_are_used(monkeypatch):
     assert warps() == 4
 
 
-def test_what_disagrees_never_wins(monkeypatch):
+def test_a_candidate_with_wrong_results_is_never_chosen(monkeypatch):
     monkeypatch.setattr(workload, "_relative_difference", lambda actual, expected: 1.0)
     outcome = tuned(FakeTimer({"slabs": 0.1, tune.PLAIN: 0.1}, warps=4))
     assert {note.partition(":")[0] for note in outcome.notes} >= {"slabs", "launch settings", tune.PLAIN}
@@ -165,7 +165,7 @@ def edited(**changes):
 
 
 @pytest.mark.parametrize(
-    ("spoil", "cause"),
+    ("corrupt", "cause"),
     [
         (lambda text: text[: len(text) // 2], "damaged"),
         (lambda text: "", "damaged"),
@@ -178,9 +178,9 @@ def edited(**changes):
         (lambda text: text.replace('"torch": "', '"torch": "0.'), "made for torch"),
     ],
 )
-def test_a_damaged_or_foreign_file_is_ignored_with_one_warning(tuning_file, spoil, cause):
+def test_a_damaged_or_foreign_file_is_ignored_with_one_warning(tuning_file, corrupt, cause):
     tuned(FakeTimer({"slabs": 0.5}))
-    tuning_file.write_text(spoil(tuning_file.read_text()))
+    tuning_file.write_text(corrupt(tuning_file.read_text()))
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         assert REGISTERS in launched()
@@ -190,7 +190,7 @@ def test_a_damaged_or_foreign_file_is_ignored_with_one_warning(tuning_file, spoi
     assert str(tuning_file) in message
 
 
-def test_a_file_that_an_editor_saved_again_still_serves(tuning_file):
+def test_a_file_that_an_editor_saved_again_is_still_used(tuning_file):
     tuned(FakeTimer({"slabs": 0.5}))
     tuning_file.write_text(
         json.dumps(json.loads(tuning_file.read_text()), indent=2), "utf-8-sig", newline="\r\n"

@@ -11,9 +11,9 @@ from types import ModuleType
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
 from tilefuse.backends.tuning.plain import plain_is_faster
+from tilefuse.utils.private_apis import can_skip_dispatcher, transforms_active
 
 BACKENDS = ("reference", "native", "triton", "cuda")
 KERNEL_DTYPES: tuple[torch.dtype, ...] = (torch.float32, torch.bfloat16, torch.float16)
@@ -47,9 +47,27 @@ _forced = _Forced()
 
 @contextlib.contextmanager
 def backend(name: str) -> Iterator[None]:
-    """Runs this thread's calls, and their backward passes, on one back end.
+    """A context manager that runs this thread's calls, and their backward passes, on one back end.
 
-    A call that the back end cannot run raises RuntimeError. TILEFUSE_BACKEND does the same for a process.
+    A call that the back end cannot run raises RuntimeError; only views fall back to the reference. The
+    environment variable TILEFUSE_BACKEND does the same for a whole process.
+
+    Args:
+        name: one of
+
+            - "native": threaded C++, the default for CPU tensors;
+            - "cuda": CUDA C++, the default for a small `dual_stream` on CUDA tensors, if it was built;
+            - "triton": the default for other calls on CUDA tensors, if Triton is installed;
+            - "reference": plain PyTorch, the default for float64, other devices, empty tensors,
+              `torch.func` transforms and forward-mode AD. It has derivatives of any order.
+
+    Example:
+        >>> import torch, tilefuse
+        >>> a, b = torch.randn(2, 8, 16)
+        >>> with tilefuse.backend("reference"):
+        ...     expected = tilefuse.nt_xent(a, b)
+        >>> torch.allclose(tilefuse.nt_xent(a, b), expected)
+        True
     """
     previous, _forced.name = _forced.name, _checked(name, "the back end")
     try:
@@ -80,26 +98,9 @@ def unavailable(name: str, device_type: str) -> str | None:
     return None
 
 
-def transforms_active() -> bool:
-    """Whether torch.func or forward-mode differentiation is at work. Only the references support them."""
-    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
-
-
-def unobserved() -> bool:
-    """Whether no compiler, tracer, profiler, mode or transform follows this thread's calls."""
-    return not (
-        torch.compiler.is_compiling()
-        or torch._C._len_torch_dispatch_stack()
-        or torch._C._is_torch_function_mode_enabled()
-        or torch._C._is_tracing()
-        or torch._C._autograd._profiler_enabled()
-        or transforms_active()
-    )
-
-
-def native_unobserved() -> bool:
-    """Whether a call on CPU tensors would go to the native back end, and nothing has to see it."""
-    return _forced.name in (None, "native") and _HAS_NATIVE_KERNELS and unobserved()
+def can_launch_native() -> bool:
+    """Whether a call on CPU tensors would go to the native back end, and may skip the dispatcher."""
+    return _forced.name in (None, "native") and _HAS_NATIVE_KERNELS and can_skip_dispatcher()
 
 
 def choose(
@@ -112,29 +113,31 @@ def choose(
 ) -> str:
     """The back end for a call of `op` on these floating-point tensors, which share a device.
 
-    `no_cuda` says why the CUDA C++ back end cannot take this call; None means that it can. `form` tells
-    apart calls of one op that are timed separately. A call `across_ranks` has more candidates than its
-    tensors show, so the plain formula's memory is unknown and it is not chosen for speed.
+    Args:
+        no_cuda: why the CUDA C++ back end cannot take this call, or None if it can.
+        form: a suffix of `op` for variants that `tilefuse tune` times separately, such as " symmetric".
+        across_ranks: the call gathers rows from other ranks. The reference's memory is then unknown, so it
+            is not chosen even where it was timed faster.
     """
     name = _forced.name
     if name == "reference":
         return name
-    obstacle, has_empty = None, False
+    reason, has_empty = None, False
     for tensor in (first, *others):
         if tensor is None:
             continue
         if tensor.dtype not in KERNEL_DTYPES:
-            obstacle = f"it has no {tensor.dtype} kernels"
+            reason = f"it has no {tensor.dtype} kernels"
         elif tensor.numel() == 0:
             has_empty = True
     if transforms_active():
-        obstacle = "it supports neither torch.func transforms nor forward-mode differentiation"
+        reason = "it supports neither torch.func transforms nor forward-mode differentiation"
     device_type = "cpu" if first.is_cpu else "cuda" if first.is_cuda else first.device.type
     if name is not None:
-        obstacle = obstacle or unavailable(name, device_type) or (no_cuda if name == "cuda" else None)
-        if obstacle:
-            raise RuntimeError(f"the {name!r} back end is forced but cannot run {op}: {obstacle}")
-    elif obstacle:
+        reason = reason or unavailable(name, device_type) or (no_cuda if name == "cuda" else None)
+        if reason:
+            raise RuntimeError(f"the {name!r} back end is forced but cannot run {op}: {reason}")
+    elif reason:
         return "reference"
     elif device_type == "cpu":
         if not _HAS_NATIVE_KERNELS:  # a broken installation: falling back would hide it
@@ -146,10 +149,10 @@ def choose(
         name = "triton"
     else:
         return "reference"
-    may_go_plain = name != "native" and _forced.name is None and not across_ranks and not has_empty
-    if may_go_plain and not torch.compiler.is_compiling() and plain_is_faster(op + form, first, others):
+    may_use_reference = name != "native" and _forced.name is None and not across_ranks and not has_empty
+    if may_use_reference and not torch.compiler.is_compiling() and plain_is_faster(op + form, first, others):
         return "reference"
-    return "reference" if has_empty else name  # so no kernel has to know about empty tensors
+    return "reference" if has_empty else name  # kernels never see an empty tensor
 
 
 @functools.cache

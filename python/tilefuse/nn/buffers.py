@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 
-def lasting(value: Tensor) -> Tensor:
-    """`value` as a tensor that training can still use, even if it was made under torch.inference_mode."""
+def as_normal_tensor(value: Tensor) -> Tensor:
+    """Clones an inference tensor, so that training can use a buffer made under torch.inference_mode."""
     if torch.compiler.is_compiling() or not value.is_inference():
         return value
     with torch.inference_mode(False):

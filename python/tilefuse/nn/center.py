@@ -6,46 +6,47 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from tilefuse.nn.buffers import lasting
+from tilefuse.nn.buffers import as_normal_tensor
 from tilefuse.ops import checks
 from tilefuse.utils.checks import check_choice
-from tilefuse.utils.distributed import or_world, total
+from tilefuse.utils.distributed import all_reduce_sum, or_world
 from tilefuse.utils.sizes import larger
 
 MODES = ("mean",)
 
 
 def is_validation(module: nn.Module, loss: Tensor) -> bool:
-    """Whether a call should leave the centre alone. Eval mode is not enough: some train with it on."""
+    """Whether a call should not update the centre. Eval mode is not enough: some code trains in it."""
     return not module.training and not loss.requires_grad
 
 
-def toward_batch(
+def ema_with_batch(
     center: Tensor,
     x: Tensor,
     dimensions: Sequence[int],
     momentum: float,
     group: "torch.distributed.ProcessGroup | None",
 ) -> Tensor:
-    """`center` moved towards the mean of all ranks' `x` over `dimensions`, along which it has size 1."""
+    """`ema_with_mean` with the mean of `x` over `dimensions`, along which `center` has size 1."""
     count = math.prod([x.shape[dimension] for dimension in dimensions])
-    wide = torch.promote_types(x.dtype, torch.float32)
-    sums = x.detach().sum(tuple(dimensions), dtype=wide) if dimensions else x.detach().to(wide)
-    return toward_mean(center, sums / larger(count, 1), count, momentum, group)
+    dtype = torch.promote_types(x.dtype, torch.float32)
+    sums = x.detach().sum(tuple(dimensions), dtype=dtype) if dimensions else x.detach().to(dtype)
+    return ema_with_mean(center, sums / larger(count, 1), count, momentum, group)
 
 
-def toward_mean(
+def ema_with_mean(
     center: Tensor, mean: Tensor, count: int, momentum: float, group: "torch.distributed.ProcessGroup | None"
 ) -> Tensor:
-    """`center` moved towards the ranks' `mean`s, each of `count` rows. With no rows at all it stays.
+    """`momentum * center + (1 - momentum) * global_mean`, from each rank's `mean` of `count` rows.
 
-    The result is a new tensor, since the backward pass reads the old one.
+    With no rows on any rank the centre is unchanged. The result is a new tensor, since the backward pass
+    reads the old one.
     """
-    sums = total(torch.cat([mean.flatten(), mean.new_ones(1)]) * count, or_world(group))
+    sums = all_reduce_sum(torch.cat([mean.flatten(), mean.new_ones(1)]) * count, or_world(group))
     mean, rows = sums[:-1].view(center.shape), sums[-1]
-    wide = center.detach().to(torch.promote_types(center.dtype, mean.dtype))
-    moved = wide * momentum + mean / rows * (1 - momentum)
-    return lasting(moved.where(rows > 0, wide).to(center.dtype))
+    old = center.detach().to(torch.promote_types(center.dtype, mean.dtype))
+    new = old * momentum + mean / rows * (1 - momentum)
+    return as_normal_tensor(new.where(rows > 0, old).to(center.dtype))
 
 
 class Center(nn.Module):
@@ -75,4 +76,4 @@ class Center(nn.Module):
         """Moves the centre towards the mean of `x`, which has as many dimensions."""
         shape = [f"N{index}" if length == 1 else length for index, length in enumerate(self.size)]
         checks.Arguments().floats("x", x, *shape)
-        self.center = toward_batch(self.center, x, self.dim, self.momentum, self.group)
+        self.center = ema_with_batch(self.center, x, self.dim, self.momentum, self.group)

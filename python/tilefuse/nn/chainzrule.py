@@ -16,8 +16,31 @@ from tilefuse.utils.checks import check_integer
 class PolyLayer(nn.Module):
     """A linear layer, then a learnable cubic for each neuron: (..., in_features) -> (..., out_features).
 
-    The linear part starts as nn.Linear does. The cubics start at the identity plus normal noise of
-    deviation `noise`, since a stack of cubics far from it overflows within a few layers.
+    This is `tilefuse.poly(F.linear(x, weight, bias), coefficients)`. The linear part is initialised as
+    nn.Linear is. The cubics start near the identity, since a stack of cubics far from it overflows within
+    a few layers.
+
+    Paper: Martnishn, 2026, "ChainzRule: Sample-Efficient, Robust Deep Learning Across Tabular, NLP, and
+    Vision Tasks".
+
+    Args:
+        in_features: the input's width.
+        out_features: the output's width.
+        bias: whether the linear part has a bias.
+        noise: the standard deviation of the normal noise added to the identity's coefficients.
+        device: of the parameters.
+        dtype: of the parameters.
+
+    Attributes:
+        weight: (out_features, in_features).
+        bias: (out_features,), or None.
+        coefficients: (out_features, 4), the columns c0 to c3.
+
+    Example:
+        >>> import torch
+        >>> from tilefuse.nn import PolyLayer
+        >>> PolyLayer(8, 16)(torch.randn(4, 8)).shape
+        torch.Size([4, 16])
     """
 
     def __init__(
@@ -57,13 +80,30 @@ class PolyLayer(nn.Module):
 
 
 class ChainzRule(nn.Module):
-    """PolyLayers of the given widths, then a linear head of `out_features`, if that is not None.
+    """A stack of `PolyLayer`s with an optional linear head: (..., in_features) -> (..., out_features).
 
-    >>> model = ChainzRule(8, [64, 64], 2)
-    >>> logits, penalty = model(torch.randn(32, 8), return_penalty=True)
-    >>> loss = F.cross_entropy(logits, torch.zeros(32).long()) + 3e-3 * penalty
+    Cubics grow fast, so give it standardised inputs. Train it with the DREG penalty, which `forward`
+    returns on request.
 
-    Cubics grow fast, so give it standardised inputs.
+    Paper: Martnishn, 2026, "ChainzRule: Sample-Efficient, Robust Deep Learning Across Tabular, NLP, and
+    Vision Tasks".
+
+    Args:
+        in_features: the input's width.
+        hidden_features: the width of each `PolyLayer`, for at least one layer.
+        out_features: the head's width. With None there is no head.
+        noise: as in `PolyLayer`.
+        device: of the parameters.
+        dtype: of the parameters.
+
+    Example:
+        >>> import torch
+        >>> from tilefuse.nn import ChainzRule
+        >>> model = ChainzRule(8, [64, 64], 2)
+        >>> logits, penalty = model(torch.randn(32, 8), return_penalty=True)
+        >>> loss = torch.nn.functional.cross_entropy(logits, torch.randint(2, (32,))) + 3e-3 * penalty
+        >>> logits.shape, loss.shape
+        (torch.Size([32, 2]), torch.Size([]))
     """
 
     def __init__(
@@ -88,10 +128,10 @@ class ChainzRule(nn.Module):
             self.head = nn.Linear(hidden_features[-1], out_features, device=device, dtype=dtype)
 
     def forward(self, x: Tensor, return_penalty: bool = False) -> Tensor | tuple[Tensor, Tensor]:
-        """The output for `x` (..., in_features). With `return_penalty`, also DREG before its strength.
+        """Returns the output for `x` (..., in_features), or with `return_penalty` (output, penalty).
 
-        The penalty is the mean over samples of the layers' summed squared Jacobian norms. Without it the
-        Jacobian stream does not run.
+        The penalty is DREG's, not yet multiplied by its strength: the layers' squared Jacobian norms, summed
+        over the layers and averaged over the samples. Without it no Jacobian is computed.
         """
         if return_penalty:
             output, norms = self.with_norms(x)
@@ -101,7 +141,7 @@ class ChainzRule(nn.Module):
         return self.head(x)
 
     def with_norms(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """The output, and each sample's squared Jacobian norm at each layer: (..., layers)."""
+        """Returns the output, and the squared norm of each layer's input Jacobian, (..., layers)."""
         weights, biases, coefficients = (
             [getattr(layer, name) for layer in self.layers] for name in ("weight", "bias", "coefficients")
         )

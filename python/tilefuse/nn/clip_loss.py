@@ -11,22 +11,40 @@ from tilefuse.ops import checks
 from tilefuse.ops.info_nce import info_nce, symmetric_loss
 from tilefuse.reference.precision import widen
 from tilefuse.utils.checks import check_integer
-from tilefuse.utils.distributed import gather_pairs, mean_share, or_world, total
+from tilefuse.utils.distributed import all_reduce_sum, ddp_mean, gather_pairs, or_world
 from tilefuse.utils.dtypes import matmul_operands
 
 
 class ClipLoss(nn.Module):
-    """open_clip's ClipLoss, on `tilefuse.info_nce`. As there, the features are not normalised.
+    """CLIP's symmetric contrastive loss. A drop-in for open_clip's `ClipLoss`, on `tilefuse.info_nce`.
 
-    With several ranks, each computes its own rows, and under DDP the gradients are the whole batch's.
+    With `logits = logit_scale * image_features @ text_features.T + logit_bias`, the loss is the mean of the
+    cross-entropies over the rows and over the columns. As in open_clip, the features are not normalised.
+
+    Differences from open_clip:
+
+    - Under DDP the gradients are always the global batch's, also without `gather_with_grad`, and the
+      ranks' batch sizes may differ.
+    - A `logit_scale` that is not positive raises ValueError.
+    - There is no cache of labels, so `labels` and `prev_num_logits` are absent.
+
+    Paper: Radford et al., 2021, "Learning Transferable Visual Models From Natural Language Supervision".
 
     Args:
-        local_loss: return this rank's share of the loss, whose mean over the ranks is the whole batch's.
-            Otherwise every rank returns the whole batch's.
+        local_loss: return the loss of this rank's rows, weighted so that the mean over the ranks is the
+            global batch's. Otherwise every rank returns the global batch's loss.
         gather_with_grad: has no effect: gradients always flow back to the rank that made a feature.
         cache_labels: has no effect: the loss needs no labels.
-        rank, world_size: this process's place among the ranks that share their features.
-        group: those ranks, if not all.
+        rank: this process's rank.
+        world_size: the number of ranks whose features are gathered.
+        group: their process group, if not the default one. It overrides `rank` and `world_size`.
+
+    Example:
+        >>> import torch
+        >>> from tilefuse.nn import ClipLoss
+        >>> features = torch.eye(4)
+        >>> round(ClipLoss()(features, features, logit_scale=1.0).item(), 3)  # log(1 + 3 / e)
+        0.744
     """
 
     def __init__(
@@ -53,9 +71,10 @@ class ClipLoss(nn.Module):
         logit_bias: float | Tensor | None = None,
         output_dict: bool = False,
     ) -> Tensor | dict[str, Tensor]:
-        """The loss of pairs of features, (B, D) each; with `output_dict`, as {"contrastive_loss": loss}.
+        """Returns the loss, or with `output_dict`, `{"contrastive_loss": loss}`.
 
-        A scale or a bias of more than one element is broadcast over the logits, which are then stored.
+        The features are (B, D) each. A scale or a bias of more than one element is broadcast over the logits.
+        That case is plain PyTorch, and stores them.
         """
         arguments = checks.Arguments()
         arguments.floats("image_features", image_features, "B", "D")
@@ -73,30 +92,30 @@ class ClipLoss(nn.Module):
         logit_scale: float | Tensor,
         logit_bias: float | Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
-        """The images' logits over the texts, and the texts' over the images, for accuracies and the like."""
+        """Returns the image-to-text and the text-to-image logits, for metrics such as accuracy."""
         return self._logits(image_features, text_features, logit_scale, logit_bias)[:2]
 
     def get_ground_truth(self, device: torch.device, num_logits: int) -> Tensor:
-        """The right column for each row of `get_logits`. With `local_loss`, the batches must be equal."""
+        """The label of each row of `get_logits`. With `local_loss`, the ranks' batch sizes must be equal."""
         start = self.rank * num_logits if self.local_loss and self.world_size > 1 else 0
         return start + torch.arange(num_logits, device=device)
 
-    def _ranks(self) -> "torch.distributed.ProcessGroup | None":
+    def _process_group(self) -> "torch.distributed.ProcessGroup | None":
         if self.world_size == 1:
             return None
         group = or_world(self.group)
-        running = 1 if group is None else group.size()
-        if running != self.world_size:
-            raise ValueError(f"world_size is {self.world_size}, but torch.distributed has {running}")
+        actual_size = 1 if group is None else group.size()
+        if actual_size != self.world_size:
+            raise ValueError(f"world_size is {self.world_size}, but torch.distributed has {actual_size}")
         return group
 
     def _fused(
         self, images: Tensor, texts: Tensor, scale: float | Tensor, bias: float | Tensor | None
     ) -> Tensor:
-        group = self._ranks()
+        group = self._process_group()
         images, texts = matmul_operands(image_features=images, text_features=texts)
         backend = backends.choose("info_nce", images, form=" symmetric") if group is None else None
-        if backend and backend != "reference":  # the kernels take the scale itself, so no launch inverts it
+        if backend and backend != "reference":  # the kernels take the scale, which saves a reciprocal
             loss = symmetric_loss(images, texts, scale, backend, normalize=False, inverse=True)
         else:
             temperature = checks.temperature(scale, images, "logit_scale").reciprocal()
@@ -104,18 +123,18 @@ class ClipLoss(nn.Module):
                 images, texts, temperature=temperature, symmetric=True, normalize=False, group=group
             )
         if group is not None and not self.local_loss:
-            # The whole batch's value, with the share's gradient.
-            loss = total(loss, group) / group.size() + (loss - loss.detach())
+            # The value of the global loss, with the gradient of the local one.
+            loss = all_reduce_sum(loss, group) / group.size() + (loss - loss.detach())
         if isinstance(bias, Tensor):
-            # A softmax ignores it, but DDP awaits its gradient.
+            # The softmax is invariant to the bias, but DDP expects a gradient for it.
             loss = loss + 0 * bias.reshape(()).to(loss.dtype)
         return loss
 
     def _logits(
         self, images: Tensor, texts: Tensor, scale: float | Tensor, bias: float | Tensor | None
     ) -> tuple[Tensor, Tensor, int]:
-        """Both matrices, and the column of the first row's answer."""
-        group = self._ranks()
+        """Both matrices of logits, and the label of their first row."""
+        group = self._process_group()
         factor: Any
         factor, shift = (
             x.squeeze() if isinstance(x, Tensor) and x.numel() == 1 else x for x in (scale, bias)
@@ -130,11 +149,11 @@ class ClipLoss(nn.Module):
         all_images, all_texts, start = gather_pairs(images, texts, group)
         if self.local_loss:
             return logits(images, all_texts), logits(texts, all_images), start
-        whole = logits(all_images, all_texts)
-        return whole, whole.T, 0
+        all_logits = logits(all_images, all_texts)
+        return all_logits, all_logits.T, 0
 
     def _from_logits(self, per_image: Tensor, per_text: Tensor, start: int) -> Tensor:
         rows = per_image.shape[0]
-        answers = start + torch.arange(rows, device=per_image.device)
-        first, second = (F.cross_entropy(widen(x), answers, reduction="sum") for x in (per_image, per_text))
-        return mean_share(first + second, 2 * rows, self._ranks())
+        labels = start + torch.arange(rows, device=per_image.device)
+        first, second = (F.cross_entropy(widen(x), labels, reduction="sum") for x in (per_image, per_text))
+        return ddp_mean(first + second, 2 * rows, self._process_group())

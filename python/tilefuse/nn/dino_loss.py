@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tilefuse.nn.center import MODES, is_validation, toward_batch, toward_mean
+from tilefuse.nn.center import MODES, ema_with_batch, ema_with_mean, is_validation
 from tilefuse.nn.stacking import Views, stack_views
 from tilefuse.ops.dino_head_loss import dino_head_loss
 from tilefuse.ops.dino_loss import dino_loss
@@ -14,18 +14,49 @@ from tilefuse.utils.distributed import or_world
 
 
 class DINOLoss(nn.Module):
-    """lightly's DINOLoss, on `tilefuse.dino_loss`. `from_features` fuses the prototype layer as well.
+    """DINO's loss with its running centre. A drop-in for lightly's `DINOLoss`, on `tilefuse.dino_loss`.
 
-    A call moves the centre after taking the loss, unless it is in eval mode and needs no gradient.
+    After computing the loss, a call updates the centre:
+    `center = center_momentum * center + (1 - center_momentum) * teacher_out.mean((0, 1))`.
+    `from_features` fuses the prototype layer as well. The `dino_loss` entry of a checkpoint from DINO's own
+    code loads as it is.
+
+    Differences from lightly:
+
+    - A call in eval mode that needs no gradient leaves the centre as it is.
+    - The teacher's output gets no gradient.
+    - A `student_temp` that requires a gradient raises ValueError: divide the student by it first. So does a
+      temperature that is not positive.
+    - Across ranks the centre follows the mean of all rows, not the mean of the ranks' means.
+
+    As in lightly, `.to(torch.bfloat16)` rounds the centre and every later update. Leave the module in
+    float32: it takes inputs of any dtype.
+
+    Paper: Caron et al., 2021, "Emerging Properties in Self-Supervised Vision Transformers".
 
     Args:
         output_dim: K, the number of prototypes.
-        warmup_teacher_temp, teacher_temp, warmup_teacher_temp_epochs: the teacher's temperature is
-            `teacher_temp`. In calls that pass `epoch`, it rises to that in a line over the first epochs.
+        warmup_teacher_temp: the teacher's temperature at epoch 0, in calls that pass `epoch`.
+        teacher_temp: the teacher's temperature after the warm-up, and in calls that pass no `epoch`.
+        warmup_teacher_temp_epochs: the length of the linear warm-up.
         student_temp: the student's temperature.
-        center_momentum: the share of the centre that an update keeps.
-        center_mode: "mean".
-        group: the ranks that share the centre. By default all, once torch.distributed is initialised.
+        center_momentum: the momentum of the centre's moving average.
+        center_mode: only "mean".
+        group: the process group that has one centre. By default all ranks, if torch.distributed is
+            initialised.
+
+    Attributes:
+        center: (1, 1, K), a buffer.
+
+    Example:
+        >>> import torch
+        >>> from tilefuse.nn import DINOLoss
+        >>> criterion = DINOLoss(output_dim=100)
+        >>> teacher, student = torch.ones(2, 4, 100), torch.zeros(6, 4, 100)  # (views, B, K)
+        >>> round(criterion(teacher, student).item(), 3)  # log(100)
+        4.605
+        >>> criterion.center[0, 0, :2]
+        tensor([0.1000, 0.1000])
     """
 
     center: Tensor
@@ -49,7 +80,7 @@ class DINOLoss(nn.Module):
         self.teacher_temp, self.student_temp = teacher_temp, student_temp
         self.center_momentum, self.group = center_momentum, group
         self.warmup_teacher_temp_epochs = warmup_teacher_temp_epochs
-        # On the host whatever the default device, so that reading it waits for nothing.
+        # On the CPU whatever the default device, so that reading it does not synchronise.
         self.teacher_temp_schedule = torch.linspace(
             warmup_teacher_temp, teacher_temp, warmup_teacher_temp_epochs, device="cpu"
         )
@@ -62,13 +93,16 @@ class DINOLoss(nn.Module):
         teacher_temp: float | Tensor | None = None,
         epoch: int | None = None,
     ) -> Tensor:
-        """The mean cross-entropy over the pairs of different views.
+        """Returns the mean cross-entropy over the pairs of different views.
+
+        Stacked tensors are the cheapest. Views made by `tensor.chunk()` are not copied, though `chunk` copies
+        their gradients. Separate tensors are copied into one, as is any list inside `torch.compile`.
 
         Args:
-            teacher_out, student_out: logits, as lists of views (B, K) or stacked, (G, B, K) and (V, B, K).
-                A stacked tensor, or a list of one tensor's chunks, is not copied.
-            teacher_temp: this call's temperature for the teacher.
-            epoch: without `teacher_temp`, the place in the warm-up.
+            teacher_out: logits (G, B, K), or a list of G views (B, K).
+            student_out: logits (V, B, K), or a list of V views (B, K).
+            teacher_temp: the teacher's temperature for this call.
+            epoch: the position in the warm-up, if `teacher_temp` is None.
         """
         teacher = stack_views("teacher_out", teacher_out, self.center.shape[-1])
         student = stack_views("student_out", student_out, self.center.shape[-1])
@@ -86,9 +120,17 @@ class DINOLoss(nn.Module):
         teacher_temp: float | Tensor | None = None,
         epoch: int | None = None,
     ) -> Tensor:
-        """The call on `features @ weight.T` of each side, by `dino_head_loss`. The weights are (K, D).
+        """Like `forward` on `features @ weight.T`, but without storing the logits: see `dino_head_loss`.
 
-        The backward pass reads `teacher_weight`, so update the teacher afterwards, or before this call.
+        The backward pass reads `teacher_weight`, so update the teacher after it, or before this call.
+
+        Args:
+            teacher_features: (G, B, E), or a list of views: the input of the teacher's prototype layer.
+            student_features: (V, B, D), or a list of views.
+            teacher_weight: (K, E), that layer's weight.
+            student_weight: (K, D).
+            teacher_temp: as in `forward`.
+            epoch: as in `forward`.
         """
         teacher = stack_views("teacher_features", teacher_features, "E")
         student = stack_views("student_features", student_features, "D")
@@ -97,13 +139,13 @@ class DINOLoss(nn.Module):
             student, teacher, student_weight, teacher_weight, self.center.flatten(), **options
         )
         if not is_validation(self, loss):
-            self.center = toward_mean(self.center, mean, teacher.shape[1], self.center_momentum, self.group)
+            self.center = ema_with_mean(self.center, mean, teacher.shape[1], self.center_momentum, self.group)
         return loss
 
     def update_center(self, teacher_out: Views) -> None:
         """Moves the centre towards the mean of all ranks' logits (G, B, K)."""
         teacher = stack_views("teacher_out", teacher_out, self.center.shape[-1])
-        self.center = toward_batch(self.center, teacher, (0, 1), self.center_momentum, self.group)
+        self.center = ema_with_batch(self.center, teacher, (0, 1), self.center_momentum, self.group)
 
     def extra_repr(self) -> str:
         return f"{self.center.shape[-1]}, teacher_temp={self.teacher_temp}, student_temp={self.student_temp}"

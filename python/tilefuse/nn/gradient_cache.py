@@ -1,4 +1,4 @@
-"""A whole batch's gradients from the activations of one chunk."""
+"""Gradient caching: a large batch's gradients with the activation memory of one chunk."""
 
 import contextlib
 import itertools
@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_map
 
 from tilefuse.utils.checks import check_integer
+from tilefuse.utils.private_apis import tree_leaves, tree_map
 
 Encoder = Callable[..., Any]
 
@@ -23,37 +23,54 @@ def cached_backward(
     chunk_size: int | Sequence[int],
     scaler: "torch.amp.GradScaler | None" = None,
 ) -> Tensor:
-    """`loss(*[encoder(x) for encoder, x in zip(encoders, inputs)]).backward()`, a chunk at a time.
+    """Backpropagates a loss over a large batch while holding the activations of only one chunk.
 
-    The encoders run on every chunk without a graph, the loss runs once on all their outputs, and then each
-    chunk runs again to pass its part of the gradient on. The second run draws the first one's random numbers
-    and leaves no trace in the buffers. BatchNorm takes each chunk's own statistics. An encoder in
-    DistributedDataParallel reduces its gradients once. For mixed precision, call this inside autocast.
+    The gradients are those of `loss(*[encoder(x) for encoder, x in zip(encoders, inputs)]).backward()`.
+    The encoders run on every chunk without a graph, and the loss runs once on all their outputs. Each chunk
+    then runs again, with a graph, to backpropagate its rows of the outputs' gradient. The second run draws
+    the same random numbers as the first, and buffers end as after one run.
+
+    BatchNorm uses each chunk's own statistics. An encoder in DistributedDataParallel all-reduces its
+    gradients once. For mixed precision, call this inside autocast.
+
+    Paper: Gao et al., 2021, "Scaling Deep Contrastive Learning Batch Size under Memory Limited Setup".
 
     Args:
         encoders: one for all inputs, or one for each. Each is a module or a module's method, and returns a
-            tensor, or a tuple or dict of tensors, with a row for each sample.
-        inputs: a list with an entry for each view: a tensor, a tuple of arguments or a dict of keyword
-            arguments. Their tensors are cut along the first dimension.
-        loss: takes each view's whole output, and returns one number. Its own parameters get gradients too.
-        chunk_size: samples in a chunk, for all inputs or for each.
+            tensor (B, ...), or a tuple or dict of them.
+        inputs: a list with an entry for each view: a tensor (B, ...), a tuple of arguments or a dict of
+            keyword arguments. Their tensors are split along the first dimension.
+        loss: takes each view's output for the whole batch, and returns a scalar. Its own parameters get
+            gradients too.
+        chunk_size: the samples in a chunk, for all inputs or for each.
         scaler: scales the gradients, as `scaler.scale(loss).backward()` does.
 
     Returns:
         The loss, detached and unscaled. The gradients have been added to `.grad`.
+
+    Example:
+        >>> import torch, tilefuse
+        >>> encoder, views = torch.nn.Linear(8, 4), [torch.randn(64, 8), torch.randn(64, 8)]
+        >>> loss = tilefuse.cached_backward(encoder, views, tilefuse.nt_xent, chunk_size=16)
+        >>> (expected,) = torch.autograd.grad(tilefuse.nt_xent(*map(encoder, views)), encoder.weight)
+        >>> torch.allclose(encoder.weight.grad, expected, atol=1e-5)
+        True
     """
     if not isinstance(inputs, (list, tuple)) or not inputs:
         raise TypeError("inputs must be a list with an entry for each view, such as [first, second]")
     if not torch.is_grad_enabled():
         raise RuntimeError("cached_backward computes gradients, so it cannot run under torch.no_grad")
-    encoders, sizes = _each("encoders", encoders, len(inputs)), _each("chunk_size", chunk_size, len(inputs))
+    encoders, sizes = (
+        _per_input("encoders", encoders, len(inputs)),
+        _per_input("chunk_size", chunk_size, len(inputs)),
+    )
     views = [_View(index, *parts) for index, parts in enumerate(zip(encoders, inputs, sizes, strict=True))]
     modules = {module for view in views for module in view.module.modules()}
     devices = {x.device for view in views for x in itertools.chain(view.tensors, view.module.parameters())}
 
     first_buffers = _Buffers(modules)
     outputs = [view.encode(devices) for view in views]
-    torch.clear_autocast_cache()  # its copies of the weights were made without a graph
+    torch.clear_autocast_cache()  # its cast weights were made under no_grad
     value = loss(*outputs)
     if not isinstance(value, Tensor) or value.numel() != 1:
         raise ValueError("loss must return a tensor of one element")
@@ -68,13 +85,13 @@ def cached_backward(
     finally:
         last_buffers.restore()
         last_random.restore()
-    # At once, since the views may come from one graph.
+    # In one call, since the views may come from one graph.
     if pairs := [pair for view in views for pair in view.input_gradients()]:
         _backward([x for x, _ in pairs], [grad for _, grad in pairs], devices)
     return value.detach()
 
 
-def _each(name: str, value: Any, count: int) -> list[Any]:
+def _per_input(name: str, value: Any, count: int) -> list[Any]:
     if not isinstance(value, (list, tuple, nn.ModuleList)):
         return [value] * count
     if len(value) != count:
@@ -104,10 +121,8 @@ class _View:
         self.encoder, self.module = encoder, module
         self.replicas = [x for x in module.modules() if isinstance(x, DistributedDataParallel)]
 
-        self.leaves, self.structure = tree_flatten(
-            dict(arguments) if isinstance(arguments, Mapping) else arguments
-        )
-        self.tensors = [x for x in self.leaves if isinstance(x, Tensor)]
+        self.arguments = dict(arguments) if isinstance(arguments, Mapping) else arguments
+        self.tensors = [x for x in tree_leaves(self.arguments) if isinstance(x, Tensor)]
         if len({x.shape[:1] for x in self.tensors}) != 1 or self.tensors[0].ndim == 0:
             shapes = [tuple(x.shape) for x in self.tensors]
             raise ValueError(f"inputs[{index}] must hold tensors with one first dimension; got {shapes}")
@@ -121,20 +136,23 @@ class _View:
         self.outputs: list[Tensor] = []
 
     def encode(self, devices: set[torch.device]) -> Any:
-        """The whole output, as leaves that will collect the loss's gradient."""
+        """The output for the whole batch, as leaf tensors that will receive the loss's gradient."""
         parts = []
         with torch.no_grad():
             for chunk in self.chunks:
                 self.random_states.append(_RandomState(devices))
-                # A copy, since an output such as the class token may be a view that holds all the others.
+                # Cloned, since an output such as the class token may be a view of a much larger tensor.
                 parts.append(tree_map(torch.clone, self._run(chunk)))
-        learns = any(x.requires_grad for x in itertools.chain(self.tensors, self.module.parameters()))
+        needs_grad = any(x.requires_grad for x in itertools.chain(self.tensors, self.module.parameters()))
         whole = tree_map(lambda *rows: torch.cat(rows), *parts)
-        self.outputs = [x.requires_grad_(learns and x.is_floating_point()) for x in tree_leaves(whole)]
+        self.outputs = [x.requires_grad_(needs_grad and x.is_floating_point()) for x in tree_leaves(whole)]
         return whole
 
     def replay(self, devices: set[torch.device], needed_later: set[DistributedDataParallel]) -> None:
-        """Backpropagates each chunk. Replicas that no later view needs reduce their gradients in the last."""
+        """Runs each chunk again and backpropagates it.
+
+        A DDP module all-reduces in the last chunk, unless a later view uses it too.
+        """
         for index, (chunk, random_state) in enumerate(zip(self.chunks, self.random_states, strict=True)):
             last = index == len(self.chunks) - 1
             reducing = [x for x in self.replicas if last and x not in needed_later]
@@ -144,9 +162,9 @@ class _View:
                 for replica in self.replicas:
                     if replica not in reducing:
                         stack.enter_context(replica.no_sync())
-                again = zip(tree_leaves(self._run(chunk)), self.outputs, strict=True)
-                pairs = [(x, y.grad[rows]) for x, y in again if x.requires_grad and y.grad is not None]
-                pairs += [(x, x.new_zeros(()).expand_as(x)) for x in _awaited(reducing)]
+                recomputed = zip(tree_leaves(self._run(chunk)), self.outputs, strict=True)
+                pairs = [(x, y.grad[rows]) for x, y in recomputed if x.requires_grad and y.grad is not None]
+                pairs += [(x, x.new_zeros(()).expand_as(x)) for x in _parameters_ddp_expects(reducing)]
                 _backward([x for x, _ in pairs], [grad for _, grad in pairs], devices)
 
     def input_gradients(self) -> Iterator[tuple[Tensor, Tensor]]:
@@ -156,9 +174,7 @@ class _View:
 
     def _run(self, chunk: Sequence[Tensor]) -> Any:
         tensors = iter(chunk)
-        arguments = self.structure.unflatten(
-            [next(tensors) if isinstance(x, Tensor) else x for x in self.leaves]
-        )
+        arguments = tree_map(lambda x: next(tensors) if isinstance(x, Tensor) else x, self.arguments)
         if isinstance(arguments, dict):
             output = self.encoder(**arguments)
         else:
@@ -172,10 +188,10 @@ class _View:
         return output
 
 
-def _awaited(replicas: Iterable[DistributedDataParallel]) -> Iterator[Tensor]:
-    """The parameters that the last backward pass must reach, since DDP reduces once it has heard from all.
+def _parameters_ddp_expects(replicas: Iterable[DistributedDataParallel]) -> Iterator[Tensor]:
+    """The parameters that the last backward pass must reach, since DDP all-reduces once all are ready.
 
-    Only the loss or another view may have used some. With find_unused_parameters, DDP keeps track itself.
+    Some may have been used only by the loss or another view. With find_unused_parameters, DDP handles them.
     """
     for replica in replicas:
         if not replica.find_unused_parameters:
@@ -183,21 +199,21 @@ def _awaited(replicas: Iterable[DistributedDataParallel]) -> Iterator[Tensor]:
 
 
 class _RandomState:
-    """The default generators of the CPU and of these devices."""
+    """A snapshot of the default generators of the CPU and of these devices."""
 
     def __init__(self, devices: Iterable[torch.device]) -> None:
-        self.host = torch.get_rng_state()
+        self.cpu_state = torch.get_rng_state()
         accelerators = [x for x in devices if x.type not in ("cpu", "meta")]
         self.states = {x: torch.get_device_module(x).get_rng_state(x) for x in accelerators}
 
     def restore(self) -> None:
-        torch.set_rng_state(self.host)
+        torch.set_rng_state(self.cpu_state)
         for device, state in self.states.items():
             torch.get_device_module(device).set_rng_state(state, device)
 
 
 class _Buffers:
-    """The buffers of these modules, which may then be changed in place or replaced."""
+    """A snapshot of these modules' buffers. `restore` undoes in-place changes and replacements."""
 
     def __init__(self, modules: Iterable[nn.Module]) -> None:
         self.saved = [

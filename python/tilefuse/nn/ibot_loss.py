@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tilefuse.nn.center import Center, is_validation, toward_mean
+from tilefuse.nn.center import Center, ema_with_mean, is_validation
 from tilefuse.ops.ibot_head_loss import ibot_head_loss
 from tilefuse.ops.ibot_loss import ibot_loss
 from tilefuse.utils.checks import check_integer
@@ -13,9 +13,33 @@ from tilefuse.utils.distributed import or_world
 
 
 class IBOTPatchLoss(nn.Module):
-    """lightly's IBOTPatchLoss, on `tilefuse.ibot_loss`. `from_features` fuses the prototype layer as well.
+    """iBOT's loss with its running centre. A drop-in for lightly's `IBOTPatchLoss`, on `tilefuse.ibot_loss`.
 
-    The arguments, and the calls that move the centre, are as in `DINOLoss`.
+    The centre is updated as in `DINOLoss`, and the differences from lightly are the same. Also, with no
+    masked patch the centre stays as it is, where lightly's becomes NaN. `from_features` fuses the prototype
+    layer as well.
+
+    Paper: Zhou et al., 2022, "iBOT: Image BERT Pre-Training with Online Tokenizer".
+
+    Args:
+        output_dim: K, the number of prototypes.
+        teacher_temp: the teacher's temperature.
+        student_temp: the student's temperature.
+        center_mode: only "mean".
+        center_momentum: the momentum of the centre's moving average.
+        group: the process group that has one centre. By default all ranks, if torch.distributed is
+            initialised.
+
+    Attributes:
+        center: a module whose `value` is the centre, (1, K).
+
+    Example:
+        >>> import torch
+        >>> from tilefuse.nn import IBOTPatchLoss
+        >>> mask = torch.tensor([[True, False, True], [False, True, False]])
+        >>> teacher, student = torch.randn(2, 3, 100), torch.zeros(2, 3, 100)  # (B, L, K)
+        >>> round(IBOTPatchLoss(100)(teacher[mask], student[mask], mask).item(), 3)  # log(100)
+        4.605
     """
 
     def __init__(
@@ -40,12 +64,13 @@ class IBOTPatchLoss(nn.Module):
         mask: Tensor,
         teacher_temp: float | Tensor | None = None,
     ) -> Tensor:
-        """The mean over the images of each one's mean cross-entropy.
+        """Returns the mean over the images of each image's mean cross-entropy.
 
         Args:
-            teacher_out, student_out: (N, K), the masked patches' logits, as `logits[mask]` orders them.
+            teacher_out: (N, K), the logits of the masked patches, in the order of `logits[mask]`.
+            student_out: (N, K), likewise.
             mask: (B, H, W) or (B, L), true at those N patches.
-            teacher_temp: this call's temperature for the teacher.
+            teacher_temp: the teacher's temperature for this call.
         """
         options = self._options(teacher_temp)
         loss = ibot_loss(student_out, teacher_out, self.center.value.flatten(), mask, **options)
@@ -62,16 +87,24 @@ class IBOTPatchLoss(nn.Module):
         mask: Tensor,
         teacher_temp: float | Tensor | None = None,
     ) -> Tensor:
-        """The call on `features @ weight.T` of each side, (N, D) and (K, D), by `ibot_head_loss`.
+        """Like `forward` on `features @ weight.T`, but without storing the logits: see `ibot_head_loss`.
 
-        The backward pass reads `teacher_weight`, so update the teacher afterwards, or before this call.
+        The backward pass reads `teacher_weight`, so update the teacher after it, or before this call.
+
+        Args:
+            teacher_features: (N, E), the input of the teacher's prototype layer at the masked patches.
+            student_features: (N, D).
+            teacher_weight: (K, E), that layer's weight.
+            student_weight: (K, D).
+            mask: as in `forward`.
+            teacher_temp: as in `forward`.
         """
         center = self.center
         sides = student_features, teacher_features, student_weight, teacher_weight
         loss, mean = ibot_head_loss(*sides, center.value.flatten(), mask, **self._options(teacher_temp))
         if not is_validation(self, loss):
             patches = teacher_features.shape[0]
-            center.center = toward_mean(center.value, mean, patches, center.momentum, center.group)
+            center.center = ema_with_mean(center.value, mean, patches, center.momentum, center.group)
         return loss
 
     def extra_repr(self) -> str:

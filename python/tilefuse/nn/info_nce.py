@@ -14,13 +14,26 @@ _NEGATIVE_MODES = ("unpaired", "paired")
 
 
 class InfoNCE(nn.Module):
-    """info-nce-pytorch's InfoNCE, on `tilefuse.info_nce`.
+    """The InfoNCE loss. A drop-in for info-nce-pytorch's `InfoNCE`, on `tilefuse.info_nce`.
+
+    Each query's loss is the cross-entropy of its cosines / temperature, with its own key as the target.
+    Unlike there, a temperature that is not positive raises ValueError.
+
+    Paper: van den Oord et al., 2018, "Representation Learning with Contrastive Predictive Coding".
 
     Args:
         temperature: a positive number, or an nn.Parameter of one element, which is learnt.
         reduction: "mean", "sum" or "none".
-        negative_mode: "unpaired" takes negatives (M, D) that all queries share. "paired" takes (B, M, D),
-            each query's own. Those outweigh their logits D to 1, so that mode is plain PyTorch.
+        negative_mode: "unpaired" takes negatives (M, D) that are common to all queries. "paired" takes
+            (B, M, D), each query's own. Those are D times as large as their logits, so fusing would save
+            nothing, and that mode is plain PyTorch.
+
+    Example:
+        >>> import torch
+        >>> from tilefuse.nn import InfoNCE
+        >>> rows = torch.eye(8)
+        >>> round(InfoNCE(temperature=1.0)(rows[:2], rows[:2], rows[2:]).item(), 3)  # log(1 + 6 / e)
+        1.165
     """
 
     def __init__(
@@ -32,7 +45,7 @@ class InfoNCE(nn.Module):
         self.temperature, self.reduction, self.negative_mode = temperature, reduction, negative_mode
 
     def forward(self, query: Tensor, positive_key: Tensor, negative_keys: Tensor | None = None) -> Tensor:
-        """The loss of queries and their keys, (B, D) each. By default the other keys are the negatives."""
+        """Takes queries and keys (B, D). Without `negative_keys`, the other keys are the negatives."""
         paired = self.negative_mode == "paired"
         arguments = checks.Arguments()
         arguments.floats("query", query, "B", "D")
@@ -52,8 +65,8 @@ class InfoNCE(nn.Module):
             cosines = torch.cat(
                 [(query * key).sum(1, keepdim=True), (negatives @ query[..., None])[..., 0]], 1
             )
-            answers = cosines.new_zeros(query.shape[0], dtype=torch.int64)
-            return F.cross_entropy(cosines / temperature, answers, reduction=self.reduction)
+            labels = cosines.new_zeros(query.shape[0], dtype=torch.int64)
+            return F.cross_entropy(cosines / temperature, labels, reduction=self.reduction)
 
     def extra_repr(self) -> str:
         return f"temperature={self.temperature}, negative_mode={self.negative_mode!r}"

@@ -11,13 +11,27 @@ from tilefuse.reference.precision import widen
 
 
 class KoLeoLoss(nn.Module):
-    """lightly's KoLeoLoss: minus the mean logarithm of each unit row's distance to its nearest other row.
+    """The KoLeo regulariser. A drop-in for lightly's `KoLeoLoss`, on `tilefuse.koleo`.
 
-    It runs on `tilefuse.koleo`, or for another norm than `p` = 2 on `tilefuse.knn`. One row alone gives 0.
+    For features (B, D), the loss is `-log(distance + eps).mean()`, where `distance` is from each
+    L2-normalised row to its nearest other row. For `p` other than 2 it runs on `tilefuse.knn`.
+
+    Differences from lightly:
+
+    - One row alone gives 0. In lightly it is its own neighbour.
+    - Equal rows give each other no gradient. In lightly it is of the order of 1 / eps.
+
+    Paper: Sablayrolles et al., 2019, "Spreading Vectors for Similarity Search".
 
     Args:
         p: the norm of the distance. The nearest row is the one of greatest cosine, whatever `p`.
-        eps: keeps the logarithm of equal rows finite.
+        eps: keeps the logarithm finite for equal rows.
+
+    Example:
+        >>> import torch
+        >>> from tilefuse.nn import KoLeoLoss
+        >>> round(KoLeoLoss()(torch.tensor([[1.0, 0.0], [-1.0, 0.0]])).item(), 3)  # -log(2)
+        -0.693
     """
 
     def __init__(self, p: float = 2, eps: float = 1e-8) -> None:
@@ -39,6 +53,7 @@ class KoLeoLoss(nn.Module):
             first, second = knn(rows, rows, 2)[1].unbind(1)
             # A row need not be its own best match: an equal row may come before it.
             nearest = first.where(first != torch.arange(x.shape[0], device=x.device), second)
-            gaps = rows - rows[nearest]
-            gaps = gaps.where((gaps != 0).any(1, keepdim=True), 0)  # as in koleo, equal rows do not push
-            return -(self.pairwise_distance(gaps, gaps.new_zeros(())) + self.eps).log().mean()
+            differences = rows - rows[nearest]
+            # As in koleo, equal rows give each other no gradient.
+            differences = differences.where((differences != 0).any(1, keepdim=True), 0)
+            return -(self.pairwise_distance(differences, differences.new_zeros(())) + self.eps).log().mean()

@@ -16,7 +16,7 @@ from tilefuse.utils.distributed import or_world
 
 
 class MemoryBank(Queue):
-    """A `Queue` with the size and the call of lightly's MemoryBankModule, whose state_dict is empty."""
+    """A `Queue` with the interface of lightly's MemoryBankModule. It also loads that one's empty state."""
 
     feature_dim_first = True
 
@@ -54,14 +54,41 @@ class MemoryBank(Queue):
 
 
 class NTXentLoss(nn.Module):
-    """lightly's NTXentLoss, on `tilefuse.nt_xent` or, with a memory bank, `tilefuse.info_nce`.
+    """SimCLR's loss or, with a memory bank, MoCo's. A drop-in for lightly's `NTXentLoss`.
+
+    It runs on `tilefuse.nt_xent` or, with a bank, on `tilefuse.info_nce`.
+
+    Differences from lightly:
+
+    - Keys that pass the end of the bank wrap round, where lightly drops them.
+    - The state_dict has `memory_bank.bank` and `memory_bank.bank_ptr`. A state without them loads
+      strictly, and lightly needs `strict=False` to load this one.
+    - `memory_bank_size` needs no width: the first batch, or a loaded state, sets it.
+    - With `gather_distributed`, every rank's bank starts as that of rank 0.
+    - Of `cross_entropy`, only the `reduction` may be changed.
+    - A negative temperature raises ValueError.
+
+    As in lightly, `.to(torch.bfloat16)` rounds the bank and every later key. Leave the module in float32:
+    it takes inputs of any dtype.
+
+    Paper: Chen et al., 2020, "A Simple Framework for Contrastive Learning of Visual Representations".
 
     Args:
         temperature: a positive number, or an nn.Parameter of one element, which is learnt.
         memory_bank_size: 0 takes the negatives from the batch. (rows, width), or rows alone, takes them from
-            a queue of past `out1`, which moves on in every call whose `out0` needs a gradient.
-        gather_distributed: all ranks share their negatives, or their bank.
-        group: the ranks that do so, if not all. It implies `gather_distributed`.
+            a queue of past `out1`. Every call whose `out0` needs a gradient enqueues its `out1`.
+        gather_distributed: take negatives, or fill the bank, from all ranks.
+        group: the process group to gather from, if not the default one. It implies `gather_distributed`.
+
+    Example:
+        >>> import torch
+        >>> from tilefuse.nn import NTXentLoss
+        >>> round(NTXentLoss(temperature=0.5)(torch.eye(4), torch.eye(4)).item(), 3)
+        0.594
+        >>> moco = NTXentLoss(temperature=0.2, memory_bank_size=(64, 16))
+        >>> loss = moco(torch.randn(8, 16, requires_grad=True), torch.randn(8, 16))
+        >>> moco.memory_bank.bank_ptr
+        tensor([8])
     """
 
     def __init__(

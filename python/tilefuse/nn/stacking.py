@@ -1,4 +1,4 @@
-"""Lists of views as one tensor, without a copy where they already lie in one."""
+"""Stacks a list of views into one tensor. Views made by `tensor.chunk()` are not copied."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -28,8 +28,8 @@ def stack_views(name: str, views: Views, width: int | str) -> Tensor:
     return torch.stack(list(views))
 
 
-def _spacing(views: Sequence[Tensor]) -> int | None:
-    """The stride from view to view, if they lie evenly and in order in one storage, as chunks do."""
+def _view_stride(views: Sequence[Tensor]) -> int | None:
+    """The stride from one view to the next, if they are evenly spaced in one storage, as chunks are."""
     first = views[0]
     if first.device.type not in ("cpu", "cuda"):
         return None
@@ -44,11 +44,14 @@ def _spacing(views: Sequence[Tensor]) -> int | None:
 
 
 class _Stack(torch.autograd.Function):
-    """torch.stack. Each view gets its own gradient: a view of their base would pass hooks and leaves by."""
+    """torch.stack, without a copy where possible.
+
+    Slicing the views' base tensor instead would bypass their hooks, and give leaf views no gradient.
+    """
 
     @staticmethod
     def forward(ctx: Any, *views: Tensor) -> Tensor:
-        first, step = views[0], _spacing(views)
+        first, step = views[0], _view_stride(views)
         shape = len(views), *first.shape
         if step is not None:
             return first.detach().as_strided(shape, (step, *first.stride()))

@@ -1,1 +1,1 @@
-"""Each op's public function: its checks, its choice of back end and its derivative."""
+"""Each op's public function, autograd Function and operators. `library.py` describes an op's file."""

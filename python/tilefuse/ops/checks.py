@@ -9,10 +9,11 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from tilefuse import backends
+from tilefuse.utils import private_apis
 
 REDUCTIONS = ("mean", "sum", "none")
 _FLOATS = (*backends.KERNEL_DTYPES, torch.float64)
-_TEMPERATURES = 1e-30, 1e30  # with room in float32 for their reciprocals and multiples
+_TEMPERATURE_RANGE = 1e-30, 1e30  # their reciprocals and multiples still fit in float32
 
 
 class Arguments:
@@ -26,7 +27,7 @@ class Arguments:
         self._device: torch.device | None = None
 
     def tensor(self, name: str, value: Tensor, *dimensions: str | int) -> None:
-        """`value` has these dimensions. A name is bound to its size where it first appears."""
+        """Checks the shape. A dimension is a size, or a name that is bound where it first appears."""
         self._check(name, value, dimensions)
 
     def floats(self, name: str, value: Tensor, *dimensions: str | int) -> None:
@@ -64,7 +65,7 @@ class Arguments:
 
 
 def patch_count(images: Tensor, patch_size: int, source: str) -> int:
-    """How many patches an image has. `source` names the argument that gave their size."""
+    """The number of patches in an image. `source` names the argument that gave their size."""
     height, width = images.shape[2:]
     if patch_size < 1 or height % patch_size or width % patch_size:
         raise ValueError(f"images of {height}×{width} do not divide into patches of {patch_size} ({source})")
@@ -72,7 +73,10 @@ def patch_count(images: Tensor, patch_size: int, source: str) -> int:
 
 
 def require(condition: Tensor, error: type[Exception], message: str) -> None:
-    """A check of values: an error where they are at hand, else an assertion that does not wait for them."""
+    """Raises `error` unless all of `condition` is true.
+
+    On a GPU or while tracing it is an asynchronous assertion instead, so the host does not wait.
+    """
     if backends.transforms_active():
         return  # under vmap a condition has no single value
     if (
@@ -81,7 +85,7 @@ def require(condition: Tensor, error: type[Exception], message: str) -> None:
         or condition.is_meta
         or type(condition) is not Tensor
     ):
-        torch._assert_async(condition.all() if condition.ndim else condition, message)
+        private_apis.assert_async(condition.all() if condition.ndim else condition, message)
     elif not condition.all():
         raise error(message)
 
@@ -92,17 +96,17 @@ def zeros_and_ones(name: str, mask: Tensor) -> None:
 
 
 def keep_in_range(keep: Tensor, length: int) -> None:
-    """For the references. The kernels check as they read."""
+    """Only the references need this: the kernels check each index as they read it."""
     require((keep >= 0) & (keep < length), IndexError, "keep holds an index outside the sequence")
 
 
 def temperature(
     value: float | Tensor, like: Tensor, name: str = "temperature", kernel_asserts: bool = False
 ) -> Tensor:
-    """A positive, finite temperature as a scalar tensor, float32 or wider.
+    """Checks that a temperature is positive and finite, and returns it as a scalar tensor, float32 or wider.
 
-    A tensor goes to the device of `like`. A number stays on the CPU, whence GPU kernels take it by value.
-    With `kernel_asserts`, the value of a tensor on a GPU is left to the kernel that reads it.
+    A tensor moves to the device of `like`. A number stays on the CPU, and GPU kernels take it by value.
+    With `kernel_asserts`, a GPU tensor's value is not checked here, because the kernel checks it.
     """
     dtype = torch.float64 if like.dtype == torch.float64 else torch.float32
     if isinstance(value, Tensor):
@@ -112,28 +116,28 @@ def temperature(
             )
         if value.device not in (like.device, torch.device("cpu")):
             raise ValueError(f"{name} is on {value.device}, but the other tensors are on {like.device}")
-        at_hand = type(value) in (Tensor, Parameter) and value.is_cpu and backends.unobserved()
-        if not (0 < value.item() < math.inf if at_hand else kernel_asserts and not value.is_cpu):
+        readable = type(value) in (Tensor, Parameter) and value.is_cpu and backends.can_skip_dispatcher()
+        if not (0 < value.item() < math.inf if readable else kernel_asserts and not value.is_cpu):
             require((value > 0) & (value < math.inf), ValueError, f"{name} must be positive and finite")
         return (value.reshape(()) if value.ndim else value).to(like.device, dtype, non_blocking=like.is_cuda)
     if not isinstance(value, (float, int, numbers.Real)):
         raise TypeError(f"{name} must be a number or a tensor; got {type(value).__name__}")
-    if not _TEMPERATURES[0] <= value <= _TEMPERATURES[1]:
+    if not _TEMPERATURE_RANGE[0] <= value <= _TEMPERATURE_RANGE[1]:
         raise ValueError(f"{name} must be positive and finite, from 1e-30 to 1e30; got {value}")
-    if backends.unobserved():
-        return _shared_scalar(float(value), dtype)
+    if backends.can_skip_dispatcher():
+        return _cached_scalar(float(value), dtype)
     return scalar(value, dtype, like.device if torch.compiler.is_compiling() else torch.device("cpu"))
 
 
 @functools.lru_cache(maxsize=32)
-def _shared_scalar(value: float, dtype: torch.dtype) -> Tensor:
+def _cached_scalar(value: float, dtype: torch.dtype) -> Tensor:
     with torch.inference_mode(False):  # a later call may save it for its backward pass
         return torch.scalar_tensor(value, dtype=dtype, device="cpu")
 
 
 def scalar(value: float, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """A number as a tensor, made on the device, so that nothing is copied there."""
+    """A scalar tensor that is filled on the device, with no host-to-device copy."""
     if torch.compiler.is_compiling():
-        # As a factor, a number that follows a schedule stays an input of the graph and does not recompile it.
+        # Multiplying keeps `value` an input of the graph, so a schedule does not cause recompilation.
         return torch.ones((), dtype=dtype, device=device) * value
     return torch.scalar_tensor(value, dtype=dtype, device=device)

@@ -21,9 +21,10 @@ def draw_views(
     copies: int,
     distributions: Sequence[Distribution],
 ) -> Draws:
-    """The settings of `copies` views of each image, from each distribution in turn, on the pixels' device.
+    """Draws the augmentation parameters of `copies` views of each image, from each distribution in turn.
 
-    A distribution takes one `torch.rand` and, on a GPU, one kernel, which also checks `sizes`.
+    They are on the pixels' device. Each distribution costs one `torch.rand` and, on a GPU, one kernel,
+    which also checks `sizes`.
     """
     check_integer("copies", copies, least=1)
     check_batch(pixels, sizes)
@@ -49,8 +50,8 @@ def draw_views(
 def check_batch(pixels: Tensor, sizes: Tensor | None) -> None:
     check_pixels(pixels)
     if pixels.is_floating_point() and len(pixels):
-        least, most = pixels.detach().aminmax()
-        wrong = (least < -0.5) | (most > 1.5)  # a resize may overshoot a little
+        low, high = pixels.detach().aminmax()
+        wrong = (low < -0.5) | (high > 1.5)  # a resize may overshoot a little
         checks.require(~wrong, ValueError, "pixels must be from 0 to 1 if they are floats")
     if sizes is not None:
         checks.Arguments(B=len(pixels)).tensor("sizes", sizes, "B", 2)
@@ -65,7 +66,7 @@ def float_sizes(pixels: Tensor, sizes: Tensor | None) -> Tensor:
 
 
 def moved(tensor: Tensor, pixels: Tensor) -> Tensor:
-    """`tensor` on the pixels' device. A blocking copy would wait for all that the GPU has queued."""
+    """`tensor` on the pixels' device. The copy is non-blocking, so the host does not wait for the GPU."""
     return tensor.to(pixels.device, non_blocking=pixels.is_cuda)
 
 

@@ -8,37 +8,63 @@ from tilefuse import backends, reference
 from tilefuse.backends.cuda import limits
 from tilefuse.ops import checks
 from tilefuse.ops.library import Kernel
+from tilefuse.utils import private_apis
 from tilefuse.utils.dtypes import matmul_operands, promoted
 
 
 def dual_stream(
     x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None], coefficients: Sequence[Tensor]
 ) -> tuple[Tensor, Tensor]:
-    """A ChainzRule network's values, and the squared norm of each layer's Jacobian by `x`, in one pass.
+    """A ChainzRule network's activations, and the squared Frobenius norm of each layer's input Jacobian.
 
-    Layer l computes `h = poly(F.linear(h, weights[l], biases[l]), coefficients[l])`. No Jacobian is stored.
-    The DREG penalty is `strength * norms.sum(1).mean()`.
+    For layer l with weight W, bias b and cubics p, starting from `h = x` and `J = I`:
+
+        z = W h + b
+        h = p(z)
+        J = diag(p'(z)) W J
+        norms[:, l] = sum(J ** 2)
+
+    The DREG penalty is `strength * norms.sum(1).mean()`. All tensors get gradients. No Jacobian is saved
+    for the backward pass, so memory does not grow as B * H * D.
+
+    The `cuda` back end takes up to 8 layers, with D and all widths up to 128, if a sample's Jacobians fit
+    in shared memory. Larger networks and batches go to Triton.
+
+    Paper: Martnishn, 2026, "ChainzRule: Sample-Efficient, Robust Deep Learning Across Tabular, NLP, and
+    Vision Tasks".
 
     Args:
         x: (B, D).
-        weights, biases, coefficients: an entry a layer: (H, inputs) as nn.Linear's, (H,) or None, and (H, 4).
-            The widths H may differ.
+        weights: for each of L layers, (H, inputs) as in nn.Linear, in the dtype of `x`. The widths H may
+            differ.
+        biases: for each layer, (H,) in the dtype of `x`, or None.
+        coefficients: for each layer, (H, 4) as in `poly`, in the dtype of `x` unless autocast is on.
 
     Returns:
-        The last layer's values (B, H), and the norms (B, L) in float32 (float64 for float64 inputs).
+        `hidden` (B, H), the last layer's activations, and `norms` (B, L) in float32 (float64 for float64
+        inputs).
+
+    Example:
+        >>> import torch, tilefuse
+        >>> weight, square = torch.tensor([[1.0, 2.0]]), torch.tensor([[0.0, 0.0, 1.0, 0.0]])
+        >>> hidden, norms = tilefuse.dual_stream(torch.ones(1, 2), [weight], [None], [square])
+        >>> hidden.item(), norms.item()  # (x0 + 2 * x1) ** 2 has the gradient (6, 12)
+        (9.0, 180.0)
     """
-    if not _is_ready(x, weights, biases, coefficients):
+    if not _needs_no_preparation(x, weights, biases, coefficients):
         _check_layers(x, weights, biases, coefficients)
         x, weights, biases = _linear_operands(x, weights, biases)
 
-    no_cuda = limits.obstacle(x, weights) if x.is_cuda else None
+    no_cuda = limits.unsupported_reason(x, weights) if x.is_cuda else None
     backend = backends.choose("dual_stream", x, *weights, *coefficients, no_cuda=no_cuda)
     if backend == "reference":
         return reference.dual_stream(x, weights, biases, coefficients)
     return _forward(x, list(weights), list(biases), list(coefficients), backend)
 
 
-def _is_ready(x: Tensor, weights: Sequence[Any], biases: Sequence[Any], coefficients: Sequence[Any]) -> bool:
+def _needs_no_preparation(
+    x: Tensor, weights: Sequence[Any], biases: Sequence[Any], coefficients: Sequence[Any]
+) -> bool:
     """Whether the arguments are valid and need no cast or zero bias. The full checks are slower."""
     if not isinstance(x, Tensor) or x.ndim != 2 or not 0 < len(weights) == len(biases) == len(coefficients):
         return False
@@ -52,12 +78,13 @@ def _is_ready(x: Tensor, weights: Sequence[Any], biases: Sequence[Any], coeffici
         if len(shape) != 2 or shape[1] != inputs or bias.shape != (shape[0],) or cubic.shape != (shape[0], 4):
             return False
         inputs = shape[0]
-    return dtype in backends.KERNEL_DTYPES and not torch._C._is_any_autocast_enabled()
+    return dtype in backends.KERNEL_DTYPES and not private_apis.autocast_may_be_enabled()
 
 
 def _linear_operands(
     x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None]
 ) -> tuple[Any, ...]:
+    """`x`, the weights and the biases in one dtype, with zeros for a bias of None."""
     operands = {"x": x}
     for layer, (weight, bias) in enumerate(zip(weights, biases, strict=True)):
         operands[f"weights[{layer}]"] = weight
@@ -71,7 +98,7 @@ def _check_layers(
 ) -> None:
     if not 0 < len(weights) == len(biases) == len(coefficients):
         raise ValueError(
-            "weights, biases and coefficients must each have one entry a layer, for one layer or more; "
+            "weights, biases and coefficients must each have one entry per layer, for one layer or more; "
             f"got {len(weights)}, {len(biases)} and {len(coefficients)}"
         )
     arguments = checks.Arguments()
@@ -89,7 +116,7 @@ def _check_layers(
                 raise TypeError(f"coefficients[{layer}] is {cubic.dtype}, but x is {x.dtype}")
 
 
-def _by_kind(parameters: Sequence[Tensor]) -> tuple[Sequence[Tensor], ...]:
+def _split_parameters(parameters: Sequence[Tensor]) -> tuple[Sequence[Tensor], ...]:
     """Splits autograd's flat sequence into the weights, the biases and the coefficients."""
     layers = len(parameters) // 3
     return parameters[:layers], parameters[layers : 2 * layers], parameters[2 * layers :]
@@ -98,15 +125,16 @@ def _by_kind(parameters: Sequence[Tensor]) -> tuple[Sequence[Tensor], ...]:
 class _DualStream(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, backend: str, x: Tensor, *parameters: Tensor) -> Any:
+        hidden, norms = _forward.run(x, *_split_parameters(parameters), backend)
         ctx.save_for_backward(x, *parameters)
         ctx.backend = backend
-        return _forward.run(x, *_by_kind(parameters), backend)
+        return hidden, norms
 
     @staticmethod
     def backward(ctx: Any, grad_hidden: Tensor, grad_norms: Tensor) -> Any:
         x, *parameters = ctx.saved_tensors
         needs_x = ctx.needs_input_grad[1]
-        grads = _backward(grad_hidden, grad_norms, x, *_by_kind(parameters), needs_x, ctx.backend)
+        grads = _backward(grad_hidden, grad_norms, x, *_split_parameters(parameters), needs_x, ctx.backend)
         return (None, *grads) if needs_x else (None, None, *grads)
 
 

@@ -7,20 +7,31 @@ from tilefuse import backends, reference
 from tilefuse.ops import checks
 from tilefuse.ops.library import Kernel
 
-# An average stands still once a step is under half its last place. At these momenta it does so up to 5% away
-# from its parameter.
-_GREATEST_MOMENTUM = {torch.bfloat16: 0.92, torch.float16: 0.99}
+# An average stops moving once its step is below half a ulp. At these momenta that happens up to 5% away from
+# its parameter.
+_MAX_MOMENTUM = {torch.bfloat16: 0.92, torch.float16: 0.99}
 
 
 def ema_update_(averages: Iterable[Tensor], parameters: Iterable[Tensor], momentum: float) -> None:
-    """`average.lerp_(parameter, 1 - momentum)` for all of a model's tensors, in one kernel.
+    """Updates the exponential moving average of all of a model's tensors, in place and in one kernel.
+
+    This is `average.lerp_(parameter, 1 - momentum)` for each pair, unrecorded by autograd. Integer tensors,
+    such as BatchNorm's count, are copied. An average that is listed twice is updated twice. A call that
+    raises changes nothing.
 
     Args:
-        averages: the tensors to update in place, such as `teacher.parameters()`. Integers, such as
-            BatchNorm's count, are copied. Keep them in float32: a momentum whose steps bfloat16 or float16
-            would round away is refused.
-        parameters: as many tensors, of the same shapes and on the same devices, in any dtypes.
-        momentum: from 0, which copies, to 1, which changes nothing.
+        averages: the tensors to update, such as `teacher.parameters()`. An expanded tensor is refused.
+        parameters: as many tensors. A pair shares its shape and device; its dtypes and strides may differ.
+        momentum: a number from 0, which copies, to 1, which changes nothing. Above 0.92 for bfloat16
+            averages, or 0.99 for float16, rounding would stop them short of the parameters, so any such
+            momentum but 1 is refused. Keep averages in float32.
+
+    Example:
+        >>> import torch, tilefuse
+        >>> average = torch.zeros(2)
+        >>> tilefuse.ema_update_([average], [torch.ones(2)], momentum=0.75)
+        >>> average
+        tensor([0.2500, 0.2500])
     """
     averages, parameters = list(averages), list(parameters)
     if len(averages) != len(parameters):
@@ -30,34 +41,36 @@ def ema_update_(averages: Iterable[Tensor], parameters: Iterable[Tensor], moment
     if not 0 <= momentum <= 1:
         raise ValueError(f"momentum must be from 0 to 1; got {momentum}")
 
-    # The checks below take longer than updating small tensors does, and the usual call needs none of them.
-    if backends.native_unobserved():
-        update = backends.launchers("native", "ema_update").update_alike
-        if update(averages, parameters, 1 - momentum, halves=momentum <= _GREATEST_MOMENTUM[torch.bfloat16]):
+    # Fast path: the checks below take longer than updating small tensors, so C++ tries the usual case first.
+    if backends.can_launch_native():
+        update = backends.launchers("native", "ema_update").try_update
+        if update(averages, parameters, 1 - momentum, allow_half=momentum <= _MAX_MOMENTUM[torch.bfloat16]):
             return
 
-    # Everything is checked before anything changes.
-    kinds: dict[tuple[torch.device, torch.dtype, torch.dtype], tuple[list[Tensor], list[Tensor]]] = {}
+    # Groups the pairs by device and dtypes. All are checked before any is changed.
+    groups: dict[tuple[torch.device, torch.dtype, torch.dtype], tuple[list[Tensor], list[Tensor]]] = {}
     for index, (average, parameter) in enumerate(zip(averages, parameters, strict=True)):
         _check_layout(index, average, parameter)
         key = average.device, average.dtype, parameter.dtype
-        if (kind := kinds.get(key)) is None:
+        if (group := groups.get(key)) is None:
             _check_dtypes(index, average, parameter, momentum)
         if average.numel():
-            own, theirs = kind or kinds.setdefault(key, ([], []))
-            own.append(average)
-            theirs.append(parameter)
+            targets, sources = group or groups.setdefault(key, ([], []))
+            targets.append(average)
+            sources.append(parameter)
     chosen = [
-        backends.choose("ema_update_", own[0], theirs[0]) if own[0].is_floating_point() else "reference"
-        for own, theirs in kinds.values()
+        backends.choose("ema_update_", targets[0], sources[0])
+        if targets[0].is_floating_point()
+        else "reference"
+        for targets, sources in groups.values()
     ]
 
     with torch.no_grad():
-        for (own, theirs), backend in zip(kinds.values(), chosen, strict=True):
+        for (targets, sources), backend in zip(groups.values(), chosen, strict=True):
             if backend == "reference":
-                reference.ema_update_(own, theirs, momentum)
+                reference.ema_update_(targets, sources, momentum)
             else:
-                _update(own, theirs, _weight(momentum, own[0].device), backend)
+                _update(targets, sources, _weight(momentum, targets[0].device), backend)
 
 
 def _weight(momentum: float, device: torch.device) -> Tensor:
@@ -85,14 +98,14 @@ def _check_layout(index: int, average: Tensor, parameter: Tensor) -> None:
 def _check_dtypes(index: int, average: Tensor, parameter: Tensor, momentum: float) -> None:
     if average.is_floating_point() != parameter.is_floating_point() or average.is_complex():
         raise TypeError(f"averages[{index}] is {average.dtype}, and parameters[{index}] is {parameter.dtype}")
-    if _GREATEST_MOMENTUM.get(average.dtype, 1) < momentum < 1:
+    if _MAX_MOMENTUM.get(average.dtype, 1) < momentum < 1:
         raise ValueError(
             f"averages[{index}] is {average.dtype}, which would round away the steps of momentum {momentum}: "
             "keep the averages in float32"
         )
 
 
-# average.lerp_(parameter, weight). Each list has one dtype. A launcher marks the averages as changed.
+# average.lerp_(parameter, weight). Each list has one dtype. The launcher bumps the averages' versions.
 _update = Kernel(
     "ema_update_(Tensor(a!)[] averages, Tensor[] parameters, Tensor weight, str backend) -> ()",
     "ema_update.update",

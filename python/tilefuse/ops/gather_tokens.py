@@ -10,15 +10,26 @@ from tilefuse.utils.dtypes import promoted
 
 
 def gather_tokens(tokens: Tensor, keep: Tensor, position: Tensor | None = None) -> Tensor:
-    """`(tokens + position)[torch.arange(B)[:, None], keep]`, reading the kept tokens only.
+    """Selects each sample's kept tokens and adds their position embeddings.
+
+    This is `(tokens + position)[torch.arange(B)[:, None], keep]`, but reads only the kept tokens. Both
+    `tokens` and `position` get gradients.
+
+    Paper: He et al., 2022, "Masked Autoencoders Are Scalable Vision Learners".
 
     Args:
         tokens: (B, L, D).
-        keep: (B, K) int64, each in [0, L). An index may repeat.
+        keep: (B, K), int64 indices in [0, L). An index may repeat.
         position: (L, D), added to the tokens.
 
     Returns:
         (B, K, D), in the dtype of `tokens + position`.
+
+    Example:
+        >>> import torch, tilefuse
+        >>> tokens = torch.arange(4.0).view(1, 4, 1)
+        >>> tilefuse.gather_tokens(tokens, torch.tensor([[3, 1]])).flatten()
+        tensor([3., 1.])
     """
     arguments = checks.Arguments()
     arguments.floats("tokens", tokens, "B", "L", "D")
@@ -35,17 +46,16 @@ def gather_tokens(tokens: Tensor, keep: Tensor, position: Tensor | None = None) 
 class _GatherTokens(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tokens: Tensor, keep: Tensor, position: Tensor | None, backend: str) -> Tensor:
-        ctx.save_for_backward(keep)  # not the tokens: they may be freed
+        visible = _forward.run(tokens, keep, position, backend)
+        ctx.save_for_backward(keep)  # not the tokens, which may then be freed
         ctx.length, ctx.backend = tokens.shape[1], backend
         ctx.dtypes = tokens.dtype, None if position is None else position.dtype
-        return _forward.run(tokens, keep, position, backend)
+        return visible
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
-        dtypes = [
-            dtype if needed else None
-            for dtype, needed in zip(ctx.dtypes, ctx.needs_input_grad[::2], strict=True)
-        ]
+        needs = ctx.needs_input_grad[::2]  # tokens, position
+        dtypes = [dtype if needed else None for dtype, needed in zip(ctx.dtypes, needs, strict=True)]
         grad_tokens, grad_position = _backward(grad, *ctx.saved_tensors, ctx.length, *dtypes, ctx.backend)
         return grad_tokens, None, grad_position, None
 

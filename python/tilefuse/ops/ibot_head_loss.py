@@ -2,10 +2,12 @@ import torch
 from torch import Tensor
 
 from tilefuse import backends, reference
-from tilefuse.ops import checks, distillation
-from tilefuse.ops.library import constant
+from tilefuse.ops import checks, distillation_checks
+from tilefuse.ops.dino_head_loss import from_features, weighted_from_features
+from tilefuse.ops.ibot_loss import patch_weights
+from tilefuse.ops.library import detached
 from tilefuse.reference.ibot_loss import mean_over_images
-from tilefuse.utils.distributed import mean_share, whole_mean
+from tilefuse.utils.distributed import ddp_mean, whole_mean
 from tilefuse.utils.dtypes import matmul_operands
 
 
@@ -21,17 +23,38 @@ def ibot_head_loss(
     teacher_temperature: float | Tensor = 0.04,
     group: "torch.distributed.ProcessGroup | None" = None,
 ) -> tuple[Tensor, Tensor]:
-    """`ibot_loss(student @ student_weight.T, teacher @ teacher_weight.T, center, mask)`, without the logits.
+    """iBOT's loss fused with the prototype layer, without storing the logits or their gradient.
+
+    This is `ibot_loss(student @ student_weight.T, teacher @ teacher_weight.T, center, mask)`. Nothing is
+    normalised, and there is no bias. Only `student` and `student_weight` get gradients. The backward pass
+    may read `teacher`, `teacher_weight` and `center` again: update them afterwards, or out of place. It
+    uses memory as `dino_head_loss` does.
+
+    Paper: Zhou et al., 2022, "iBOT: Image BERT Pre-Training with Online Tokenizer".
 
     Args:
-        student, teacher: (N, D) and (N, E), the masked patches' features. Nothing is normalised.
-        student_weight, teacher_weight: the prototypes, (K, D) and (K, E).
-        center: (K,). The backward pass reads it and `teacher_weight`, so update them afterwards.
-        mask, student_temperature, teacher_temperature, group: as in `ibot_loss`.
+        student: (N, D), the features of the masked patches only, in the order of `features[mask]`.
+        teacher: (N, E), likewise. E need not equal D.
+        student_weight: (K, D), the student's prototypes, in the dtype of `student`.
+        teacher_weight: (K, E), the teacher's prototypes, in the dtype of `teacher`.
+        center: (K,), in any floating-point dtype.
+        mask: as in `ibot_loss`.
+        student_temperature: as in `dino_loss`.
+        teacher_temperature: as in `dino_loss`.
+        group: as in `dino_loss`.
 
     Returns:
-        The loss, and the mean (K,) of the teacher's logits, over all ranks with `group`. Both are float32
-        (float64 for float64 inputs), and 0 if no patch is masked.
+        The loss, and `teacher_mean` (K,) for updating the centre: the mean of the teacher's logits, over
+        all ranks with `group`, and with no gradient. Both are float32 (float64 for float64 inputs), and 0
+        if N = 0.
+
+    Example:
+        >>> import torch, tilefuse
+        >>> student, teacher = torch.randn(5, 16), torch.randn(5, 16)
+        >>> weight, center = torch.randn(100, 16) / 16, torch.zeros(100)
+        >>> loss, teacher_mean = tilefuse.ibot_head_loss(student, teacher, weight, weight, center)
+        >>> torch.allclose(loss, tilefuse.ibot_loss(student @ weight.T, teacher @ weight.T, center))
+        True
     """
     arguments = checks.Arguments()
     arguments.floats("student", student, "N", "D")
@@ -39,11 +62,11 @@ def ibot_head_loss(
     arguments.floats("student_weight", student_weight, "K", "D")
     arguments.floats("teacher_weight", teacher_weight, "K", "E")
     arguments.floats("center", center, "K")
-    distillation.check_mask(arguments, mask)
-    temperatures = distillation.temperatures(student_temperature, teacher_temperature, student)
+    distillation_checks.check_mask(arguments, mask)
+    temperatures = distillation_checks.temperatures(student_temperature, teacher_temperature, student)
     student, student_weight = matmul_operands(student=student, student_weight=student_weight)
     teacher, teacher_weight = matmul_operands(
-        teacher=constant(teacher), teacher_weight=constant(teacher_weight)
+        teacher=detached(teacher), teacher_weight=detached(teacher_weight)
     )
 
     backend = backends.choose("ibot_head_loss", student, teacher, center)
@@ -60,18 +83,16 @@ def ibot_head_loss(
             group=group,
         )
     patches = student.shape[0]
-    tensors = student[None], student_weight, teacher[None], teacher_weight, constant(center), *temperatures
+    tensors = student[None], student_weight, teacher[None], teacher_weight, detached(center), *temperatures
     if backend == "triton":
         terms = patches if mask is None else mask.shape[0]
-        weights = None if mask is None else distillation.patch_weights(constant(mask), patches, 1, backend)
-        loss, teacher_mean = distillation.weighted_from_features(
-            *tensors, weights, False, terms if group is None else 1
-        )
+        weights = None if mask is None else patch_weights(detached(mask), patches, 1, backend)
+        loss, teacher_mean = weighted_from_features(*tensors, weights, False, terms if group is None else 1)
         if group is not None:
-            loss = mean_share(loss, terms, group)
+            loss = ddp_mean(loss, terms, group)
     else:
         divisor = patches if mask is None and group is None else None
-        loss, teacher_mean = distillation.from_features(*tensors, False, divisor, backend)
+        loss, teacher_mean = from_features(*tensors, False, divisor, backend)
         if divisor is None:
             loss = mean_over_images(loss, mask, group)
     return loss, whole_mean(teacher_mean, patches, group)

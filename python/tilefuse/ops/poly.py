@@ -6,13 +6,18 @@ from torch import Tensor
 from tilefuse import backends, reference
 from tilefuse.ops import checks
 from tilefuse.ops.library import Kernel, empty_gradients
-from tilefuse.reference.poly import poly_slope
+from tilefuse.reference.poly import poly_derivative
 from tilefuse.reference.precision import widen
 from tilefuse.utils.dtypes import promoted
 
 
 def poly(z: Tensor, coefficients: Tensor) -> Tensor:
-    """`c0 + c1 * z + c2 * z**2 + c3 * z**3`, with a cubic for each neuron. It has derivatives of any order.
+    """ChainzRule's activation: `c0 + c1 * z + c2 * z**2 + c3 * z**3`, with its own cubic for each neuron.
+
+    Both tensors get gradients, of any order.
+
+    Paper: Martnishn, 2026, "ChainzRule: Sample-Efficient, Robust Deep Learning Across Tabular, NLP, and
+    Vision Tasks".
 
     Args:
         z: (..., H).
@@ -20,6 +25,12 @@ def poly(z: Tensor, coefficients: Tensor) -> Tensor:
 
     Returns:
         (..., H), in the dtype of `z * coefficients`.
+
+    Example:
+        >>> import torch, tilefuse
+        >>> coefficients = torch.tensor([[0.0, 1.0, 0.0, 0.0], [1.0, 0.0, 0.0, 1.0]])  # z, and 1 + z**3
+        >>> tilefuse.poly(torch.tensor([2.0, 2.0]), coefficients)
+        tensor([2., 9.])
     """
     if not isinstance(z, Tensor) or z.ndim == 0:
         raise TypeError("z must be a tensor of shape (..., H)")
@@ -38,19 +49,20 @@ def poly(z: Tensor, coefficients: Tensor) -> Tensor:
 class _Poly(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, z: Tensor, coefficients: Tensor, backend: str) -> Tensor:
+        values = _forward.run(z, coefficients, backend)
         ctx.save_for_backward(z, coefficients)
         ctx.backend = backend
-        return _forward.run(z, coefficients, backend)
+        return values
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
         z, coefficients = ctx.saved_tensors
         if not torch.is_grad_enabled():
             return *_backward(grad, z, coefficients, ctx.needs_input_grad[:2], ctx.backend), None
-        # create_graph=True, as for a gradient penalty on a network of cubics: autograd must see the formula.
+        # Under create_graph=True, as for a gradient penalty, use PyTorch ops that autograd can differentiate.
         grad, z = widen(grad), widen(z)
-        moments = [(grad * z**power).sum(0) for power in range(4)]
-        return grad * poly_slope(z, widen(coefficients)), torch.stack(moments, dim=1), None
+        grad_columns = [(grad * z**power).sum(0) for power in range(4)]
+        return grad * poly_derivative(z, widen(coefficients)), torch.stack(grad_columns, dim=1), None
 
 
 _forward = Kernel(

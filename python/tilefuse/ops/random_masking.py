@@ -15,21 +15,31 @@ def random_masking(
     generator: torch.Generator | None = None,
     device: torch.device | str | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """`torch.rand(batch, L).argsort(1)[:, :K]`, and its relatives: which patches each image keeps.
+    """Draws the patches that each image keeps, for masked autoencoding.
 
-    It sorts only B·L numbers, so every back end runs the same few PyTorch calls and draws the same masks.
+    The default pattern is `torch.rand(B, L).argsort(1)[:, :K]`. There is no kernel, so every back end draws
+    the same masks.
+
+    Paper: He et al., 2022, "Masked Autoencoders Are Scalable Vision Learners".
 
     Args:
         batch: B.
-        grid: the rows and columns of patches. L is their product.
-        ratio: the share to hide, from 0 to 1. K = int(L * (1 - ratio)) patches stay.
-        pattern: "random"; "block", which hides one nearly rectangular region; or "grid", which keeps evenly
-            spaced patches: every second row and column at 0.75, a chequerboard at 0.5.
+        grid: the numbers of rows and columns of patches. L is their product.
+        ratio: the fraction to hide, from 0 to 1. K = `int(L * (1 - ratio))` patches are kept.
+        pattern: "random" keeps any K patches. "block" hides one nearly rectangular region. "grid" keeps
+            evenly spaced patches: every second row and column at 0.75, a chequerboard at 0.5.
         generator: the source of randomness.
-        device: where the results lie. By default the generator's device, or else PyTorch's default.
+        device: of the results. By default the generator's device, or else PyTorch's default.
 
     Returns:
-        keep, (B, K) int64 indices in row-major order of the grid; and mask, (B, L) bool, true where hidden.
+        `keep` (B, K), the int64 indices of the kept patches, which are numbered in row-major order; and
+        `mask` (B, L), bool, true where a patch is hidden.
+
+    Example:
+        >>> import torch, tilefuse
+        >>> keep, mask = tilefuse.random_masking(2, (14, 14), ratio=0.75)
+        >>> keep.shape, mask.sum(1)
+        (torch.Size([2, 49]), tensor([147, 147]))
     """
     check_integer("batch", batch, least=0)
     if not isinstance(grid, (tuple, list)) or len(grid) != 2:

@@ -32,10 +32,10 @@ def render_views(
     unused: Collection[str] = (),
     dtype: torch.dtype | None = None,
 ) -> Tensor:
-    """The views that `draws` describe, normalised: (N, 3, size, size), channels last.
+    """Applies the augmentations that `draws` describe. Returns (N, 3, size, size), normalised, channels last.
 
-    A box is cut to the image, and NaN in it counts as 0. `unused` names OPTIONAL_STEPS that no view has
-    drawn, which spares their passes. Without a `dtype` the views are float32, or float64 from float64 pixels.
+    A box is clipped to the image, and NaN in it counts as 0. `unused` names the OPTIONAL_STEPS that no view
+    applies, so that they are skipped. `dtype` defaults to float32, or float64 for float64 pixels.
     """
     check_pixels(pixels)
     check_output(size, interpolation, mean, std)
@@ -81,7 +81,7 @@ def _check_draws(draws: Draws, pixels: Tensor) -> None:
 
 
 def runs_on_triton(pixels: Tensor) -> bool:
-    """Views never refuse a forced back end: what it cannot run goes to the reference."""
+    """Unlike the ops, views do not raise when a forced back end cannot run: they use the reference."""
     forced = backends.forced()
     return (
         (forced == "triton" or (forced is None and pixels.is_cuda))

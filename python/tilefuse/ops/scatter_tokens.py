@@ -13,17 +13,31 @@ from tilefuse.utils.dtypes import promoted
 def scatter_tokens(
     visible: Tensor, keep: Tensor, mask_token: Tensor, length: int, position: Tensor | None = None
 ) -> Tensor:
-    """`mask_token.expand(B, L, D).scatter(1, keep, visible) + position`, in one pass.
+    """Builds a masked autoencoder's decoder input: the visible tokens in place, and the mask token elsewhere.
+
+    This is `mask_token.expand(B, L, D).scatter(1, keep[..., None].expand(B, K, D), visible) + position`,
+    in one pass. Every floating-point tensor gets a gradient.
+
+    Paper: He et al., 2022, "Masked Autoencoders Are Scalable Vision Learners".
 
     Args:
         visible: (B, K, D).
-        keep: (B, K) int64, the place of each visible token: in [0, L), and not repeated within a row.
-        mask_token: (D,), for every other place.
+        keep: (B, K), the int64 index in [0, L) of each visible token.
+        mask_token: (D,).
         length: L.
         position: (L, D), added to all tokens.
 
     Returns:
         (B, L, D), in the dtype of `visible + mask_token + position`.
+
+    Raises:
+        IndexError: if an index is out of range, or repeats within a row. On a GPU it is a device-side assert.
+
+    Example:
+        >>> import torch, tilefuse
+        >>> visible, keep = torch.tensor([[[7.0], [8.0]]]), torch.tensor([[3, 1]])
+        >>> tilefuse.scatter_tokens(visible, keep, torch.zeros(1), length=4).flatten()
+        tensor([0., 8., 0., 7.])
     """
     check_integer("length", length, least=0)
     arguments = checks.Arguments(L=length)
@@ -53,11 +67,12 @@ class _ScatterTokens(torch.autograd.Function):
         position: Tensor | None,
         backend: str,
     ) -> Tensor:
+        tokens = _forward.run(visible, keep, mask_token, length, position, backend)
         ctx.save_for_backward(keep)
         sources = zip((visible, mask_token, position), ctx.needs_input_grad[::2], strict=True)
         ctx.dtypes = [x.dtype if x is not None and needed else None for x, needed in sources]
         ctx.backend = backend
-        return _forward.run(visible, keep, mask_token, length, position, backend)
+        return tokens
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:

@@ -2,7 +2,7 @@ import torch
 from torch import Tensor
 
 from tilefuse.reference.distillation import cross_entropies
-from tilefuse.utils.distributed import mean_share
+from tilefuse.utils.distributed import ddp_mean
 from tilefuse.utils.sizes import smaller
 
 
@@ -24,7 +24,7 @@ def mean_over_pairs(
     sums: Tensor, student_views: int, teacher_views: int, group: "torch.distributed.ProcessGroup | None"
 ) -> Tensor:
     """The loss, from each sample's sum over its pairs of different views."""
-    return mean_share(sums.sum(), sums.shape[0] * pair_count(student_views, teacher_views), group)
+    return ddp_mean(sums.sum(), sums.shape[0] * pair_count(student_views, teacher_views), group)
 
 
 def pair_count(student_views: int, teacher_views: int) -> int:

@@ -1,4 +1,4 @@
-"""What the references of DINO's and iBOT's losses share."""
+"""Helpers for the references of DINO's and iBOT's losses."""
 
 import torch
 from torch import Tensor
@@ -15,7 +15,7 @@ def cross_entropies(
     teacher_temperature: float | Tensor,
     skip_same: bool,
 ) -> Tensor:
-    """Each sample's sum (B,) over the pairs of a teacher's view (G, B, K) and a student's (V, B, K)."""
+    """Each sample's cross-entropies (B,), summed over pairs of student (V, B, K) and teacher views."""
     targets = ((widen(teacher) - center) / teacher_temperature).detach().softmax(-1)
     sums = []
     for index, view in enumerate(student):

@@ -1,4 +1,4 @@
-"""A batch's random settings from its uniform numbers. A box is a row of top, left, height and width."""
+"""Augmentation parameters from uniform random numbers. A box is (top, left, height, width)."""
 
 import math
 from typing import NamedTuple
@@ -10,14 +10,14 @@ from tilefuse.reference.render_views import Draws
 
 Range = tuple[float, float]
 
-_TRIES = 10  # at a box that fits
-# A view's uniform numbers: for its box, its jitter's factors and order, and the other steps.
+_TRIES = 10  # attempts at a crop that fits, as in torchvision
+# Uniform numbers per view: for the crop, the colour jitter's factors, their order, and the other steps.
 _PARTS = [2 * _TRIES + 2, 4, 4, 6]
 UNIFORMS_PER_VIEW = sum(_PARTS)
 
 
 class Distribution(NamedTuple):
-    """The ranges that settings are drawn from, and each step's probability."""
+    """The ranges that parameters are drawn from, and each step's probability."""
 
     scale: Range
     ratio: Range
@@ -35,7 +35,7 @@ class Distribution(NamedTuple):
 
 def draw_views(uniforms: Tensor, sizes: Tensor, height: int, width: int, distribution: Distribution) -> Draws:
     """`uniforms` (N, UNIFORMS_PER_VIEW) are in [0, 1). `sizes` (N, 2) are floats: see `squeezed`."""
-    box, strengths, ranks, others = uniforms.split(_PARTS, dim=1)
+    box, strengths, sort_keys, others = uniforms.split(_PARTS, dim=1)
     flip, jitter, grey, blur, sigma, solarize = others.unbind(1)
     ranges = distribution.brightness, distribution.contrast, distribution.saturation, distribution.hue
     jittered = jitter < distribution.jitter
@@ -48,7 +48,7 @@ def draw_views(uniforms: Tensor, sizes: Tensor, height: int, width: int, distrib
         boxes=squeezed(boxes, sizes, height, width),
         flip=flip < distribution.flip,
         factors=torch.stack(factors, dim=1),
-        order=ranks.argsort(dim=1, stable=True),
+        order=sort_keys.argsort(dim=1, stable=True),
         grey=grey < distribution.grey,
         sigma=_between(*distribution.sigma, sigma).where(blur < distribution.blur, 0),
         solarize=solarize < distribution.solarize,
@@ -56,14 +56,14 @@ def draw_views(uniforms: Tensor, sizes: Tensor, height: int, width: int, distrib
 
 
 def squeezed(boxes: Tensor, sizes: Tensor, height: int, width: int) -> Tensor:
-    """Boxes in images of these sizes, once each image is squeezed onto height×width."""
+    """Rescales boxes from images of these `sizes` to the same images resized to height×width."""
     rows, columns = boxes[:, 0::2] * height / sizes[:, :1], boxes[:, 1::2] * width / sizes[:, 1:]
     return torch.stack([rows, columns], dim=2).flatten(1)
 
 
 def _random_boxes(sizes: Tensor, scale: Range, ratio: Range, uniforms: Tensor) -> Tensor:
     """torchvision's RandomResizedCrop."""
-    fractions, aspects, places = uniforms.split([_TRIES, _TRIES, 2], dim=1)
+    fractions, aspects, offsets = uniforms.split([_TRIES, _TRIES, 2], dim=1)
     areas = _between(*scale, fractions) * sizes.prod(1, keepdim=True)
     aspects = _between(math.log(ratio[0]), math.log(ratio[1]), aspects).exp()
     heights, widths = (areas / aspects).sqrt().round(), (areas * aspects).sqrt().round()
@@ -76,7 +76,7 @@ def _random_boxes(sizes: Tensor, scale: Range, ratio: Range, uniforms: Tensor) -
     largest = torch.cat([width / ratio[0], height * ratio[1]], dim=1).round().clamp(min=1).minimum(sizes)
 
     sides = torch.where(found, drawn, largest)
-    corners = torch.where(found, places * (sizes - sides + 1), (sizes - sides) / 2).floor()
+    corners = torch.where(found, offsets * (sizes - sides + 1), (sizes - sides) / 2).floor()
     return torch.cat([corners, sides], dim=1)
 
 

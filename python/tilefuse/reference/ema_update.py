@@ -12,7 +12,7 @@ def ema_update_(averages: Iterable[Tensor], parameters: Iterable[Tensor], moment
     for average, parameter in zip(averages, parameters, strict=True):
         if average.is_floating_point():
             wide = widen(average)
-            weight = wide.new_ones(()) * (1 - momentum)  # as a number, each new one would recompile a graph
+            weight = wide.new_ones(()) * (1 - momentum)  # a tensor, or each new momentum would recompile
             average.copy_(wide.lerp(parameter.to(wide.dtype), weight))
         else:
             average.copy_(parameter)

@@ -2,7 +2,7 @@ import torch
 from torch import Tensor
 
 from tilefuse.reference.distillation import cross_entropies
-from tilefuse.utils.distributed import mean_share
+from tilefuse.utils.distributed import ddp_mean
 
 
 def ibot_loss(
@@ -24,10 +24,10 @@ def ibot_loss(
 def mean_over_images(
     losses: Tensor, mask: Tensor | None, group: "torch.distributed.ProcessGroup | None"
 ) -> Tensor:
-    """The loss, from each masked patch's (N,). No size depends on the mask's values, so nothing waits."""
+    """The loss from the patches' losses (N,). No shape depends on the mask, so nothing synchronises."""
     if mask is None:
-        return mean_share(losses.sum(), losses.shape[0], group)
+        return ddp_mean(losses.sum(), losses.shape[0], group)
     counts = mask.flatten(1).count_nonzero(1)
     patches = torch.arange(losses.shape[0], device=losses.device)
     images = torch.searchsorted(counts.cumsum(0)[:-1], patches, right=True)
-    return mean_share((losses / counts[images]).sum(), mask.shape[0], group)
+    return ddp_mean((losses / counts[images]).sum(), mask.shape[0], group)

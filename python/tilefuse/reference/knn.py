@@ -4,7 +4,7 @@ from tilefuse.reference.precision import unit_rows, widen
 
 
 def knn(queries: Tensor, bank: Tensor, k: int) -> tuple[Tensor, Tensor]:
-    """The best of the whole matrix of cosines. See `tilefuse.knn`."""
+    """The top k of the whole matrix of cosines. See `tilefuse.knn`."""
     return best_first(widen(unit_rows(queries.detach()) @ unit_rows(bank.detach()).T), k)
 
 

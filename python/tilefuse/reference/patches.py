@@ -7,8 +7,8 @@ def patch_grid(images: Tensor, patch_size: int) -> Tensor:
     """(B, C, H, W) -> (B, L, C, P, P), the patches in row-major order."""
     batch, channels, height, width = images.shape
     rows, columns = height // patch_size, width // patch_size
-    cut = images.reshape(batch, channels, rows, patch_size, columns, patch_size)
-    return cut.permute(0, 2, 4, 1, 3, 5).flatten(1, 2)
+    grid = images.reshape(batch, channels, rows, patch_size, columns, patch_size)
+    return grid.permute(0, 2, 4, 1, 3, 5).flatten(1, 2)
 
 
 def patchify(images: Tensor, patch_size: int) -> Tensor:

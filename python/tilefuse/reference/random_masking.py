@@ -35,10 +35,10 @@ def _block_scores(draw: Draw, batch: int, rows: int, columns: int) -> Tensor:
     """Highest within a rectangle that grows from a random centre, with sides between 1:2 and 2:1."""
     top, left, shape = draw(3, batch, 1, 1)
     aspect = torch.exp((2 * shape - 1) * math.log(2))
-    down = torch.arange(rows, device=top.device)[:, None] + 0.5 - top * rows
-    across = torch.arange(columns, device=top.device) + 0.5 - left * columns
+    dy = torch.arange(rows, device=top.device)[:, None] + 0.5 - top * rows
+    dx = torch.arange(columns, device=top.device) + 0.5 - left * columns
     # The small term orders the patches along an edge, so that an unfinished edge is one piece.
-    return -torch.maximum(down.abs() * aspect, across.abs()) - 1e-3 * (down.abs() + across.abs())
+    return -torch.maximum(dy.abs() * aspect, dx.abs()) - 1e-3 * (dy.abs() + dx.abs())
 
 
 def _grid_scores(draw: Draw, batch: int, rows: int, columns: int) -> Tensor:

@@ -2,7 +2,7 @@ import torch
 from torch import Tensor
 
 from tilefuse.reference.precision import widen
-from tilefuse.utils.distributed import log_total
+from tilefuse.utils.distributed import all_reduce_logsumexp
 
 
 def sinkhorn(
@@ -12,10 +12,10 @@ def sinkhorn(
     iterations: int = 3,
     group: "torch.distributed.ProcessGroup | None" = None,
 ) -> Tensor:
-    """Columns and rows normalised in turn, in logarithms. See `tilefuse.sinkhorn`."""
+    """Columns and rows normalised in turn, in log space. See `tilefuse.sinkhorn`."""
     logs = (widen(logits) / temperature).detach()
     for _ in range(iterations):
-        logs = (logs - log_total(logs.logsumexp(0), group)).log_softmax(1)
+        logs = (logs - all_reduce_logsumexp(logs.logsumexp(0), group)).log_softmax(1)
     return logs.exp()
 
 
@@ -26,9 +26,9 @@ def sinkhorn_center(
     iterations: int = 3,
     group: "torch.distributed.ProcessGroup | None" = None,
 ) -> Tensor:
-    """All that `sinkhorn` takes off each column. See `tilefuse.sinkhorn_center`."""
+    """The sum of the offsets that `sinkhorn` subtracts from each column. See `tilefuse.sinkhorn_center`."""
     logs = (widen(logits) / temperature).detach()
-    offsets = log_total(logs.logsumexp(0), group)
+    offsets = all_reduce_logsumexp(logs.logsumexp(0), group)
     for _ in range(iterations - 1):
-        offsets = offsets + log_total((logs - offsets).log_softmax(1).logsumexp(0), group)
+        offsets = offsets + all_reduce_logsumexp((logs - offsets).log_softmax(1).logsumexp(0), group)
     return (offsets * temperature).detach()

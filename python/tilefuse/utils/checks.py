@@ -1,4 +1,4 @@
-"""Checks of plain arguments and of format versions. Every error names what it refuses."""
+"""Checks of non-tensor arguments and of file format versions. Every error names the argument or file."""
 
 import numbers
 from collections.abc import Collection

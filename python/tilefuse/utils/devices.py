@@ -1,7 +1,8 @@
-"""The device that a name means, and whether bfloat16 pays there. Training and evaluation agree on both."""
+"""Choosing a device by name, and whether bfloat16 is fast on it."""
 
 import torch
 
+from tilefuse.utils import private_apis
 from tilefuse.utils.checks import check_choice
 
 
@@ -15,4 +16,4 @@ def find_device(name: str | torch.device) -> torch.device:
 def quick_in_bfloat16(device: torch.device) -> bool:
     if device.type == "cuda":
         return torch.cuda.get_device_capability(device) >= (8, 0)
-    return torch.cpu._is_avx512_bf16_supported()
+    return private_apis.cpu_has_avx512_bf16()

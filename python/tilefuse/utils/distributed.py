@@ -1,6 +1,6 @@
-"""Sharing rows among the ranks of a torch.distributed group.
+"""Collectives for losses whose batch is split across the ranks of a process group.
 
-An op makes the same collectives, on the same numbers, on every back end: ranks need not choose the same one.
+An op makes the same collective calls on every back end, so the ranks need not choose the same one.
 """
 
 from typing import Any
@@ -9,21 +9,22 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from tilefuse.utils import private_apis
 from tilefuse.utils.sizes import larger
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
-_UNLIKE_ROWS = "the ranks of group must agree on the width, the dtype and requires_grad, even with no rows"
+_MISMATCH = "the ranks of group must agree on the width, the dtype and requires_grad, even with no rows"
 
 
 def or_world(group: "dist.ProcessGroup | None") -> "dist.ProcessGroup | None":
-    """`group` if there is one, else all ranks, or None in a process that runs alone."""
+    """`group` if given, else the default group, or None if there is only one process."""
     if group is None and dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1:
         return dist.group.WORLD
     return group
 
 
-def _stacked(x: Tensor, group: "dist.ProcessGroup") -> Tensor:
-    """Every rank's `x`, which has one shape on all, along a new first dimension."""
+def _all_gather_stacked(x: Tensor, group: "dist.ProcessGroup") -> Tensor:
+    """(...) on every rank -> (world_size, ...)."""
     parts = [x.new_empty(x.shape) for _ in range(group.size())]
     dist.all_gather(parts, x.contiguous(), group=group)
     return torch.stack(parts)
@@ -36,67 +37,69 @@ class _GatherRows(torch.autograd.Function):
         rows: Tensor,
         counts: Tensor,
         start: int,
-        longest: int,
-        whole: int,
+        max_count: int,
+        total_count: int,
         group: "dist.ProcessGroup",
     ) -> Tensor:
         ctx.group, ctx.start, ctx.count = group, start, rows.shape[0]
-        # Gloo gathers equal sizes only. Indices, unlike slices, compile without knowing the sizes.
-        padded = rows.new_zeros(longest, *rows.shape[1:])
+        # Gloo gathers only equal sizes, so pad. Unlike slices, indices compile with unknown sizes.
+        padded = rows.new_zeros(max_count, *rows.shape[1:])
         padded.index_copy_(0, torch.arange(rows.shape[0], device=rows.device), rows)
-        places, ends = torch.arange(whole, device=rows.device), counts.cumsum(0)
-        owners = torch.searchsorted(ends, places, right=True)
-        return _stacked(padded, group)[owners, places - (ends - counts)[owners]]
+        indices, ends = torch.arange(total_count, device=rows.device), counts.cumsum(0)
+        source_ranks = torch.searchsorted(ends, indices, right=True)
+        return _all_gather_stacked(padded, group)[source_ranks, indices - (ends - counts)[source_ranks]]
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> Any:
-        summed = total(grad.to(torch.promote_types(grad.dtype, torch.float32)), ctx.group)
-        own = ctx.start + torch.arange(ctx.count, device=grad.device)
-        return summed.index_select(0, own).to(grad.dtype), *[None] * 5
+        summed = all_reduce_sum(grad.to(torch.promote_types(grad.dtype, torch.float32)), ctx.group)
+        local = ctx.start + torch.arange(ctx.count, device=grad.device)
+        return summed.index_select(0, local).to(grad.dtype), *[None] * 5
 
 
 def gather_rows(rows: Tensor, group: "dist.ProcessGroup") -> tuple[Tensor, int]:
-    """All ranks' rows in rank order, and the index at which this rank's begin. Gradients flow back.
+    """Concatenates all ranks' rows, whose counts may differ. Returns them and this rank's first index.
 
-    The host waits once, for the sizes.
+    It is differentiable. The host synchronises once, to read the counts.
     """
-    tracked = rows.requires_grad and torch.is_grad_enabled()
-    facts = rows.shape[0], rows.shape[-1], _DTYPES.index(rows.dtype), int(tracked)
-    table = _stacked(torch.stack([rows.new_full((), x, dtype=torch.int64) for x in facts]), group)
-    counts, unlike = table[:, 0], (table[:, 1:] != table[0, 1:]).sum()
+    needs_grad = rows.requires_grad and torch.is_grad_enabled()
+    metadata = rows.shape[0], rows.shape[-1], _DTYPES.index(rows.dtype), int(needs_grad)
+    table = _all_gather_stacked(
+        torch.stack([rows.new_full((), x, dtype=torch.int64) for x in metadata]), group
+    )
+    counts, mismatches = table[:, 0], (table[:, 1:] != table[0, 1:]).sum()
     sizes = counts[: group.rank()].sum(), counts.max(), counts.sum()
-    start, longest, whole, differences = torch.stack([*sizes, unlike]).tolist()
-    # Every rank raises, where a collective would leave some waiting.
+    start, max_count, total_count, mismatch_count = torch.stack([*sizes, mismatches]).tolist()
+    # Raise on every rank: a mismatched collective would hang some of them.
     if torch.compiler.is_compiling():
-        torch._assert_async(unlike == 0, _UNLIKE_ROWS)
-    elif differences:
-        raise ValueError(_UNLIKE_ROWS)
-    return _GatherRows.apply(rows, counts, start, longest, whole, group), start
+        private_apis.assert_async(mismatches == 0, _MISMATCH)
+    elif mismatch_count:
+        raise ValueError(_MISMATCH)
+    return _GatherRows.apply(rows, counts, start, max_count, total_count, group), start
 
 
-def has_two_rows(everyone: Tensor, group: "dist.ProcessGroup | None") -> bool:
+def has_two_rows(all_rows: Tensor, group: "dist.ProcessGroup | None") -> bool:
     """Whether there are two rows or more. A compiled graph cannot branch on gathered rows, so it asserts."""
     if group is not None and torch.compiler.is_compiling():
-        torch._check(everyone.shape[0] >= 2)
+        private_apis.assert_symbolic(all_rows.shape[0] >= 2)
         return True
-    return everyone.shape[0] >= 2
+    return all_rows.shape[0] >= 2
 
 
 def gather_pairs(first: Tensor, second: Tensor, group: "dist.ProcessGroup") -> tuple[Tensor, Tensor, int]:
-    """`gather_rows` of two tensors of one shape, for the collectives and the wait of one."""
+    """`gather_rows` of two tensors of one shape, with the collectives and the synchronisation of one."""
     pairs, start = gather_rows(torch.stack([first, second], dim=1), group)
     return pairs[:, 0], pairs[:, 1], start
 
 
-def reduce_share(losses: Tensor, reduction: str, group: "dist.ProcessGroup") -> Tensor:
-    """Reduces one rank's losses so that the mean over ranks, which DDP takes, is the whole batch's loss."""
+def ddp_reduce(losses: Tensor, reduction: str, group: "dist.ProcessGroup") -> Tensor:
+    """Reduces this rank's losses so that the mean over ranks, which DDP takes, is the global loss."""
     if reduction == "mean":
-        return mean_share(losses.sum(), losses.shape[0], group)
+        return ddp_mean(losses.sum(), losses.shape[0], group)
     return losses if reduction == "none" else losses.sum() * group.size()
 
 
-def total(x: Tensor, group: "dist.ProcessGroup | None") -> Tensor:
+def all_reduce_sum(x: Tensor, group: "dist.ProcessGroup | None") -> Tensor:
     """The sum of every rank's `x`, with no gradient."""
     if group is None:
         return x.detach()
@@ -105,26 +108,23 @@ def total(x: Tensor, group: "dist.ProcessGroup | None") -> Tensor:
     return summed
 
 
-def mean_share(own_sum: Tensor, own_count: int, group: "dist.ProcessGroup | None") -> Tensor:
-    """A rank's loss from its sum over `own_count` samples, such that the ranks' mean is the whole batch's.
-
-    With no samples at all it is 0.
-    """
+def ddp_mean(local_sum: Tensor, local_count: int, group: "dist.ProcessGroup | None") -> Tensor:
+    """`local_sum * world_size / global_count`, whose mean over ranks is the global mean. 0 if empty."""
     if group is None:
-        return own_sum / larger(own_count, 1)
-    return own_sum * group.size() / total(own_sum.new_full((), own_count), group).clamp(min=1)
+        return local_sum / larger(local_count, 1)
+    return local_sum * group.size() / all_reduce_sum(local_sum.new_full((), local_count), group).clamp(min=1)
 
 
-def whole_mean(own_mean: Tensor, own_count: int, group: "dist.ProcessGroup | None") -> Tensor:
-    """The mean (K,) of all ranks' rows, from each one's mean over its `own_count`. With no rows it is 0."""
+def whole_mean(local_mean: Tensor, local_count: int, group: "dist.ProcessGroup | None") -> Tensor:
+    """The mean (K,) of all ranks' rows, from each rank's mean and count of rows. 0 if there are none."""
     if group is None:
-        return own_mean
-    sums = total(torch.cat([own_mean, own_mean.new_ones(1)]) * own_count, group)
+        return local_mean
+    sums = all_reduce_sum(torch.cat([local_mean, local_mean.new_ones(1)]) * local_count, group)
     return sums[:-1] / sums[-1].clamp(min=1)
 
 
-def log_total(logs: Tensor, group: "dist.ProcessGroup | None") -> Tensor:
-    """The logarithm of the sum of every rank's `logs.exp()`, with no gradient."""
+def all_reduce_logsumexp(logs: Tensor, group: "dist.ProcessGroup | None") -> Tensor:
+    """The logsumexp of `logs` over the ranks, with no gradient."""
     if group is None:
         return logs.detach()
-    return _stacked(logs.detach(), group).logsumexp(0)
+    return _all_gather_stacked(logs.detach(), group).logsumexp(0)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 
 def matmul_operands(**operands: Tensor | None) -> list[Any]:
-    """The operands as a matrix product takes them: in autocast's dtype if it is on, and all in one dtype."""
+    """Casts the operands as autocast would for `matmul`, and checks that they have one dtype."""
     tensors: list[Any] = list(operands.values())
     first = tensors[0]
     device_type = "cpu" if first.is_cpu else first.device.type
@@ -32,10 +32,10 @@ def promoted(first: Tensor, *others: Tensor | None) -> torch.dtype:
 
 
 def cast(x: Tensor, dtype: torch.dtype) -> Tensor:
-    """`x.to(dtype)`, which takes a microsecond even to do nothing."""
+    """`x.to(dtype)`, skipped where it would change nothing, as it takes a microsecond."""
     return x if x.dtype == dtype else x.to(dtype)
 
 
 def empty_float32(like: Tensor, *shape: int) -> Tensor:
-    """Room for sums or statistics, on the device of `like`."""
+    """An uninitialised float32 tensor on the device of `like`."""
     return torch.empty(size=shape, dtype=torch.float32, device=like.device)  # quicker than new_empty

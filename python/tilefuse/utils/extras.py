@@ -1,4 +1,4 @@
-"""Names the train extra where one of its packages is missing."""
+"""Turns the import error of an optional dependency into advice to install the train extra."""
 
 import contextlib
 from collections.abc import Iterator
@@ -38,7 +38,7 @@ def missing(module: str) -> MissingExtraError:
 
 @contextlib.contextmanager
 def train_extra() -> Iterator[None]:
-    """Around imports that need more than torch and numpy. What the extra would not mend keeps its error."""
+    """Wraps imports that need the train extra. Errors about other packages pass through unchanged."""
     try:
         yield
     except ModuleNotFoundError as error:

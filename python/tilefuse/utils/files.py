@@ -1,4 +1,4 @@
-"""Atomic writes: a kill or a power cut leaves the old file or the new one, never a part."""
+"""Atomic writes: a kill or a power cut leaves the old file or the new one, never a partial one."""
 
 import contextlib
 import os

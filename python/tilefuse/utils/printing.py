@@ -4,5 +4,5 @@ MEASURES = {"top1": "top-1", "top5": "top-5", "miou": "mIoU", "map": "mAP", "map
 
 
 def printable(text: object) -> str:
-    """A user's name with its control characters, which a terminal would obey, and stray bytes spelt out."""
+    """`text` with control characters and undecodable bytes escaped, so it is safe on a terminal."""
     return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in str(text))

@@ -1,6 +1,6 @@
-"""min and max of sizes, such that a traced graph does not depend on which is the greater.
+"""min and max of sizes that may be symbolic, without a guard on which is the greater.
 
-Dynamo makes the built-in ones symbolic itself, and in torch 2.10 cannot trace torch's on two plain numbers.
+Dynamo makes the builtins symbolic itself, and in torch 2.10 cannot trace `sym_min` or `sym_max` of two ints.
 """
 
 from typing import cast

@@ -13,7 +13,7 @@ pytestmark = pytest.mark.per_backend
 
 
 @pytest.fixture(autouse=True)
-def _forget_graphs():
+def _reset_compiler():
     yield
     torch.compiler.reset()
 
@@ -47,7 +47,7 @@ def test_fakes_match_the_kernels_in_half_precision_with_one_gradient(call, devic
 
 
 @pytest.mark.above_kernels
-def test_one_graph_serves_every_batch_size_and_temperature(target, sample_name):
+def test_one_graph_handles_every_batch_size_and_temperature(target, sample_name):
     op = getattr(tilefuse, check.sample(sample_name).op)
     compiled = torch.compile(op, fullgraph=True, backend="aot_eager")
     # The second step makes what changed dynamic.
@@ -94,7 +94,7 @@ def test_autocast_inside_a_graph(device):
 @pytest.mark.unpoisoned
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 @pytest.mark.only_on("triton", "cuda")
-def test_nothing_waits_on_the_gpu(call):
+def test_no_call_synchronises_with_the_gpu(call):
     call = call.tracked()
     step = ones_backward if call.differentiable() else check.Call.__call__
     expected = step(call)  # compiles the kernels

@@ -15,7 +15,7 @@ each_temperature = pytest.mark.parametrize(
     [(op, name) for op in check.SAMPLES if "-" not in op for name in temperatures(check.sample(op))],
 )
 
-# The change, its error, and a pattern for each "op.argument" that may be changed so.
+# The change, its error, and a pattern for the "op.argument"s for which the change is valid.
 MISTAKES = {
     "one more dimension": (lambda x: x[None], ValueError, r".*temperature|poly\.z|ibot.*\.mask"),
     "int32": (lambda x: x.int(), (TypeError, ValueError), r".*\.mask"),
@@ -47,7 +47,7 @@ def test_a_tensor_on_another_device(sample_name):
 
 @each_sample
 def test_sizes_that_disagree(sample_name):
-    """Any size cut short is refused, unless it is that tensor's own: then the reference can run too."""
+    """A shortened dimension is refused whenever the reference fails on it too."""
     call = check.sample(sample_name)
     refused = 0
     for name, x in call.tensors().items():

@@ -76,7 +76,7 @@ def test_a_second_derivative_is_right_or_raises(call):
         leaves = list(tracked.differentiable().values())
         loss = sum(output.square().mean() for output in tracked(function))
         penalty = sum(grad.square().sum() for grad in torch.autograd.grad(loss, leaves, create_graph=True))
-        # With a first-order term beside it, a penalty that autograd lost would pass for 0.
+        # With `loss` added, a penalty that autograd dropped gives wrong values and not an error.
         return torch.autograd.grad(loss + penalty, leaves)
 
     expected = second_derivatives(reference_of(call))

@@ -42,7 +42,7 @@ def peak_bytes(device):
 
 
 def print_peaks(device):
-    """How far beyond its results each call has raised a new process's peak. A reference is the control."""
+    """Each call's rise in the process's peak memory, less its results. A reference is the control."""
     torch.set_num_threads(2)
     calls = {name: check.sample(name, **sizes).to(device) for name, sizes in SIZES.items()}
     for name in SIZES:

@@ -9,17 +9,17 @@ from tests.support.accuracy import label
 from tests.support.calls import arrays, changed, reference_of, with_cotangents, with_gradients
 
 
-def spoilt_gradients(results):
+def non_finite_gradients(results):
     return {name for name, x in results.items() if name.startswith("gradient") and not x.isfinite().all()}
 
 
-def spoil(call, name, value):
+def inject(call, name, value):
     """The call with `value`, or its negative, at the first place in `name` where the reference shows it."""
     for index, signed in itertools.product(range(call.tensors()[name].numel()), (value, -value)):
-        spoilt = changed(call, name, torch.clone)
-        spoilt.tensors()[name].view(-1)[index] = signed
-        if not all(output.isfinite().all() for output in spoilt(reference_of(call))):
-            return spoilt
+        injected = changed(call, name, torch.clone)
+        injected.tensors()[name].view(-1)[index] = signed
+        if not all(output.isfinite().all() for output in injected(reference_of(call))):
+            return injected
     raise AssertionError(f"the reference hides {value} in {name}")
 
 
@@ -29,14 +29,14 @@ def spoil(call, name, value):
 def test_in_an_input(call, device, value, dtype):
     call = call.to(device, dtype)
     for name in arrays(call):
-        spoilt = spoil(call, name, value)
-        actual, expected = spoilt.results(), spoilt.results(reference_of(call))
+        injected = inject(call, name, value)
+        actual, expected = injected.results(), injected.results(reference_of(call))
         outputs = [key for key in expected if key.startswith("output")]
         for key in outputs:
             assert torch.equal(actual[key].isfinite(), expected[key].isfinite()), (
                 f"{key}, for {value} in {name}"
             )
-        assert spoilt_gradients(actual) or not spoilt_gradients(expected), f"for {value} in {name}"
+        assert non_finite_gradients(actual) or not non_finite_gradients(expected), f"for {value} in {name}"
 
 
 @with_gradients
@@ -44,7 +44,7 @@ def test_in_an_input(call, device, value, dtype):
 def test_in_the_cotangents(call, device, value):
     call = call.to(device, torch.float16)
     results = call.results(with_cotangents(call, lambda grad: torch.full_like(grad, value)))
-    assert spoilt_gradients(results) == {f"gradient of {name}" for name in call.differentiable()}
+    assert non_finite_gradients(results) == {f"gradient of {name}" for name in call.differentiable()}
 
 
 @with_gradients
@@ -52,4 +52,4 @@ def test_float16_gradients_overflow_to_infinity(call, device):
     """They must not stop at the greatest finite number: overflow is how GradScaler finds its scale."""
     call = call.to(device, torch.float16)
     scaled = with_cotangents(call, lambda grad: torch.full_like(grad, min(1e12, torch.finfo(grad.dtype).max)))
-    assert spoilt_gradients(call.results(scaled))
+    assert non_finite_gradients(call.results(scaled))

@@ -1,4 +1,4 @@
-"""Native kernels skip PyTorch's dispatcher only where nothing could tell."""
+"""Native kernels skip PyTorch's dispatcher only when no mode, tracer or profiler is active."""
 
 import pytest
 import torch
@@ -56,7 +56,7 @@ def test_a_batch_of_cotangents(call):
     assert_same_bits([x if x is None else x[1] for x in together], list(second))
 
 
-def test_a_temperature_first_used_in_inference_mode_serves_training(target):
+def test_a_temperature_first_used_in_inference_mode_works_in_training(target):
     x = torch.randn(4, 3, requires_grad=True)
     with torch.inference_mode():
         expected = tilefuse.nt_xent(x, temperature=0.4321).item()

@@ -8,7 +8,7 @@ import torch
 from tests.support.accuracy import assert_accurate, assert_same_bits
 from tilefuse import check
 
-# Enough work to be shared out. The other samples only get a larger batch.
+# Enough work to be split among threads. The other samples only get a larger batch.
 SIZES = {
     "info_nce-queue": {"batch": 70, "queue": 1500},
     "affinity_readout": {"batch": 1, "references": 900, "targets": 500},

@@ -1,4 +1,4 @@
-"""Some processors multiply long rows of bfloat16 two entries at a time. These rows end in half a pair."""
+"""Some processors multiply long rows of bfloat16 two entries at a time. These rows have odd lengths."""
 
 import pytest
 import torch
@@ -27,7 +27,7 @@ def before_nans(_, x):
 
 
 @pytest.mark.parametrize("op", CALLS)
-def test_what_follows_a_row_is_not_its_partner(op, device):
+def test_the_element_after_a_row_is_not_read(op, device):
     assert_accurate(CALLS[op]().to(device, torch.bfloat16).map(before_nans))
 
 

@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 
 from tilefuse import _cuda
+from tilefuse.utils import private_apis
 
-# In the backward pass each block writes a partial of the parameters' gradients, and a last kernel adds them.
-# The number of blocks depends on the shapes alone, so every call adds in the same order.
+# In the backward pass each block writes partial sums of the parameters' gradients, and a last kernel
+# adds them. The number of blocks depends only on the shapes, so every call adds in the same order.
 MAX_BLOCKS = 256  # an H100 runs them all at once
 MAX_PARTIAL_SUMS = 2**23  # 32 MiB
 
@@ -47,5 +48,4 @@ def backward(
 
 
 def _current_stream(x: Tensor) -> int:
-    # torch.cuda.current_stream builds a Stream object, and host time dominates these calls.
-    return torch._C._cuda_getCurrentRawStream(x.get_device())
+    return private_apis.current_raw_stream(x.get_device())

@@ -6,18 +6,18 @@ from torch import Tensor
 
 from tilefuse import backends
 
-# What the kernels have room for, as csrc/cuda/arguments.h lays it out.
+# The kernels' limits, from the layout in csrc/cuda/arguments.h.
 MAX_LAYERS = 8
 MAX_WIDTH = 128
 MAX_STREAM_FLOATS = 8000
 
-# The kernels save launches and use no tensor cores. By a count of instructions, this many multiply-adds going
-# forward keep an H100 busy for about 0.1 ms over both passes, which is the order of the launches saved.
+# The kernels save launches but use no tensor cores. By instruction count, a forward pass of this many
+# multiply-adds and its backward pass take an H100 about 0.1 ms, which is about the launch overhead saved.
 MAX_MULTIPLY_ADDS = 2**27
 
 
-def obstacle(x: Tensor, weights: Sequence[Tensor]) -> str | None:
-    """Why the kernels cannot run this network or, unless they are forced, should not. None if they should."""
+def unsupported_reason(x: Tensor, weights: Sequence[Tensor]) -> str | None:
+    """Why the kernels cannot run this network, or (unless forced) would be slower. Otherwise None."""
     if len(weights) > MAX_LAYERS:
         return f"the network has more than {MAX_LAYERS} layers"
     batch, features = x.shape

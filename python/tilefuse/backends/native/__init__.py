@@ -1,1 +1,1 @@
-"""Launchers of the C++ kernels, one module an op."""
+"""Launchers of the C++ kernels, one module per op."""

@@ -38,7 +38,7 @@ def backward(
     inputs = reference, target, values, temperature.item()
     _C.affinity_readout_backward(grad, *inputs, readout, statistics, *sums)
     grad_temperature = None
-    if needs[3] and grad_target is not None:  # the readout depends on target / temperature alone
+    if needs[3] and grad_target is not None:  # the temperature enters only as target / temperature
         grad_temperature = (grad_target * target).sum(dtype=torch.float64).div(-temperature).float()
     pairs = zip(sums, needs, strict=False)
     grads = [cast(x, values.dtype) if needed and x is not None else None for x, needed in pairs]

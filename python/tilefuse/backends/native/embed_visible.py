@@ -34,19 +34,19 @@ def backward(
     needs: Sequence[bool],
 ) -> tuple[Tensor | None, ...]:
     batch, channels, height, width = images.shape
-    side = weight.shape[2]
-    rows, columns = height // side, width // side
+    patch_size = weight.shape[2]
+    rows, columns = height // patch_size, width // patch_size
     per_token = grad.flatten(0, 1)
     grad_images = grad_weight = grad_bias = grad_position = None
     if needs[0]:
         kept = _matmul(per_token, weight.flatten(1)).unflatten(0, keep.shape)
         patches, _ = gather_tokens.backward(kept, keep, rows * columns, images.dtype, None)
         assert patches is not None
-        cut = patches.view(batch, rows, columns, channels, side, side)
-        grad_images = cut.permute(0, 3, 1, 4, 2, 5).contiguous().view(images.shape)
+        grid = patches.view(batch, rows, columns, channels, patch_size, patch_size)
+        grad_images = grid.permute(0, 3, 1, 4, 2, 5).contiguous().view(images.shape)
     if needs[1]:
-        kept = empty((keep.numel(), channels * side * side))
-        _C.gather_patches(images, keep, side, kept)
+        kept = empty((keep.numel(), channels * patch_size * patch_size))
+        _C.gather_patches(images, keep, patch_size, kept)
         grad_weight = _matmul(per_token.T, kept, weight.dtype).view(weight.shape)
     if needs[2]:
         grad_bias = per_token.sum(0, dtype=torch.float32).to(weight.dtype)

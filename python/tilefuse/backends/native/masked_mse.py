@@ -24,13 +24,13 @@ def forward(
 def forward_with_gradient(
     prediction: Tensor, images: Tensor, mask: Tensor, patch_size: int, norm_pix: bool
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """`forward`, and the loss's gradient by a float32 `prediction`."""
+    """`forward`, and the gradient of the loss with respect to a float32 `prediction`."""
     grad_prediction = empty(prediction.shape)
     return *forward(prediction, images, mask, patch_size, norm_pix, grad_prediction), grad_prediction
 
 
 def scale_gradient(grad: Tensor, mask: Tensor, grad_prediction: Tensor) -> Tensor:
-    """Turns that gradient into `backward`'s, in place."""
+    """Multiplies that gradient by `grad` in place, which gives what `backward` would."""
     if (factor := grad.item()) != 1:
         _C.masked_mse_scale(factor, mask, grad_prediction)
     return grad_prediction

@@ -17,7 +17,7 @@ def render(
     jitters: bool,
     blurs: bool,
 ) -> Tensor:
-    """The kernel skips the steps that a view has not drawn, so it needs neither `jitters` nor `blurs`."""
+    """The kernel skips the steps that a view does not apply, so it ignores `jitters` and `blurs`."""
     views = empty((len(draws[0]), size, size, 3))
     _C.render_views(pixels, *draws, bicubic, mean, std, views)
     return cast(views, dtype)

@@ -1,4 +1,4 @@
-"""The extension module, set up on first use: its threads, its instruction set, and its outputs' memory."""
+"""Sets up the extension module on first use (threads, instruction set), and allocates its outputs."""
 
 import contextlib
 import ctypes
@@ -13,25 +13,26 @@ import torch
 from torch import Tensor
 
 from tilefuse import _C
+from tilefuse.utils import private_apis
 
 _LEVELS = ("baseline", "avx2", "avx512")
 _CPU = torch.device("cpu")
-_HUGE_PAGES_FROM = 4 << 20  # bytes
-_KEPT_PAGES_FROM = 16 << 20  # below this, glibc mostly reuses pages itself
+_MIN_HUGE_PAGE_BYTES = 4 << 20  # bytes
+_MIN_CACHED_BYTES = 16 << 20  # below this, glibc mostly reuses pages itself
 
 all_plain = _C.all_plain
 
 
 def empty(shape: Sequence[int], dtype: torch.dtype = torch.float32) -> Tensor:
-    """An output. A large one gets huge pages, or kept ones: see csrc/runtime/pages.h."""
+    """`torch.empty` for an output. Large ones use huge pages or cached pages: see csrc/runtime/pages.h."""
     size = math.prod(shape) * dtype.itemsize
-    if size < _HUGE_PAGES_FROM:
+    if size < _MIN_HUGE_PAGE_BYTES:
         return torch.empty(size=shape, dtype=dtype, device=_CPU)
     # In deterministic mode torch.empty fills its result, which shows any element that a kernel leaves out.
-    if size >= _KEPT_PAGES_FROM and not torch.are_deterministic_algorithms_enabled():
+    if size >= _MIN_CACHED_BYTES and not torch.are_deterministic_algorithms_enabled():
         storage = torch.frombuffer(_C.Buffer(size), dtype=dtype).untyped_storage()
         strides = torch.empty(shape, device="meta").stride()
-        # By set_, so that it is no view.
+        # With set_, so that the result is not a view.
         return torch.empty(0, dtype=dtype, device=_CPU).set_(storage, 0, shape, strides)
     tensor = torch.empty(size=shape, dtype=dtype, device=_CPU)
     _C.advise_huge_pages(tensor.data_ptr(), size)
@@ -39,17 +40,17 @@ def empty(shape: Sequence[int], dtype: torch.dtype = torch.float32) -> Tensor:
 
 
 def release_pages() -> None:
-    """Gives the pages that are kept for later outputs back to the system."""
+    """Returns the cached pages to the operating system."""
     _C.keep_pages(_C.keep_pages(0))
 
 
 def gradient(source: Tensor | None, needed: bool, dtype: torch.dtype | None = None) -> Tensor | None:
-    """An output for the gradient of `source`, if it is needed."""
+    """An empty tensor for the gradient of `source`, or None if it is not needed."""
     return empty(source.shape, dtype or source.dtype) if needed and source is not None else None
 
 
 def scalar(value: float) -> Tensor:
-    """A float32 result. Through float64, so that one beyond float32's range becomes infinite."""
+    """A float32 scalar. A value beyond float32's range goes through float64, and becomes infinite."""
     if abs(value) < 1e38:
         return torch.scalar_tensor(value, dtype=torch.float32, device=_CPU)
     return torch.scalar_tensor(value, dtype=torch.float64, device=_CPU).float()
@@ -82,7 +83,7 @@ def use_instruction_set(name: str) -> Iterator[None]:
 
 
 def fma_peak() -> float:
-    """The float32 operations a second that torch's threads reach on multiply-adds alone: the best of 10."""
+    """The peak float32 FLOP/s of torch's threads on multiply-adds alone: the best of 10 runs."""
 
     def rate() -> float:
         start = time.perf_counter()
@@ -91,9 +92,9 @@ def fma_peak() -> float:
     return max(rate() for _ in range(10))
 
 
-def _borrow_torch_threads() -> None:
+def _use_torch_threads() -> None:
     # Two functions of torch's stable C interface, found at run time so that one build serves every release.
-    torch_library = ctypes.CDLL(torch._C.__file__)
+    torch_library = ctypes.CDLL(private_apis.torch_library_path())
     functions = torch_library.torch_parallel_for, torch_library.torch_get_num_threads
     _C.borrow_threads(*(ctypes.cast(function, ctypes.c_void_p).value for function in functions))
 
@@ -105,6 +106,6 @@ def _kept_bytes() -> int:
     return min(int(mebibytes) << 20, sys.maxsize)
 
 
-_borrow_torch_threads()
+_use_torch_threads()
 _C.keep_pages(_kept_bytes())
 _C.set_level(_LEVELS.index(instruction_sets()[0]))

@@ -38,12 +38,14 @@ def backward(
 ) -> tuple[Tensor | None, ...]:
     batch, divisor = query.shape[0], 1 / temperature.item() if inverse else temperature.item()
     grads = list(map(gradient, (query, key), needs))
-    by_side = grad.expand(2, batch) if grad.ndim else grad
+    grad_by_direction = grad.expand(2, batch) if grad.ndim else grad
     factor = _factor(reduction, batch)
-    slope = _C.nt_xent_backward(by_side, factor, query, key, divisor, True, normalize, statistics, *grads)
-    return *grads, scalar(-slope * divisor**2 if inverse else slope) if needs[2] else None
+    grad_divisor = _C.nt_xent_backward(
+        grad_by_direction, factor, query, key, divisor, True, normalize, statistics, *grads
+    )
+    return *grads, scalar(-grad_divisor * divisor**2 if inverse else grad_divisor) if needs[2] else None
 
 
 def _factor(reduction: str, batch: int) -> float:
-    """A pair's loss is the mean of its two."""
+    """A pair's loss is the mean of its losses in the two directions."""
     return 0.5 / batch if reduction == "mean" else 0.5

@@ -1,1 +1,1 @@
-"""Which design and launch settings an op uses on a GPU: those of `tilefuse tune`, or a cost model's."""
+"""Chooses a GPU op's design (algorithm) and launch settings, by `tilefuse tune` or by a cost model."""

@@ -2,7 +2,7 @@
 
 import os
 
-_DEFAULT_MIB = 256  # 4096 rows of CLIP's derivatives at a batch of 32,768, which keeps cuBLAS at its rate
+_DEFAULT_MIB = 256  # 4096 rows of CLIP's score gradients at a batch of 32,768: enough to saturate cuBLAS
 
 
 def _from_environment() -> int:
@@ -16,20 +16,34 @@ _budget = _from_environment()
 
 
 def memory_budget() -> int:
-    """The bytes that `set_memory_budget` or TILEFUSE_BUDGET_MIB set. The default is 256 MiB."""
+    """The bytes that one call on a GPU may spend on scores or Jacobians.
+
+    The default is 256 MiB. `set_memory_budget` and the environment variable TILEFUSE_BUDGET_MIB change it.
+
+    Example:
+        >>> import tilefuse
+        >>> tilefuse.memory_budget() // 2**20
+        256
+    """
     return _budget
 
 
 def set_memory_budget(nbytes: int) -> None:
     """Limits the memory that one call on a GPU spends on scores or Jacobians, for the whole process.
 
-    A matrix that fits may be kept for the backward pass. A larger one is worked on a slab of rows at a time,
-    so the rest of a call's memory is linear in its inputs. However small the budget, a slab has some rows:
-    128 for a softmax.
+    A matrix that fits may be kept for the backward pass. A larger one is computed in slabs (blocks of
+    rows), so the rest of a call's memory is linear in its inputs. A slab has a minimum size whatever the
+    budget: 128 rows for a softmax.
+
+    Args:
+        nbytes: the budget in bytes, at least 0.
 
     Example:
+        >>> import tilefuse
         >>> before = tilefuse.memory_budget()
         >>> tilefuse.set_memory_budget(2**30)
+        >>> tilefuse.memory_budget()
+        1073741824
         >>> tilefuse.set_memory_budget(before)
     """
     global _budget

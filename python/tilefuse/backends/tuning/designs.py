@@ -1,4 +1,4 @@
-"""Chooses among an op's designs: by the timings of `tilefuse tune` where there are any, else by their counts.
+"""Ranks an op's designs (alternative algorithms): by the timings of `tilefuse tune`, or else by a cost model.
 
 An op lists the designs that can run a problem within the memory budget, each with what it costs:
 
@@ -26,7 +26,7 @@ _BYTES_PER_SECOND = 2.5e12
 _SECONDS_PER_LAUNCH = 20e-6  # on the host, from Python
 
 _forced: str | None = None
-watched: list[Any] | None = None  # while `tilefuse tune` looks on: the choices that a call comes to
+watched: list[Any] | None = None  # inside `watching`: the choices that calls have met
 
 
 class Problem(NamedTuple):
@@ -37,11 +37,12 @@ class Problem(NamedTuple):
 
     @property
     def question(self) -> str:
+        """The key of this kind of problem in the tuning file."""
         return f"design {self.op} {self.precision}"
 
     @property
     def exact(self) -> bool:
-        """Whether products are exact float32. Those are off the tensor cores, and belong to cuBLAS."""
+        """Whether products are exact float32. Those use no tensor cores, and are left to cuBLAS."""
         return self.precision == "float32"
 
     @property
@@ -50,12 +51,12 @@ class Problem(NamedTuple):
 
 
 class Cost(NamedTuple):
-    """A forward and a backward pass. What all designs share may be left out."""
+    """The cost of a forward and a backward pass. Terms common to all designs may be left out."""
 
     launches: int
     flops: int
     bytes: int
-    needs_timing: bool = False  # it is past 8/6 of eager's flops, so only `tilefuse tune` may choose it
+    needs_timing: bool = False  # over 8/6 of eager's flops, so it comes first only if it was timed faster
 
     def seconds(self, precision: str) -> float:
         on_gpu = self.flops / _FLOPS_PER_SECOND[precision] + self.bytes / _BYTES_PER_SECOND
@@ -80,7 +81,7 @@ def designs(op: str) -> Callable[[Callable[[Problem], dict[str, Cost]]], Callabl
         def ranked(like: Tensor, *sizes: int) -> tuple[str, ...]:
             stored = winners(like.device)
             key = op, like.dtype, like.dtype == torch.float32 and tf32_enabled(), memory_budget(), _forced
-            sizes = tuple(map(int, sizes))  # a tracer's symbols cannot be looked up
+            sizes = tuple(map(int, sizes))  # symbolic sizes cannot be cache keys
             if watched is None and (known := stored.cache.get((key, sizes))):
                 return known
             problem = Problem(op, precision_of(like.dtype), sizes, memory_budget())
@@ -109,7 +110,10 @@ def forced_design(name: str) -> Iterator[None]:
 
 @contextlib.contextmanager
 def watching() -> Iterator[list[Any]]:
-    """Lists each (Problem, its designs) and each `plain.Call` met. Those calls stay on the kernels."""
+    """Records each (Problem, its designs) and each `plain.Call` that occurs, for `tilefuse tune`.
+
+    Meanwhile no call is sent to the reference for speed.
+    """
     global watched
     previous, watched = watched, []
     try:
@@ -119,6 +123,6 @@ def watching() -> Iterator[list[Any]]:
 
 
 def _rank(costs: dict[str, Cost], problem: Problem, preferred: list[str | None]) -> tuple[str, ...]:
-    """Only the designs that fit this budget are named, whatever was timed under another."""
+    """`preferred` first, then by cost. A design that is not in `costs` exceeds the budget, and is dropped."""
     by_cost = sorted(costs, key=lambda x: (costs[x].needs_timing, costs[x].seconds(problem.precision)))
     return tuple(dict.fromkeys([*(x for x in preferred if x is not None and x in costs), *by_cost]))

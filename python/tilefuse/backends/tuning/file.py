@@ -1,7 +1,7 @@
-"""The file in which `tilefuse tune` stores its winners, for one GPU and one set of library versions.
+"""The file in which `tilefuse tune` stores the fastest choices, for one GPU and one set of library versions.
 
 It is JSON: `format`, `made_for` (the GPU's name and the versions), `winners` and their `sha256`. `winners`
-maps a question, such as "design nt_xent half", to a list of [sizes, answer].
+maps a key (`question`), such as "design nt_xent half", to a list of [sizes, the fastest choice].
 """
 
 import functools
@@ -23,11 +23,11 @@ FORMAT = 1
 
 
 class Winners:
-    """What was fastest, by question and by size."""
+    """The fastest choice (`answer`) for each key (`question`) and each set of timed sizes."""
 
     def __init__(self, entries: dict[str, list[Any]] | None = None) -> None:
         self.entries = entries or {}
-        self.cache: dict[Any, Any] = {}  # of what follows from the entries
+        self.cache: dict[Any, Any] = {}  # results derived from the entries
 
     def record(self, question: str, sizes: Sequence[int], answer: Any) -> None:
         others = [entry for entry in self.entries.get(question, []) if entry[0] != list(sizes)]
@@ -40,19 +40,19 @@ class Winners:
                 self.record(question, sizes, answer)
 
     def nearest(
-        self, question: str, sizes: tuple[int, ...], reach: float = 2
+        self, question: str, sizes: tuple[int, ...], max_ratio: float = 2
     ) -> tuple[list[int], Any] | None:
-        """The entry whose sizes are nearest, if each is within a factor of `reach`."""
+        """The entry whose sizes are nearest, if each is within a factor of `max_ratio`."""
         if question not in self.entries:
             return None
         if (question, sizes) in self.cache:
             return self.cache[question, sizes]
         ratios = [(_ratios(entry[0], sizes), entry) for entry in self.entries[question]]
-        near = [(math.prod(x), entry) for x, entry in ratios if max(x, default=1) <= reach]
+        near = [(math.prod(x), entry) for x, entry in ratios if max(x, default=1) <= max_ratio]
         return self.remember((question, sizes), min(near, key=lambda x: x[0])[1] if near else None)
 
     def remember(self, key: Any, value: Any) -> Any:
-        if len(self.cache) > 4096:  # sizes that never repeat
+        if len(self.cache) > 4096:  # bounds the memory if sizes never repeat
             self.cache.clear()
         self.cache[key] = value
         return value
@@ -107,16 +107,16 @@ def winners(device: torch.device) -> Winners:
 
 
 def save(device: torch.device) -> Path:
-    """Writes the device's winners. A reader sees the old file or the new one, never a part."""
+    """Writes the device's winners. A reader sees the old file or the new one, never a partial one."""
     path, entries = path_for(device), winners(device).entries
     content = {"format": FORMAT, "made_for": made_for(device), "sha256": _sha256(entries), "winners": entries}
     path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f"{path.name}.{os.getpid()}.draft")
+    temporary = path.with_name(f"{path.name}.{os.getpid()}.draft")
     try:
-        draft.write_text(json.dumps(content) + "\n", encoding="utf-8")
-        draft.replace(path)
+        temporary.write_text(json.dumps(content) + "\n", encoding="utf-8")
+        temporary.replace(path)
     finally:
-        draft.unlink(missing_ok=True)
+        temporary.unlink(missing_ok=True)
     return path
 
 
@@ -128,7 +128,7 @@ def _read(path: Path, identity: dict[str, str]) -> dict[str, list[Any]]:
             entries, intact = content["winners"], content["sha256"] == _sha256(content["winners"])
             other = {name: content["made_for"][name] for name in identity}
     except (ValueError, LookupError, TypeError, RecursionError):
-        raise ValueError("it is damaged, or is no tuning file") from None
+        raise ValueError("it is damaged, or is not a tuning file") from None
     if version != FORMAT:
         raise ValueError(f"its format is {version!r}, and this release reads {FORMAT}")
     if not intact:

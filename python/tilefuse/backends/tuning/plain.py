@@ -1,4 +1,4 @@
-"""Sends a call to the plain formula where `tilefuse tune` found that faster, and it fits the budget."""
+"""Sends a call to the plain PyTorch reference where `tilefuse tune` timed that faster, if memory allows."""
 
 import math
 from collections.abc import Sequence
@@ -22,7 +22,7 @@ class Call(NamedTuple):
 
 
 def plain_is_faster(op: str, first: Tensor, others: Sequence[Tensor | None]) -> bool:
-    """An answer in the file is the formula's peak bytes beyond its results, or None if the kernels won."""
+    """The file holds the reference's peak bytes beyond its results, or None if the kernels were faster."""
     stored = winners(first.device)
     if not stored.entries and designs.watched is None:
         return False
@@ -31,11 +31,11 @@ def plain_is_faster(op: str, first: Tensor, others: Sequence[Tensor | None]) -> 
     if designs.watched is not None:
         designs.watched.append(call)
         return False
-    if not all(type(size) is int for size in sizes):  # a tracer's symbols
+    if not all(type(size) is int for size in sizes):  # symbolic sizes
         return False
     timed_sizes, peak_bytes = stored.nearest(call.question, sizes) or (sizes, None)
     if peak_bytes is None:
         return False
-    # Any size may count twice, as the batch does in a matrix of logits.
+    # Memory may be quadratic in any size, as a matrix of logits is in the batch.
     growth = math.prod(max(1, size / timed) ** 2 for size, timed in zip(sizes, timed_sizes, strict=True))
     return peak_bytes * growth <= memory_budget()
