@@ -41,7 +41,7 @@ def by_jvp(x, *parameters):
 
 
 def by_jacrev(x, *parameters):
-    """Reverse mode, with one pass per layer. A shared pass would jvp zeros through the later layers."""
+    """Reverse mode, with one pass per layer. A shared pass would push zeros through the later layers."""
     layers, jacobians = list(zip(*parameters, strict=True)), []
 
     def one_layer(row, depth):

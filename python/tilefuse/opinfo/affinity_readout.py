@@ -156,5 +156,5 @@ INFO = OpInfo(
         CompileCase("wide", partial(launch, width=768, design="slabs", num_grads=4), *H100_BFLOAT16),
         size_one_case(partial(launch, batch=1, references=1, targets=1, width=1, channels=1, num_grads=4)),
     ],
-    kernel_flops=SOFTMAX_FLOPS | {"affinity_derivatives._from_readout_kernel": _from_readout_flops},
+    kernel_flops={**SOFTMAX_FLOPS, "affinity_derivatives._from_readout_kernel": _from_readout_flops},
 )

@@ -97,8 +97,10 @@ def launch(dtype: torch.dtype, batch: int = 32768, width: int = 768, design: str
 
     query, options = empty(batch, width, dtype=dtype), (True, False, "mean", design.startswith("kept"))
     with forced_design(design):
-        loss, *saved = symmetric_info_nce.forward(query, query, empty(), *options)
-        symmetric_info_nce.backward(loss, query, query, empty(), *saved, *options, [True] * 3)
+        loss, statistics, units, scores = symmetric_info_nce.forward(query, query, empty(), *options)
+        symmetric_info_nce.backward(
+            loss, query, query, empty(), statistics, units, scores, *options, [True] * 3
+        )
 
 
 launch_small = partial(launch, batch=1024, design="kept_registers")

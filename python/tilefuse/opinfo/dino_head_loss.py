@@ -110,8 +110,8 @@ def launch(
     tensors = student, weight, teacher, weight, center, temperature, temperature, row_weights
     options = not ibot, batch, needs_grad
     with forced_design(design):
-        loss, _, *gradients = dino_head_loss.forward_with_gradients(*tensors, *options)
-    dino_head_loss.scale_gradients(loss, *tensors, *gradients, *options, needs_grad)
+        loss, _, grad_student, grad_weight = dino_head_loss.forward_with_gradients(*tensors, *options)
+    dino_head_loss.scale_gradients(loss, *tensors, grad_student, grad_weight, *options, needs_grad)
 
 
 launch_ibot = partial(launch, views=(1, 1), batch=1001, width=384, temperature=empty())

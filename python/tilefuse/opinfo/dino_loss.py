@@ -49,13 +49,12 @@ def dino_loss_call(
         >>> list(dino_loss_call().results())
         ['output 0', 'gradient of student']
     """
-    student, teacher = (
-        random_cosines(views, batch, prototypes),
-        random_cosines(teacher_views, batch, prototypes),
-    )
-    return Call("dino_loss", student=student, teacher=teacher, **center_and_temperatures(prototypes)).replace(
-        **options
-    )
+    return Call(
+        "dino_loss",
+        student=random_cosines(views, batch, prototypes),
+        teacher=random_cosines(teacher_views, batch, prototypes),
+        **center_and_temperatures(prototypes),
+    ).replace(**options)
 
 
 # Benchmark

@@ -140,7 +140,8 @@ def launch(dtype: torch.dtype, batch: int = 1024, widths: Sequence[int] = (768, 
     biases = [empty(width, dtype=dtype) for width in widths[1:]]
     coefficients = [empty(width, 4, dtype=dtype) for width in widths[1:]]
     inputs = empty(batch, widths[0], dtype=dtype), weights, biases, coefficients
-    dual_stream.backward(*dual_stream.forward(*inputs), *inputs, needs_x=True)
+    hidden, norms = dual_stream.forward(*inputs)
+    dual_stream.backward(hidden, norms, *inputs, needs_x=True)
 
 
 def launch_single_neurons(dtype: torch.dtype) -> None:

@@ -21,10 +21,7 @@ from tilefuse.opinfo.core import (
     empty,
     formula_peers,
 )
-from tilefuse.opinfo.shared.vit import (
-    BASE,
-    CHANNELS,
-)
+from tilefuse.opinfo.shared.vit import BASE, CHANNELS
 
 
 def ema_update_call(batch: int = 35, shapes: Sequence[Sequence[int]] | None = None, **options: Any) -> Call:

@@ -24,14 +24,7 @@ from tilefuse.opinfo.core import (
     size_one_case,
     variant_peers,
 )
-from tilefuse.opinfo.shared.vit import (
-    BASE,
-    CHANNELS,
-    SWEEP_PATCH_SIZES,
-    Vit,
-    patchify,
-    random_keep,
-)
+from tilefuse.opinfo.shared.vit import BASE, CHANNELS, SWEEP_PATCH_SIZES, Vit, patchify, random_keep
 
 
 def embed_visible_call(

@@ -154,7 +154,8 @@ def launch(
 
     query, queue = empty(batch, width, dtype=dtype), empty(length, width, dtype=dtype)
     temperature = temperature or empty()
-    losses, *saved = info_nce.forward(query, query, queue, temperature, *skip, True, True, False)
+    outputs = info_nce.forward(query, query, queue, temperature, *skip, True, True, False)
+    losses, saved = outputs[0], outputs[1:]
     info_nce.backward(losses, query, query, queue, temperature, *saved, *skip, True, [True] * 4)
 
 

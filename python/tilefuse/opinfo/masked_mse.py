@@ -22,14 +22,7 @@ from tilefuse.opinfo.core import (
     formula_peers,
     size_one_case,
 )
-from tilefuse.opinfo.shared.vit import (
-    BASE,
-    CHANNELS,
-    SWEEP_PATCH_SIZES,
-    Vit,
-    patchify,
-    random_keep,
-)
+from tilefuse.opinfo.shared.vit import BASE, CHANNELS, SWEEP_PATCH_SIZES, Vit, patchify, random_keep
 
 
 def masked_mse_call(

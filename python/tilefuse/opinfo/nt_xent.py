@@ -115,7 +115,8 @@ def launch(
 
     a, keep_scores = empty(pairs, width, dtype=dtype), design.startswith("kept")
     with forced_design(design):
-        loss, *saved = nt_xent.forward(a, a, temperature, "mean", keep_scores)
+        outputs = nt_xent.forward(a, a, temperature, "mean", keep_scores)
+        loss, saved = outputs[0], outputs[1:]
         nt_xent.backward(loss, a, a, temperature, *saved, "mean", keep_scores, [True, True, False])
 
 

@@ -38,10 +38,8 @@ _DINO = View(224, interpolation="bicubic", jitter=0.8, saturation=0.2, grey=0.2)
 RECIPES: dict[str, Recipe] = {
     "SimCLR": [(_SIMCLR, 2)],
     "DINO": [
-        (
-            replace(_DINO, scale=(0.32, 1.0), blur=0.55, solarize=0.1),
-            2,
-        ),  # mean of the two global crops
+        # The blur and solarize probabilities are the means over the two global crops.
+        (replace(_DINO, scale=(0.32, 1.0), blur=0.55, solarize=0.1), 2),
         (replace(_DINO, size=96, scale=(0.05, 0.32), blur=0.5), 8),
     ],
 }

@@ -1,6 +1,5 @@
 """Finds the `OpInfo` of every module in `tilefuse.opinfo`."""
 
-import functools
 import importlib
 import pkgutil
 from collections.abc import Sequence
@@ -16,13 +15,17 @@ _REPORT_ORDER = (
     *("knn", "propagate_labels", "render_views"),
 )
 
+# Not functools.cache, which torch.compile ignores: it would trace the imports when it compiles a `Call`.
+_INFOS: dict[str, OpInfo] = {}
 
-@functools.cache
+
 def _discover() -> dict[str, OpInfo]:
-    package = importlib.import_module("tilefuse.opinfo")
-    modules = [module.name for module in pkgutil.iter_modules(package.__path__) if not module.ispkg]
-    infos = [importlib.import_module(f"tilefuse.opinfo.{module}").INFO for module in modules]
-    return {info.name: info for info in infos}
+    if not _INFOS:
+        package = importlib.import_module("tilefuse.opinfo")
+        modules = [module.name for module in pkgutil.iter_modules(package.__path__) if not module.ispkg]
+        infos = [importlib.import_module(f"tilefuse.opinfo.{module}").INFO for module in modules]
+        _INFOS.update({info.name: info for info in infos})
+    return _INFOS
 
 
 def op_infos(first: Sequence[str] = ()) -> list[OpInfo]:
@@ -33,4 +36,7 @@ def op_infos(first: Sequence[str] = ()) -> list[OpInfo]:
 
 def info_of(op: str) -> OpInfo | None:
     """The description with a sample of this public function, or None if it has no kernels."""
-    return next((info for info in _discover().values() if op in info.samples), None)
+    for info in _discover().values():
+        if op in info.samples:
+            return info
+    return None

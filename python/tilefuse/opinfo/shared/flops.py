@@ -1,10 +1,10 @@
 """`OpInfo.kernel_flops` of the Triton kernels that several ops launch."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
-Formulas = dict[str, Callable[..., int]]
+Formulas = Mapping[str, Callable[..., int]]
 
 
 def num_blocks(size: int, block: int) -> int:
@@ -51,12 +51,15 @@ def _slab_tiles(
     return 2 * math.prod(grid) * BLOCK_M * BLOCK_N * width
 
 
-SOFTMAX_FLOPS: Formulas = {
+_REGISTER_FLOPS: Formulas = {
     "registers_forward._forward_kernel": _registers_forward,
     "registers_backward._backward_kernel": _registers_backward,
+}
+_SLAB_FLOPS: Formulas = {
     "slabs._tile_kernel": _slab_tiles,
     "slabs_backward._derivative_kernel": _slab_tiles,
 }
+SOFTMAX_FLOPS: Formulas = {**_REGISTER_FLOPS, **_SLAB_FLOPS}
 
 
 # The DINO and iBOT head losses. They multiply only if they compute the student's logits from `weight`.
