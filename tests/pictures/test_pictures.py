@@ -91,3 +91,11 @@ def test_pictures_do_not_change_the_method(name, encoder, titles):
     assert {key: list(columns(figure)) for key, figure in figures.items()} == titles
     torch.testing.assert_close(method.state_dict(), before, rtol=0, atol=0)
     assert method.encoder.training
+
+
+def test_split_brain_on_rgbd_shows_each_input_beside_its_prediction():
+    pixels = torch.tensor([255, 255, 255, 51, 102, 204], dtype=torch.uint8).view(1, 6, 1, 1)
+    method = small.build("split-brain", channels="rgbd")
+    shown = columns(method.pictures((pixels.expand(2, 6, 16, 16),), torch.Generator())["predictions"])
+    assert list(shown) == ["RGB", "HHA from RGB", "HHA", "RGB from HHA"]
+    torch.testing.assert_close(shown["HHA"], torch.tensor([0.2, 0.4, 0.8]).expand(2, 16, 16, 3))

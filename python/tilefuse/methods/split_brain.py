@@ -50,7 +50,7 @@ class ColorAndDepth(CrossChannel):
     def pictures(self, batch: Batch, generator: torch.Generator) -> dict[str, Figure]:
         centre = View(self.view.size, scale=(2.0, 2.0), ratio=(1.0, 1.0), flip=0.0)  # the largest square
         channels = self.channels(*self._views(centre, tuple(x[:MAX_ROWS] for x in batch), generator))
-        return {"predictions": depth_figure(channels, self._painted(channels))}
+        return {"predictions": depth_figure(channels, self._predicted_channels(channels))}
 
     def _views(self, view: View, batch: Batch, generator: torch.Generator) -> Batch:
         pixels, sizes = batch[0], sizes_of(batch)
