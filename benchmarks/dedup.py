@@ -1,4 +1,4 @@
-"""How near an encoder puts edited copies of photographs to their originals, and different ones to each other.
+"""An encoder's cosine similarity between photographs and their edited copies, and between distinct ones.
 
 python -m benchmarks.dedup --data PHOTOS --encoder RUN_OR_NAME
 """
@@ -34,7 +34,7 @@ EDITS = {
 }
 
 
-def directions(encoder: nn.Module, images: list[Image.Image]) -> Tensor:
+def unit_features(encoder: nn.Module, images: list[Image.Image]) -> Tensor:
     return F.normalize(features(encoder, open_data(images).train)[0])
 
 
@@ -47,12 +47,12 @@ def main() -> None:
         Image.open(arguments.data / x).convert("RGB") for x in list_files(arguments.data) if is_image(x)
     ]
     encoder = load_encoder(arguments.encoder)
-    originals = directions(encoder, photos)
+    originals = unit_features(encoder, photos)
     nearest = (originals @ originals.T).fill_diagonal_(-1).max()
     print(f"The greatest cosine between two of the {len(photos)} photographs is {nearest:.3f}.\n")
     rows = []
     for name, edit in EDITS.items():
-        cosines = (originals * directions(encoder, [edit(x) for x in photos])).sum(1)
+        cosines = (originals * unit_features(encoder, [edit(x) for x in photos])).sum(1)
         rows.append([name, *(int((cosines >= x).sum()) for x in THRESHOLDS)])
     print(table(["copy", *(f"{x:.2f}" for x in THRESHOLDS)], rows))
 

@@ -37,7 +37,7 @@ def measure(encoder: str, frames: Path, masks: Path, out: Path, untrained: bool)
 
 def markdown(clips: dict) -> str:
     kinds = [x for x in ("tracked", "untrained", "copy") if all(x in result for result in clips.values())]
-    columns = [(kind, measure) for kind in kinds for measure in "JF"]
+    columns = [(kind, metric) for kind in kinds for metric in "JF"]
     rows = {clip: [result[kind][x] for kind, x in columns] for clip, result in clips.items()}
     weights = [result["objects"] for result in clips.values()]  # DAVIS's mean is over objects
     rows["mean"] = [statistics.fmean(column, weights) for column in zip(*rows.values(), strict=True)]
@@ -51,7 +51,9 @@ def main() -> None:
     parser.add_argument("clips", nargs="*", metavar="CLIP", help="by default all")
     parser.add_argument("--data", type=Path, required=True, help="the folder of JPEGImages and Annotations")
     parser.add_argument("--encoder", required=True, help="as for tilefuse track")
-    parser.add_argument("--name", help="the encoder's name in the results; by default its last part")
+    parser.add_argument(
+        "--name", help="the encoder's name in the results; by default its last path component"
+    )
     parser.add_argument("--untrained", action="store_true", help="score the encoder untrained too")
     parser.add_argument("--out", type=Path, help="keep each clip's masks and overlay in a folder here")
     arguments = parser.parse_args()

@@ -1,4 +1,4 @@
-"""How encoders transfer: to classes by block and by labels, and to masks and boxes of an unseen clip.
+"""Transfer benchmarks: classification by block and by label fraction, segmentation, and detection.
 
 python -m benchmarks.transfer layers|labels --data LABELLED_IMAGES --encoder RUN
 python -m benchmarks.transfer segmentation|detection --data CLIPS --encoder RUN_OR_NAME [--seen]
@@ -9,19 +9,21 @@ import json
 import tempfile
 from pathlib import Path
 
-from benchmarks.clip_scenes import compare_layouts, write_layouts
+from benchmarks.davis_layouts import compare_layouts, write_layouts
 from tilefuse.bench.machine import describe_machine
 from tilefuse.evaluation import evaluate
 
 RESULTS = Path(__file__).with_name("results") / "transfer.json"
 FRACTIONS, FROZEN = (0.01, 0.03, 0.1, 0.3, 1.0), 2
 HELD_OUT, HEIGHT, EPOCHS = ["dog"], 64, 6
-KEPT = ("top1", "miou", "map", "map50", "settings")
+RECORDED_KEYS = ("top1", "miou", "map", "map50", "settings")
 
 
 def scores(point: dict) -> dict:
     pair = {"trained": point, "untrained": point["untrained"]}
-    return {name: {key: own[key] for key in KEPT if key in own} for name, own in pair.items()}
+    return {
+        name: {key: result[key] for key in RECORDED_KEYS if key in result} for name, result in pair.items()
+    }
 
 
 def layers(arguments: argparse.Namespace) -> dict:
@@ -39,7 +41,7 @@ def labels(arguments: argparse.Namespace) -> dict:
 
 
 def dense(arguments: argparse.Namespace) -> dict:
-    """The layouts are shown to hold the same data, and then each task reads one of them."""
+    """Checks that both layouts hold the same data. Segmentation then reads VOC's, and detection COCO's."""
     with tempfile.TemporaryDirectory() as scratch:
         voc, coco = Path(scratch, "voc"), Path(scratch, "coco")
         write_layouts(arguments.data, HELD_OUT, HEIGHT, voc, coco)
@@ -47,12 +49,12 @@ def dense(arguments: argparse.Namespace) -> dict:
         data = voc if arguments.part == "segmentation" else coco
         options = {"epochs": EPOCHS, "validation": arguments.seen, "predictions": arguments.predictions}
         result = evaluate(arguments.encoder, data, arguments.part, **options)
-    facts = {"held_out": HELD_OUT, "height": HEIGHT, "epochs": EPOCHS, "same_in_both_layouts": compared}
-    return facts | {"layout": result["layout"], "sizes": result["sizes"]} | scores(result)
+    details = {"held_out": HELD_OUT, "height": HEIGHT, "epochs": EPOCHS, "same_in_both_layouts": compared}
+    return details | {"layout": result["layout"], "sizes": result["sizes"]} | scores(result)
 
 
 def describe(encoder: str) -> tuple[str, dict]:
-    """A run goes by its method's name, and is recorded with its length."""
+    """The encoder's name in the results, and for a run its number of steps. A run is named by its method."""
     run = Path(encoder)
     if not (run / "run.json").is_file():
         return run.name, {}

@@ -24,8 +24,8 @@ def test_it_equals_the_plain_greedy_search(monkeypatch, block, protected):
         dropped = row >= protected and kept and matrix[row, nearest] >= 0.9
         expected.append(nearest if dropped else row)
         kept += [] if dropped else [row]
-    keepers, cosines = near_duplicates(rows, 0.9, protected=protected)
-    assert keepers.tolist() == expected
+    representatives, cosines = near_duplicates(rows, 0.9, protected=protected)
+    assert representatives.tolist() == expected
     torch.testing.assert_close(cosines, matrix[range(90), expected])
 
 
@@ -65,7 +65,7 @@ def photos(tmp_path):
 
 
 @pytest.mark.parametrize("copy", [False, True])
-def test_the_best_of_each_group_goes_to_a_new_folder(photos, tmp_path, monkeypatch, copy):
+def test_the_largest_of_each_group_goes_to_a_new_folder(photos, tmp_path, monkeypatch, copy):
     monkeypatch.chdir(tmp_path)
     before, out = _contents(photos), tmp_path / "new/clean"
     found = _run("photos", out="new/clean", copy=copy)
@@ -80,7 +80,7 @@ def test_the_best_of_each_group_goes_to_a_new_folder(photos, tmp_path, monkeypat
     assert open_data(out).train.classes == ["cat", "dog"]
 
 
-def test_the_test_part_stays_whole_and_leaves_the_training_part(tmp_path):
+def test_the_test_split_is_kept_whole_and_its_duplicates_leave_the_train_split(tmp_path):
     for name, seed, size in [("train/a", 0, 64), ("train/b", 1, 64), ("val/c", 0, 32), ("val/d", 0, 32)]:
         _picture(tmp_path / f"{name}.png", seed, size)
     assert _run(tmp_path).kept == ["train/b.png", "val/c.png", "val/d.png"]
@@ -108,7 +108,7 @@ def test_a_failed_write_leaves_no_folder(photos, tmp_path, monkeypatch):
         ({"threshold": math.nan}, "got nan"),
     ],
 )
-def test_refusals(photos, tmp_path, monkeypatch, options, message):
+def test_invalid_options_are_refused(photos, tmp_path, monkeypatch, options, message):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "link").symlink_to(photos)
     (tmp_path / "notes").write_text("mine")

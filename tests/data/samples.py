@@ -1,4 +1,4 @@
-"""Small data sets whose pixels tell which image is which."""
+"""Small data sets in which each image can be identified by its pixels."""
 
 import numpy as np
 import torch

@@ -21,17 +21,17 @@ def _first(steps, images, batch_size, *, seed=0, **options):
 
 
 @given(st.integers(3, 40), st.integers(3, 50), st.integers(1, 3), st.integers(-5, 5), st.integers(0, 30))
-def test_a_batch_depends_on_the_seed_and_the_step_alone(count, batch_size, ranks, seed, start):
+def test_a_batch_depends_only_on_the_seed_and_the_step(count, batch_size, ranks, seed, start):
     images = _numbered(count)
     steps, size = steps_per_epoch(images, batch_size), min(count, batch_size)
-    whole = _first(start + steps + 1, images, batch_size, seed=seed)
-    assert {len(batch) for batch in whole} == {size}
-    assert len(set(itertools.chain(*whole[:steps]))) == steps * size > count - size
+    global_batches = _first(start + steps + 1, images, batch_size, seed=seed)
+    assert {len(batch) for batch in global_batches} == {size}
+    assert len(set(itertools.chain(*global_batches[:steps]))) == steps * size > count - size
     options = {"seed": seed, "start": start, "ranks": ranks}
     by_rank = [_first(2, images, batch_size, rank=rank, **options) for rank in range(ranks)]
-    for step, shares in enumerate(zip(*by_rank, strict=True), start):
-        assert list(itertools.chain(*shares)) == whole[step]
-        assert max(map(len, shares)) - min(map(len, shares)) <= 1
+    for step, local_batches in enumerate(zip(*by_rank, strict=True), start):
+        assert list(itertools.chain(*local_batches)) == global_batches[step]
+        assert max(map(len, local_batches)) - min(map(len, local_batches)) <= 1
 
 
 def test_each_epoch_and_seed_has_its_own_order():
@@ -75,7 +75,7 @@ def test_training_batches_stay_full_and_the_same_with_workers(damaged, tmp_path,
 
 
 @pytest.mark.parametrize("workers", [0, 2])
-def test_one_pass_leaves_out_the_unreadable(damaged, workers):
+def test_ordered_batches_skip_unreadable_images(damaged, workers):
     pixels, sizes, indices = everything(damaged, workers=workers)
     assert indices.tolist() == [x for x in range(40) if x not in (3, 35)]
     assert shades(pixels) == (indices + 100).tolist()
@@ -91,7 +91,7 @@ def test_nothing_readable_is_an_error(damaged, workers):
         everything(damaged.subset([3, 35]), workers=workers)
 
 
-def test_workers_are_out_of_reach_of_ctrl_c_and_end_with_the_iterator(damaged):
+def test_workers_ignore_ctrl_c_and_exit_with_the_iterator(damaged):
     others = set(multiprocessing.active_children())
     batches = training_batches(damaged, 4, side=4, seed=0, workers=1)
     next(batches)

@@ -28,7 +28,7 @@ def test_a_sample_is_evenly_spaced_frames_of_one_square(tmp_path):
         assert torch.equal(sample[:2, :, shift:], sample[3:5, :, :-shift])
 
 
-def test_a_video_file_gives_what_its_frames_give_whoever_decodes_it(tmp_path):
+def test_a_video_file_matches_its_frames_with_workers_and_on_resuming(tmp_path):
     folder, file = write_frames(tmp_path / "clip", 12), write_video(tmp_path / "clip.mkv", 12)
     expected = batches(open_clips(folder, 2, 3))
     assert torch.equal(batches(open_clips(file, 2, 3), workers=1), expected)
@@ -48,13 +48,13 @@ def test_masks_and_short_or_broken_clips_are_left_out(tmp_path, caplog):
     assert "leaving out 5 masks" in caplog.text
 
 
-def test_a_test_part_is_left_out(tmp_path):
+def test_the_test_split_is_left_out(tmp_path):
     write_frames(tmp_path / "train/dog", 5)
     write_frames(tmp_path / "test/cat", 9)
     assert len(open_clips(tmp_path, 2, 1)) == 4
 
 
-def test_a_damaged_frame_costs_only_its_samples(tmp_path):
+def test_a_damaged_frame_skips_only_the_samples_that_contain_it(tmp_path):
     (write_frames(tmp_path / "clip", 8) / "frame4.png").write_bytes(b"")
     samples = open_clips(tmp_path, 2, 1)
     assert frame_numbers(batches(samples)).unique().tolist() == [0, 1, 2, 3, 5, 6, 7]
@@ -62,7 +62,7 @@ def test_a_damaged_frame_costs_only_its_samples(tmp_path):
     assert len(samples.unreadable) == 2
 
 
-def test_the_fingerprint_follows_the_frames_and_not_their_place(tmp_path):
+def test_the_fingerprint_depends_on_the_frames_and_not_on_their_path(tmp_path):
     places = {"a": 0, "b": 0, "c": 1}
     a, b, c = (open_clips(write_frames(tmp_path / x / "clip", 4, seed=places[x]), 2, 1) for x in places)
     assert a.fingerprint() == b.fingerprint() != c.fingerprint()

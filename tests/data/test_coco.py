@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 from pycocotools import mask as rle
 
 from tests.support.shapes import HEIGHT, WIDTH, write_coco, write_voc
-from tilefuse.data.coco_masks import run_lengths
-from tilefuse.data.layouts import open_scenes
+from tilefuse.data.coco_masks import to_rle
+from tilefuse.data.layouts import open_annotated_dataset
 from tilefuse.data.scenes import VOID, Box
 
 TRAIN = "annotations/instances_train2017.json"
@@ -26,20 +26,20 @@ def edit(path, change):
 
 
 def annotate(root, *annotations):
-    own = [{"id": row, "image_id": 0, "category_id": 3} | x for row, x in enumerate(annotations)]
-    edit(root / TRAIN, lambda record: record.update(annotations=own))
+    records = [{"id": row, "image_id": 0, "category_id": 3} | x for row, x in enumerate(annotations)]
+    edit(root / TRAIN, lambda record: record.update(annotations=records))
 
 
 def contents(root, masks):
-    scenes = open_scenes(root, masks=masks)
-    return scenes.classes, [
-        [(x.picture().tobytes(), x.names, x.mask().tolist() if masks else x.boxes) for x in part]
-        for part in (scenes.train, scenes.test)
+    dataset = open_annotated_dataset(root, masks=masks)
+    return dataset.classes, [
+        [(x.picture().tobytes(), x.scored_classes, x.mask().tolist() if masks else x.boxes) for x in split]
+        for split in (dataset.train, dataset.test)
     ]
 
 
 @pytest.mark.parametrize("masks", [True, False])
-def test_cocos_and_roboflows_layouts_hold_what_vocs_does(masks, root, tmp_path):
+def test_coco_and_roboflow_layouts_match_voc(masks, root, tmp_path):
     expected = contents(write_voc(tmp_path / "voc", 3, 3), masks)
     assert expected[1][0][-1][1] == set()  # an image with no object stays
     assert contents(root, masks) == expected
@@ -62,7 +62,7 @@ def test_cocos_and_roboflows_layouts_hold_what_vocs_does(masks, root, tmp_path):
     assert contents(root, masks) == expected
 
 
-def test_small_objects_lie_on_large_ones_and_crowds_are_void(root):
+def test_smaller_objects_win_overlaps_and_crowds_are_void(root):
     dot = np.zeros((HEIGHT, WIDTH), np.uint8, order="F")
     dot[1, 1] = 1
     size = [HEIGHT, WIDTH]
@@ -73,27 +73,27 @@ def test_small_objects_lie_on_large_ones_and_crowds_are_void(root):
         {"segmentation": {"size": size, "counts": [0, 5 * HEIGHT, 27 * HEIGHT]}, "iscrowd": 1},
         {"segmentation": [[0, 0, 30, 20]]},
     )
-    scenes = open_scenes(root, masks=True)
-    assert scenes.train[0].mask()[1, :7].tolist() == [1, 2, 1, VOID, VOID, 0, 0]
-    assert scenes.skipped == [f"{root / TRAIN}: annotation 3 has a mask with no area"]
+    dataset = open_annotated_dataset(root, masks=True)
+    assert dataset.train[0].mask()[1, :7].tolist() == [1, 2, 1, VOID, VOID, 0, 0]
+    assert dataset.skipped == [f"{root / TRAIN}: annotation 3 has a mask with no area"]
 
 
 def test_a_crowd_is_marked_and_a_box_with_no_area_is_named_and_skipped(root, caplog):
     annotate(root, {"bbox": [1, 2, 3, 4], "iscrowd": 1}, {"bbox": [1, 2, 3, 0]})
-    scene = open_scenes(root, masks=False).train[0]
-    assert (scene.boxes, scene.names) == ((Box("green", (1, 2, 4, 6), crowd=True),), set())
+    sample = open_annotated_dataset(root, masks=False).train[0]
+    assert (sample.boxes, sample.scored_classes) == ((Box("green", (1, 2, 4, 6), crowd=True),), set())
     assert "annotation 1 has a box with no area, and is skipped" in caplog.text
 
 
 @given(st.integers(0, 999), st.integers(1, 90), st.integers(1, 90), st.sampled_from([0.002, 0.5, 0.99]))
-def test_compressed_run_lengths_pass_at_their_own_size_alone(seed, height, width, share):
-    mask = np.asfortranarray(np.random.default_rng(seed).random((height, width)) < share, np.uint8)
+def test_compressed_rle_is_accepted_only_at_its_own_size(seed, height, width, density):
+    mask = np.asfortranarray(np.random.default_rng(seed).random((height, width)) < density, np.uint8)
     mask[-1, -1] = 1
     counts = rle.encode(mask)["counts"].decode()
-    runs = run_lengths({"size": [height, width], "counts": counts}, (height, width))
+    runs = to_rle({"size": [height, width], "counts": counts}, (height, width))
     assert np.array_equal(rle.decode(runs), mask)
     with pytest.raises(ValueError, match="do not add up"):
-        run_lengths({"size": [height + 1, width], "counts": counts}, (height + 1, width))
+        to_rle({"size": [height + 1, width], "counts": counts}, (height + 1, width))
 
 
 @pytest.mark.parametrize(
@@ -112,10 +112,10 @@ def test_compressed_run_lengths_pass_at_their_own_size_alone(seed, height, width
         ({"segmentation": {"size": [HEIGHT, WIDTH], "counts": [5, 5]}}, "do not add up"),
     ],
 )
-def test_a_bad_annotation_is_named(annotation, cause, root):
+def test_a_bad_annotation_is_reported(annotation, cause, root):
     annotate(root, annotation)
     with pytest.raises(ValueError, match=cause):
-        open_scenes(root, masks="segmentation" in annotation)
+        open_annotated_dataset(root, masks="segmentation" in annotation)
 
 
 @pytest.mark.parametrize(
@@ -126,10 +126,10 @@ def test_a_bad_annotation_is_named(annotation, cause, root):
         (TRAIN, '{"images": [', "is not valid JSON"),
         (TRAIN, "[]", "no list of images"),
         (TRAIN, '{"images": [{"id": 1}], "categories": []}', "entry 1 of images needs an id and a file_name"),
-        ("annotations/instances_train2014.json", "{}", "could be the train part"),
+        ("annotations/instances_train2014.json", "{}", "could be the train split"),
     ],
 )
-def test_a_bad_file_is_named(file, content, cause, root):
+def test_a_bad_file_is_reported(file, content, cause, root):
     (root / file).unlink() if content is None else (root / file).write_text(content)
     with pytest.raises(ValueError, match=cause):
-        open_scenes(root, masks=False)
+        open_annotated_dataset(root, masks=False)

@@ -30,7 +30,7 @@ def test_kinds_of_item(item, labels):
     assert images.labels is None if labels is None else images.labels.tolist() == labels
 
 
-def test_a_tensor_keeps_its_size_and_items_are_squeezed():
+def test_a_tensor_keeps_its_size_and_dataset_items_are_resized():
     assert torch.equal(everything(open_data((PIXELS / 255).requires_grad_()).train, side=4)[0], PIXELS)
     pixels, sizes, _ = everything(open_data([noise(6, 9), noise(20, 7, 3)]).train, side=4)
     assert (pixels.shape, sizes.tolist()) == ((2, 3, 4, 4), [[6, 9], [20, 7]])
@@ -42,7 +42,7 @@ def test_targets_count_only_if_the_items_agree():
     assert open_data(dataset).train.subset([2, 0]).labels.tolist() == [1, 2]
 
 
-class Jittery(Dataset):
+class RandomItems(Dataset):
     def __len__(self):
         return 4
 
@@ -53,12 +53,12 @@ class Jittery(Dataset):
         return torch.tensor(draws)[:, None, None].expand(3, 8, 8), index
 
 
-def test_random_transforms_follow_the_seed_and_leave_the_global_generators():
+def test_random_transforms_are_seeded_and_preserve_the_global_rngs():
     def states():
         return torch.get_rng_state().tolist(), random.getstate(), np.random.get_state()[1:3][1]
 
     before = states()
-    images = open_data(Jittery()).train
+    images = open_data(RandomItems()).train
     batches = training_batches(images, 4, side=8, seed=0, workers=0)
     first, second = next(batches)[0], next(batches)[0]
     assert torch.equal(second, next(training_batches(images, 4, side=8, seed=0, start=1, workers=1))[0])
@@ -86,11 +86,11 @@ class Endless(IterableDataset):
         (TensorDataset(PIXELS / 64 - 2), "item 0 .* not normalised"),
     ],
 )
-def test_refusals(source, message):
+def test_invalid_sources_are_refused(source, message):
     with pytest.raises(ValueError, match=message):
         open_data(source)
 
 
-def test_a_wrong_item_in_a_worker_gives_one_line():
+def test_a_bad_item_in_a_worker_gives_a_one_line_error():
     with pytest.raises(ValueError, match=r"\Aitem 1 of the Dataset: .* got int\Z"):
         everything(open_data([PIXELS[0], 7]).train, workers=1)

@@ -15,7 +15,7 @@ NHWC, GREY = PIXELS.transpose(0, 2, 3, 1), PIXELS[:, :1, :7, :9]
 LABELS = np.array([3, 0, 9, 1, 1, 2], np.uint8)
 
 
-def _holds(images, pixels, labels=None):
+def _assert_contents(images, pixels, labels=None):
     read, sizes, _ = everything(images)
     assert read.shape == (len(pixels), 3, *pixels.shape[2:])
     assert (read.numpy() == pixels).all()
@@ -38,18 +38,18 @@ def test_cifar_10(tmp_path, path):
         (tmp_path / f"inner/{name}.bin").write_bytes(_records(rows, LABELS))
     (tmp_path / "inner/batches.meta.TXT").write_text("\ufeff" + " \r\n".join("abcdefghij") + "\n\n", "utf-8")
     train, test = open_data(tmp_path / path)
-    _holds(train, PIXELS[:4], LABELS[:4])
-    _holds(test, PIXELS[4:], LABELS[4:])
+    _assert_contents(train, PIXELS[:4], LABELS[:4])
+    _assert_contents(test, PIXELS[4:], LABELS[4:])
     assert train.classes == test.classes == list("abcdefghij")
-    _holds(open_data(tmp_path / "inner/test_batch.bin").train, PIXELS[4:], LABELS[4:])
+    _assert_contents(open_data(tmp_path / "inner/test_batch.bin").train, PIXELS[4:], LABELS[4:])
 
 
 def test_cifar_100_has_its_fine_labels(tmp_path):
     (tmp_path / "train.bin").write_bytes(_records([0, 1, 2], LABELS, LABELS + 90))
     (tmp_path / "test.bin").write_bytes(_records([3], LABELS, LABELS + 90))
     train, test = open_data(tmp_path)
-    _holds(train, PIXELS[:3], [93, 90, 99])
-    _holds(test, PIXELS[3:4], [91])
+    _assert_contents(train, PIXELS[:3], [93, 90, 99])
+    _assert_contents(test, PIXELS[3:4], [91])
 
 
 @pytest.mark.parametrize(
@@ -63,14 +63,14 @@ def test_cifar_100_has_its_fine_labels(tmp_path):
     ],
 )
 def test_idx(tmp_path, name, pack):
-    for part, rows in {"train": slice(4), "t10k": slice(4, 6)}.items():
+    for split, rows in {"train": slice(4), "t10k": slice(4, 6)}.items():
         for kind, array in {"images": GREY[rows, 0], "labels": LABELS[rows]}.items():
-            path = tmp_path / name.format(part, kind, array.ndim)
+            path = tmp_path / name.format(split, kind, array.ndim)
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_bytes(pack(_idx(array)))
     train, test = open_data(tmp_path)
-    _holds(train, GREY[:4], LABELS[:4])
-    _holds(test, GREY[4:], LABELS[4:])
+    _assert_contents(train, GREY[:4], LABELS[:4])
+    _assert_contents(test, GREY[4:], LABELS[4:])
 
 
 IMAGES, IDX = "train-images-idx3-ubyte", _idx(GREY[:, 0])
@@ -99,7 +99,7 @@ BATCH = _records([0, 1], LABELS)
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_a_bad_file_is_named_with_the_cause(tmp_path, files, message):
+def test_a_bad_file_is_reported_with_the_cause(tmp_path, files, message):
     for name, content in files.items():
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_bytes(content)
@@ -127,7 +127,7 @@ def test_a_bad_file_is_named_with_the_cause(tmp_path, files, message):
 )
 def test_layouts_and_types(tmp_path, array, expected):
     np.save(tmp_path / "a.npy", array)
-    _holds(open_data(tmp_path / "a.npy").train, expected)
+    _assert_contents(open_data(tmp_path / "a.npy").train, expected)
 
 
 @pytest.mark.parametrize(
@@ -148,8 +148,8 @@ def test_usual_names(tmp_path, keys, separate):
     else:
         np.savez_compressed(tmp_path / "set.npz", **arrays)
     train, test = open_data(tmp_path)
-    _holds(train, PIXELS[:4], LABELS[:4])
-    _holds(test, PIXELS[4:], LABELS[4:])
+    _assert_contents(train, PIXELS[:4], LABELS[:4])
+    _assert_contents(test, PIXELS[4:], LABELS[4:])
 
 
 @pytest.mark.parametrize(
@@ -167,7 +167,7 @@ def test_usual_names(tmp_path, keys, separate):
 )
 def test_labels(tmp_path, arrays, labels):
     np.savez(tmp_path / "a.npz", **arrays)
-    _holds(open_data(tmp_path / "a.npz").train, PIXELS, labels)
+    _assert_contents(open_data(tmp_path / "a.npz").train, PIXELS, labels)
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ from tilefuse.data import open_data
 
 
 def _named(images):
-    """Each image's shade, less 100, and its class."""
+    """Maps each image's number (its shade minus 100) to its class."""
     if images is None:
         return None
     labels = images.labels
@@ -39,13 +39,13 @@ def test_layouts(tmp_path, wrapper, names, train, test):
     assert (_named(data.train), _named(data.test)) == (train, test)
 
 
-def test_parts_share_their_class_numbers(tmp_path):
+def test_splits_use_the_same_class_ids(tmp_path):
     data = open_data(tree(tmp_path, "train/b/0.png", "train/c/0.png", "test/a/0.png", "test/c/0.png"))
     assert data.train.classes == data.test.classes == ["a", "b", "c"]
     assert (data.train.labels.tolist(), data.test.labels.tolist()) == ([1, 2], [0, 2])
 
 
-def test_images_that_lose_their_labels_or_are_left_out_are_told_of(tmp_path, caplog):
+def test_unlabelled_and_ignored_images_cause_warnings(tmp_path, caplog):
     open_data(tree(tmp_path, "train/a/0.png", "train/stray.png", "test/a/0.png", "extra/0.png"))
     assert "extra/0.png" in caplog.messages[0]
     assert "train/stray.png" in caplog.messages[1]
@@ -65,7 +65,7 @@ def test_stray_files_and_odd_names(tmp_path):
 
 
 @pytest.mark.parametrize("mark", [".lock", "checkpoint.safetensors"])
-def test_a_run_within_its_data_is_not_data(tmp_path, mark):
+def test_a_run_folder_inside_the_data_is_ignored(tmp_path, mark):
     tree(tmp_path, "cat/0.png", "dog/0.png", "runs/a/pictures/0.png")
     for name in ("runs/a/run.json", f"runs/a/{mark}", "dog/run.json"):
         (tmp_path / name).touch()
@@ -88,19 +88,19 @@ def test_links_are_followed_once(tmp_path):
     assert _named(open_data(tmp_path / "set").train) == {0: "cat", 3: "cat", 1: "dog"}
 
 
-def test_an_unreadable_name_cannot_steer_the_terminal(tmp_path, caplog):
+def test_control_characters_in_logged_names_are_escaped(tmp_path, caplog):
     (tree(tmp_path, "a.png") / "b\x1b[2J.png").symlink_to("nowhere")
     everything(open_data(tmp_path).train)
     assert caplog.messages == [f"skipping {tmp_path}/b\\x1b[2J.png: No such file or directory"]
 
 
-def test_twelve_bit_images_are_called_dark(tmp_path, caplog):
+def test_twelve_bit_images_cause_a_darkness_warning(tmp_path, caplog):
     Image.fromarray(np.full((4, 4), 4095, np.uint16)).save(tmp_path / "a.png")
     open_data(tmp_path)
     assert "no brighter than 16 of 255" in caplog.text
 
 
-def test_the_fingerprint_follows_the_images_and_not_their_place(tmp_path):
+def test_the_fingerprint_depends_on_the_images_and_not_on_their_path(tmp_path):
     def fingerprint(path):
         return open_data(path).train.fingerprint()
 

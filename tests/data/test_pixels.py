@@ -29,7 +29,7 @@ KINDS = {
 
 
 @pytest.mark.parametrize("name", KINDS)
-def test_every_mode_gives_the_clean_pixels(tmp_path, name):
+def test_every_mode_decodes_to_the_expected_pixels(tmp_path, name):
     image, expected = KINDS[name]
     image.save(tmp_path / name)
     pixels, size = decode(tmp_path / name, 8)
@@ -44,7 +44,7 @@ def test_what_is_transparent_is_white(tmp_path, mode, options):
 
 
 @pytest.mark.parametrize("mode", ["RGB", "CMYK"])
-def test_a_drafted_jpeg_keeps_its_size_and_its_place(tmp_path, mode):
+def test_a_jpeg_decoded_at_reduced_scale_keeps_its_size_and_alignment(tmp_path, mode):
     image = Image.fromarray(noise(3, 4, 3)).resize((401, 299), Image.Resampling.BICUBIC)
     image.convert(mode).save(tmp_path / "a.jpg", quality=98, subsampling=0)
     pixels, size = decode(tmp_path / "a.jpg", 32)
@@ -54,7 +54,7 @@ def test_a_drafted_jpeg_keeps_its_size_and_its_place(tmp_path, mode):
 
 @pytest.mark.parametrize("extension", ["jpg", "png", "tif", "webp"])
 @pytest.mark.parametrize("orientation", range(1, 9))
-def test_exif_turns_the_picture_and_its_size(tmp_path, extension, orientation):
+def test_exif_orientation_applies_to_the_pixels_and_the_size(tmp_path, extension, orientation):
     path, exif = tmp_path / f"a.{extension}", Image.Exif()
     exif[0x0112] = orientation
     Image.fromarray(noise(12, 20, 3)).save(path, exif=exif)
@@ -65,7 +65,7 @@ def test_exif_turns_the_picture_and_its_size(tmp_path, extension, orientation):
     assert np.abs(pixels - upright).max() <= 1  # the two passes of a resize each round
 
 
-def test_damaged_exif_is_no_loss(tmp_path):
+def test_damaged_exif_is_ignored(tmp_path):
     Image.new("RGB", (6, 4)).save(tmp_path / "a.png", exif=b"Exif\0\0rubbish")
     assert decode(tmp_path / "a.png", 4)[1] == (4, 6)
 

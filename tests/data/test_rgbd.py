@@ -8,9 +8,9 @@ from tilefuse.data.rgbd import open_rgbd
 from tilefuse.encoders import load_encoder
 from tilefuse.evaluation import features
 from tilefuse.hha import encode_hha
-from tilefuse.training import pretrain, sitting
+from tilefuse.training import pretrain
 
-STEPS = np.linspace(250, 100, 24).astype(np.uint8)[:, None].repeat(32, axis=1)  # of 2 cm
+STEPS = np.linspace(250, 100, 24).astype(np.uint8)[:, None].repeat(32, axis=1)  # in units of 2 cm
 STEPS[4:8, 4:8] = 0
 MILLIMETRES = 20 * STEPS.astype(np.uint16)
 RGB = np.random.default_rng(0).integers(0, 256, (24, 32, 3), np.uint8)
@@ -46,7 +46,7 @@ def read(images, side=24):
         (Image.fromarray(STEPS).convert("P"), "png"),
     ],
 )
-def test_depth_is_read_as_people_save_it(depth, suffix, tmp_path):
+def test_common_depth_formats_are_read(depth, suffix, tmp_path):
     pair(tmp_path, depth=depth, suffix=suffix)
     pixels, sizes, _ = read(opened(tmp_path))
     columns = ((np.arange(24) + 0.5) * 32 / 24).astype(int)
@@ -65,7 +65,7 @@ def test_depth_is_read_as_people_save_it(depth, suffix, tmp_path):
         (None, "png", "not an image"),
     ],
 )
-def test_an_unfit_depth_is_named_and_skipped(depth, suffix, words, tmp_path):
+def test_invalid_depth_is_reported_and_skipped(depth, suffix, words, tmp_path):
     pair(tmp_path)
     pair(tmp_path, "b", STEPS if depth is None else depth, suffix)
     if depth is None:
@@ -77,7 +77,7 @@ def test_an_unfit_depth_is_named_and_skipped(depth, suffix, words, tmp_path):
     assert words in reason
 
 
-def test_pairs_are_found_in_any_folder_but_the_test_part(tmp_path, caplog):
+def test_pairs_are_found_in_any_folder_but_the_test_split(tmp_path, caplog):
     for folder in ("train/kitchen", "train/depth", "test"):
         pair(tmp_path / folder)
     save(tmp_path / "train/kitchen/rgb/lone.png", RGB)
@@ -95,7 +95,7 @@ def test_another_depth_changes_the_fingerprint(tmp_path):
     assert opened(tmp_path).fingerprint() != before
 
 
-def test_what_is_no_set_of_pairs_is_refused(tmp_path):
+def test_a_source_without_valid_pairs_is_refused(tmp_path):
     for source, words in ((tmp_path, "no RGB-D pairs"), (tmp_path / "no", "cannot read"), (RGB, "be a path")):
         with pytest.raises(ValueError, match=words):
             opened(source)
@@ -105,8 +105,8 @@ def test_what_is_no_set_of_pairs_is_refused(tmp_path):
         opened(tmp_path)
 
 
-def test_a_run_gives_an_encoder_of_rgb_that_keeps_its_depth_half(tmp_path, monkeypatch):
-    monkeypatch.setattr(sitting, "PICTURED_IMAGES", 1)
+def test_a_run_exports_an_rgb_encoder_that_keeps_its_depth_branch(tmp_path, monkeypatch):
+    monkeypatch.setattr("tilefuse.training.run.PICTURED_IMAGES", 1)
     for name in "abc":
         pair(tmp_path / "data", name)
     settings = {"channels": "rgbd", "image_size": 16}

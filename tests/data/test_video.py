@@ -10,7 +10,7 @@ from tilefuse.data.video import is_video, open_clip
 
 
 def picture(number, size=(48, 32)):
-    """A ramp that moves, under a corner whose lightness is the frame's number."""
+    """A moving gradient, with a corner whose brightness encodes the frame's index."""
     x, y = np.meshgrid(np.arange(size[0]), np.arange(size[1]))
     pixels = np.stack([4 * x + 3 * number, 5 * y + number, x + y], -1).astype(np.uint8)
     pixels[:16, :16] = 6 * number
@@ -103,7 +103,7 @@ def test_a_folder_is_in_natural_order_and_upright(tmp_path):
     assert {(x.mode, x.size) for x in clip} == {("RGB", (48, 32))}
 
 
-def test_a_faulty_folder_is_named(tmp_path):
+def test_a_bad_frame_folder_is_reported(tmp_path):
     with pytest.raises(ValueError, match="holds no frames"):
         open_clip(tmp_path)
     picture(0).save(tmp_path / "0.png")

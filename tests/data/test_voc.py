@@ -5,7 +5,7 @@ import pytest
 from PIL import ExifTags, Image
 
 from tests.support.shapes import HEIGHT, WIDTH, voc_annotation, voc_object, write_voc
-from tilefuse.data.layouts import open_scenes
+from tilefuse.data.layouts import open_annotated_dataset
 from tilefuse.data.scenes import VOID, Box
 
 
@@ -15,27 +15,27 @@ def root(tmp_path):
 
 
 def first(root, masks=False):
-    return open_scenes(root, masks=masks).train[0]
+    return open_annotated_dataset(root, masks=masks).train[0]
 
 
-def stems(part):
-    return [scene.image.stem for scene in part]
+def stems(split):
+    return [sample.image.stem for sample in split]
 
 
-def test_it_is_found_from_the_folders_above_unless_there_are_two(root):
+def test_the_root_is_found_from_parent_folders_unless_ambiguous(root):
     for folder in (root, root.parent, root.parent.parent):
-        scenes = open_scenes(folder, masks=False)
-        assert (scenes.layout, scenes.classes, stems(scenes.test)) == (
+        dataset = open_annotated_dataset(folder, masks=False)
+        assert (dataset.layout, dataset.classes, stems(dataset.test)) == (
             "voc",
             ["green", "red"],
             ["val0", "val1"],
         )
     shutil.copytree(root, root.with_name("VOC2007"))
     with pytest.raises(ValueError, match=r"name one: .*VOC2007, .*VOC2012"):
-        open_scenes(root.parent, masks=False)
+        open_annotated_dataset(root.parent, masks=False)
 
 
-def test_boxes_count_from_one_and_a_persons_parts_are_no_objects(root):
+def test_boxes_are_one_based_and_body_parts_are_not_objects(root):
     hand = voc_object("hand", 2, 2, 3, 3).replace("object>", "part>")
     (root / "Annotations/train0.xml").write_text(
         voc_annotation(
@@ -46,27 +46,27 @@ def test_boxes_count_from_one_and_a_persons_parts_are_no_objects(root):
             width=0,
         )
     )
-    scenes = open_scenes(root, masks=False)
-    assert scenes.train[0].boxes == (
+    dataset = open_annotated_dataset(root, masks=False)
+    assert dataset.train[0].boxes == (
         Box("person", (0, 0, WIDTH, HEIGHT)),
         Box("dot", (4, 6, 5, 7), difficult=True),
         Box("edge", (0, 1.5, WIDTH, 4)),
     )
-    assert scenes.train[0].names == {"person", "edge"}
-    assert scenes.skipped == [f"{root}/Annotations/train0.xml: object 4 has a box with no area"]
+    assert dataset.train[0].scored_classes == {"person", "edge"}
+    assert dataset.skipped == [f"{root}/Annotations/train0.xml: object 4 has a box with no area"]
 
 
-def test_the_test_list_is_scored_only_if_it_has_truth(root):
+def test_the_test_list_is_used_only_if_it_is_annotated(root):
     lists = root / "ImageSets/Main"
     (lists / "test.txt").write_text("unpublished\n")
-    assert stems(open_scenes(root, masks=False).test) == ["val0", "val1"]
+    assert stems(open_annotated_dataset(root, masks=False).test) == ["val0", "val1"]
     (lists / "val.txt").write_bytes(b"\xef\xbb\xbfval0 \r\n\r\nval0\r\n")
     (lists / "test.txt").write_text("val1.jpg")
-    scenes = open_scenes(root, masks=False)
-    assert (stems(scenes.train), stems(scenes.test)) == (["train0", "train1", "train2", "val0"], ["val1"])
+    dataset = open_annotated_dataset(root, masks=False)
+    assert (stems(dataset.train), stems(dataset.test)) == (["train0", "train1", "train2", "val0"], ["val1"])
     shutil.rmtree(root / "ImageSets")
-    scenes = open_scenes(root, masks=True)
-    assert (len(scenes.train), scenes.test) == (5, None)
+    dataset = open_annotated_dataset(root, masks=True)
+    assert (len(dataset.train), dataset.test) == (5, None)
 
 
 def test_palette_grey_and_named_colours_give_one_mask(root):
@@ -77,19 +77,19 @@ def test_palette_grey_and_named_colours_give_one_mask(root):
     (root / "labelmap.txt").write_text("# label:color_rgb\nbackground:0,0,0::\nb:128,0,0::\na:0,128,0::\n")
     for image in (palette, Image.fromarray(numbers), palette.convert("RGB"), palette.convert("RGBA")):
         image.save(path)
-        scene = first(root, masks=True)
-        assert scene.mask()[0, :4].tolist() == [1, 2, VOID, 0]
-        assert scene.names == {"a", "b"}
+        sample = first(root, masks=True)
+        assert sample.mask()[0, :4].tolist() == [1, 2, VOID, 0]
+        assert sample.scored_classes == {"a", "b"}
     for name in ("labelmap.txt", "class_names.txt"):
         (root / name).unlink()
     with pytest.raises(ValueError, match="holds colours, not class numbers"):
         first(root, masks=True)
     palette.save(path)
-    assert open_scenes(root, masks=True).classes == ["background", "1", "2"]
+    assert open_annotated_dataset(root, masks=True).classes == ["background", "1", "2"]
 
 
 @pytest.mark.parametrize("annotated_upright", [True, False])
-def test_a_turned_photograph_is_read_as_it_was_annotated(annotated_upright, root):
+def test_an_exif_rotated_image_is_read_as_it_was_annotated(annotated_upright, root):
     pixels = np.zeros((HEIGHT, WIDTH, 3), np.uint8)
     pixels[:8, :8] = 255
     exif = Image.Exif()
@@ -100,14 +100,14 @@ def test_a_turned_photograph_is_read_as_it_was_annotated(annotated_upright, root
 
 
 @pytest.mark.parametrize("suffix", ["jpg", "tif"])
-def test_an_annotation_with_no_size_takes_the_upright_pictures(suffix, root):
+def test_an_annotation_without_a_size_uses_the_upright_image_size(suffix, root):
     exif = Image.Exif()
     exif[ExifTags.Base.Orientation] = 6
     (root / "JPEGImages/train0.jpg").unlink()
     Image.new("RGB", (HEIGHT, WIDTH)).save(root / f"JPEGImages/train0.{suffix}", exif=exif)
     (root / "Annotations/train0.xml").write_text(voc_annotation(height=0, width=0))
-    scene = first(root)
-    assert scene.size == scene.picture().size[::-1] == (HEIGHT, WIDTH)
+    sample = first(root)
+    assert sample.size == sample.picture().size[::-1] == (HEIGHT, WIDTH)
 
 
 @pytest.mark.parametrize(
@@ -133,7 +133,7 @@ def test_an_annotation_with_no_size_takes_the_upright_pictures(suffix, root):
         ("ImageSets/Main/train.txt", None, "has no train.txt or trainval.txt"),
     ],
 )
-def test_a_fault_is_named(file, content, cause, root):
+def test_a_bad_file_is_reported(file, content, cause, root):
     (root / file).unlink() if content is None else (root / file).write_text(content)
     with pytest.raises(ValueError, match=cause):
         first(root).picture()
@@ -147,7 +147,7 @@ def test_a_fault_is_named(file, content, cause, root):
         (np.full((HEIGHT, WIDTH), 65535, np.uint16), "classes go up to 4095"),
     ],
 )
-def test_a_wrong_mask_is_named(mask, cause, root):
+def test_a_bad_mask_is_reported(mask, cause, root):
     Image.fromarray(mask).save(root / "SegmentationClass/train0.png")
     with pytest.raises(ValueError, match=cause):
         first(root, masks=True).picture()

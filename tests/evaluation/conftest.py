@@ -17,7 +17,7 @@ def encoder():
 
 @pytest.fixture
 def data(tmp_path):
-    """Writes an .npz of six noisy classes -> its path. The arguments replace its arrays; None removes one."""
+    """Writes an .npz of six noisy classes and returns its path. Keywords replace arrays, or remove them."""
 
     def write(**changes):
         arrays = dict(zip(("x_train", "y_train"), tints(20, seed=0), strict=True))

@@ -31,7 +31,7 @@ def owners(block):
     return {".".join(x.split(".")[: 2 if x.startswith("blocks") else 1]) for x in block.parameters}
 
 
-def test_blocks_own_all_that_leads_to_their_maps_and_empty_stages_are_none():
+def test_blocks_own_the_parameters_behind_their_maps_and_empty_stages_are_skipped():
     blocks = find_blocks(convnet(), 32)
     assert [(x.name, x.index, x.stride) for x in blocks] == [
         ("act1", 0, 2),
@@ -44,7 +44,7 @@ def test_blocks_own_all_that_leads_to_their_maps_and_empty_stages_are_none():
     assert (first, second) == ({"cls_token", "pos_embed", "patch_embed", "blocks.0"}, {"blocks.1"})
 
 
-def test_maps_are_pooled_to_about_as_many_features(monkeypatch):
+def test_pooled_maps_have_similar_widths(monkeypatch):
     monkeypatch.undo()
     blocks = find_blocks(create_encoder("resnet10t", 64), 64)
     assert [layers.pooled_width(x) for x in blocks] == [
@@ -57,7 +57,7 @@ def test_maps_are_pooled_to_about_as_many_features(monkeypatch):
 
 
 class Output(nn.Module):
-    """What one layer of an encoder gives, by a hook."""
+    """The pooled output of one layer of an encoder, captured by a hook."""
 
     def __init__(self, encoder, name, grid):
         super().__init__()
@@ -72,30 +72,28 @@ class Output(nn.Module):
 
 
 @pytest.mark.parametrize("make", [convnet, vit])
-def test_each_layers_score_is_the_linear_probes_on_its_map(make, data, monkeypatch):
+def test_each_layers_score_equals_a_linear_probe_on_its_map(make, data, monkeypatch):
     encoder, options = make(), {"fraction": [0.2, 1], "untrained": False, "device": "cpu"}
     result = evaluate(encoder, data(), "layers", **options)
     assert [x["block"] for x in result["layers"]] == list(range(1, 1 + len(find_blocks(encoder, 8))))
-    for at, layer in enumerate(result["layers"]):
+    for index, layer in enumerate(result["layers"]):
         alone = evaluate(Output(encoder, layer["name"], layer["grid"]), data(), "linear", **options)
         for point, expected in zip(result["curve"], alone["curve"], strict=True):
-            assert (point["layers"][at]["top1"], point["layers"][at]["settings"]) == (
+            assert (point["layers"][index]["top1"], point["layers"][index]["settings"]) == (
                 expected["top1"],
                 expected["settings"],
             )
     assert result["top1"] == result["layers"][-1]["top1"] > 2 * 100 / 6  # twice chance, from random weights
-    monkeypatch.setattr(layers, "_AT_ONCE", 1)
+    monkeypatch.setattr(layers, "_MAX_VALUES", 1)
     assert evaluate(encoder, data(), "layers", **options) == result
 
 
 @pytest.mark.parametrize(
     ("make", "count", "moving"), [(convnet, 2, ("layer3",)), (vit, 1, ("blocks.1", "norm"))]
 )
-def test_frozen_blocks_keep_weights_and_statistics_but_not_the_baselines(
-    make, count, moving, data, monkeypatch
-):
+def test_freezing_keeps_weights_and_statistics_except_in_the_baseline(make, count, moving, data, monkeypatch):
     trained, train = [], finetune.Finetune._train
-    monkeypatch.setattr(finetune.Finetune, "choose", lambda self, splits: self.default)
+    monkeypatch.setattr(finetune.Finetune, "tune", lambda self, splits: self.default)
     monkeypatch.setattr(finetune.Finetune, "_train", lambda *x: trained.append(train(*x)) or trained[-1])
     encoder = make()
     before = copy.deepcopy(encoder.state_dict())
@@ -112,7 +110,7 @@ def test_frozen_blocks_keep_weights_and_statistics_but_not_the_baselines(
     assert graphs == [False] * count + [True]  # so the backward pass stops there
 
 
-def test_what_has_no_such_blocks_is_refused(encoder, data):
+def test_invalid_block_options_are_refused(encoder, data):
     with pytest.raises(ValueError, match="freeze is 4, but the encoder has 3 blocks: act1, layer2, layer3"):
         evaluate(convnet(), data(), "finetune", freeze=4)
     with pytest.raises(ValueError, match="only finetune takes freeze"):

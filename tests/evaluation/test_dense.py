@@ -11,16 +11,16 @@ import torch.nn.functional as F
 from PIL import Image
 
 from tests.support.shapes import HEIGHT, WIDTH, write_coco, write_voc
-from tilefuse.data.layouts import open_scenes
+from tilefuse.data.layouts import open_annotated_dataset
 from tilefuse.data.scenes import VOID, Box, Scene
 from tilefuse.encoders import create_encoder
 from tilefuse.evaluation import evaluate
 from tilefuse.evaluation.blocks import find_blocks
 from tilefuse.evaluation.dense import fitting, segmentation
-from tilefuse.evaluation.dense.canvas import Canvas
 from tilefuse.evaluation.dense.detection import mean_average_precision
-from tilefuse.evaluation.dense.enlarging import likeliest
+from tilefuse.evaluation.dense.letterbox import Letterbox
 from tilefuse.evaluation.dense.pyramid import Pyramid
+from tilefuse.evaluation.dense.upsampling import upsampled_argmax
 
 TASKS = ("segmentation", "detection")
 SHORT = {"epochs": 1, "untrained": False, "device": "cpu"}
@@ -39,14 +39,14 @@ def voc(tmp_path):
 
 @pytest.fixture
 def no_search(monkeypatch):
-    monkeypatch.setattr(fitting, "climb", lambda merit: 1e-2)
+    monkeypatch.setattr(fitting, "climb", lambda score: 1e-2)
     monkeypatch.setattr(fitting, "BATCH_SIZE", 4)
 
 
 def test_miou_pools_all_pixels_and_leaves_out_void_and_absent_classes():
     def pair(truth, predicted):
-        scene = Scene(Path(), (1, 4), frozenset(), mask=lambda: np.array([truth], np.int32))
-        return scene, torch.tensor([predicted])
+        sample = Scene(Path(), (1, 4), frozenset(), mask=lambda: np.array([truth], np.int32))
+        return sample, torch.tensor([predicted])
 
     pairs = [pair([0, 0, 1, VOID], [0, 1, 1, 1]), pair([1, 1, 1, 3], [1, 1, 2, 0])]
     score = segmentation.mean_iou(pairs, list("abcd"))
@@ -54,65 +54,65 @@ def test_miou_pools_all_pixels_and_leaves_out_void_and_absent_classes():
     assert score["miou"] == pytest.approx((100 / 3 + 60) / 3)
 
 
-def test_the_likeliest_class_is_found_one_class_at_a_time():
+def test_upsampled_argmax_equals_interpolate_then_argmax():
     logits = torch.randn(5, 4, 6, generator=torch.Generator().manual_seed(0))
     expected = F.interpolate(logits[None], (9, 11), mode="bilinear")[0].argmax(0)
-    assert torch.equal(likeliest(logits, (9, 11)), expected)
+    assert torch.equal(upsampled_argmax(logits, (9, 11)), expected)
 
 
 @pytest.mark.parametrize(
-    ("other", "surest", "expected"),
+    ("other", "top_box", "expected"),
     [
         ({"difficult": True}, [50, 50, 90, 90], 100),
-        ({"difficult": True}, [50, 50, 60, 60], 50),  # within it, but not it
+        ({"difficult": True}, [50, 50, 60, 60], 50),  # inside the difficult box, at a low IoU
         ({"crowd": True}, [50, 50, 60, 60], 100),
         ({"crowd": True}, [20, 20, 30, 30], 50),
         ({}, [50, 50, 90, 90], 100),
         ({}, [20, 20, 30, 30], 50 * 51 / 101),  # half of the objects, at half precision
     ],
 )
-def test_difficult_objects_and_crowds_neither_gain_nor_cost(other, surest, expected):
-    scene = Scene(
+def test_difficult_objects_and_crowds_are_ignored(other, top_box, expected):
+    sample = Scene(
         Path(), (99, 99), frozenset(), (Box("b", (0, 0, 10, 10)), Box("b", (50, 50, 90, 90), **other))
     )
-    found = torch.tensor([[*surest, 2, 0.9], [0, 0, 10, 10, 2, 0.8]])
-    score = mean_average_precision([(scene, found)], ["a", "b"])
+    found = torch.tensor([[*top_box, 2, 0.9], [0, 0, 10, 10, 2, 0.8]])
+    score = mean_average_precision([(sample, found)], ["a", "b"])
     assert (score["map"], score["map50"]) == pytest.approx((expected, expected))
     assert list(score["per_class"]) == ["b"]
 
 
-def test_map_averages_over_overlaps_and_counts_boxes_in_empty_images():
-    scene = Scene(Path(), (99, 99), frozenset(), (Box("a", (0, 0, 10, 10)),))
-    loose, empty = torch.tensor([[0, 0, 10, 7.2, 1, 0.5]]), dataclasses.replace(scene, boxes=())
-    score = mean_average_precision([(scene, loose), (empty, loose + torch.eye(6)[5] / 4)], ["a"])
+def test_map_averages_over_iou_thresholds_and_counts_boxes_in_empty_images():
+    sample = Scene(Path(), (99, 99), frozenset(), (Box("a", (0, 0, 10, 10)),))
+    loose, empty = torch.tensor([[0, 0, 10, 7.2, 1, 0.5]]), dataclasses.replace(sample, boxes=())
+    score = mean_average_precision([(sample, loose), (empty, loose + torch.eye(6)[5] / 4)], ["a"])
     assert (score["map"], score["map50"]) == pytest.approx((25, 50))
-    assert mean_average_precision([(scene, torch.empty(0, 6))], ["a"])["map"] == 0
+    assert mean_average_precision([(sample, torch.empty(0, 6))], ["a"])["map"] == 0
 
 
 def test_pixels_masks_and_boxes_move_together(voc):
-    masked, boxed = (open_scenes(voc, masks=masks).train[0] for masks in (True, False))
-    canvas, generator = Canvas((64, 96), 80, (0, 0, 0), (1, 1, 1)), np.random.default_rng(0)
-    places = [canvas.random(masked, generator) for _ in range(12)]
-    assert {(x.flip, x.top < 0) for x in places} == {(a, b) for a in (True, False) for b in (True, False)}
-    for place in places:
-        pixels, mask = canvas.pixels(masked, place), canvas.mask(masked, place)
-        (corners,), shown = canvas.boxes(torch.tensor([boxed.boxes[0].corners]), boxed, place)
+    masked, boxed = (open_annotated_dataset(voc, masks=masks).train[0] for masks in (True, False))
+    letterbox, generator = Letterbox((64, 96), 80, (0, 0, 0), (1, 1, 1)), np.random.default_rng(0)
+    placements = [letterbox.random_placement(masked, generator) for _ in range(12)]
+    assert {(x.flip, x.top < 0) for x in placements} == {(a, b) for a in (True, False) for b in (True, False)}
+    for placement in placements:
+        pixels, mask = letterbox.pixels(masked, placement), letterbox.mask(masked, placement)
+        (corners,), visible = letterbox.boxes(torch.tensor([boxed.boxes[0].corners]), boxed, placement)
         rows, columns = (mask == 1).nonzero().T
         extent = torch.stack([columns.min(), rows.min(), columns.max() + 1, rows.max() + 1])
-        assert shown.all()
+        assert visible.all()
         assert (corners - extent).abs().max() <= 0.501
         assert torch.equal(mask == VOID, (pixels == 0).all(0))
         assert (pixels[1] - pixels[0])[mask == 1].mean() > 0.6
 
 
 @pytest.mark.parametrize(("patch", "strides"), [(4, [4, 8, 16]), (14, [8, 16, 32])])
-def test_a_vit_of_one_size_gives_a_pyramid_at_another(patch, strides):
+def test_a_fixed_size_vit_gives_a_pyramid_at_another_size(patch, strides):
     vit = timm.create_model("test_vit", img_size=28, patch_size=patch, depth=1, num_classes=0)
     levels = Pyramid(vit, find_blocks(vit, 28), (32, 96), torch.device("cpu"))(torch.zeros(2, 3, 32, 96))
     assert [x.shape for x in levels.values()] == [(2, 64, 32 // x, 96 // x) for x in strides]
 
 
-def treble_the_scored_scenes(voc):
+def triple_the_scored_images(voc):
     for path in (voc / "JPEGImages").glob("val*"):
         for file in (path, voc / "SegmentationClass" / f"{path.stem}.png"):
             Image.open(file).resize((3 * WIDTH, 3 * HEIGHT), Image.Resampling.NEAREST).save(file)
@@ -122,17 +122,17 @@ def treble_the_scored_scenes(voc):
     return voc
 
 
-# The detector trains until its score levels off. Before that, or at 1e-2, a processor's rounding decides it.
+# The detector trains to a plateau. Earlier, or at a rate of 1e-2, the score depends on the CPU's rounding.
 @pytest.mark.parametrize(
     ("task", "key", "epochs", "rate"), [("segmentation", "miou", 15, 1e-2), ("detection", "map50", 40, 2e-3)]
 )
 def test_it_learns_and_predicts_at_the_images_own_size(
     task, key, epochs, rate, encoder, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(fitting, "climb", lambda merit: rate)
+    monkeypatch.setattr(fitting, "climb", lambda score: rate)
     monkeypatch.setattr(fitting, "BATCH_SIZE", 4)
-    # With fewer scored scenes, one miss would decide too.
-    data = treble_the_scored_scenes(write_voc(tmp_path / "voc", 16, 13))
+    # With fewer scored images, a single miss would fail the test.
+    data = triple_the_scored_images(write_voc(tmp_path / "voc", 16, 13))
     result = evaluate(encoder, data, task, **SHORT | {"epochs": epochs})
     assert result[key] > 65
     assert result["settings"]["steps"] == 4 * epochs
@@ -152,25 +152,27 @@ def test_both_layouts_and_both_encoders_score_alike(encoder, voc, tmp_path, no_s
 def test_the_rate_is_chosen_within_the_fraction_and_only_the_trained_encoder_is_frozen(
     encoder, tmp_path, monkeypatch
 ):
-    seen, train, predict = [], fitting.Fitting.train, fitting.Fitting.predict
+    seen, train, predict = [], fitting.DenseTrainer.train, fitting.DenseTrainer.predict
 
-    def spy(self, scenes, rate, steps):
-        task = train(self, scenes, rate, steps)
+    def spy(self, samples, rate, steps):
+        task = train(self, samples, rate, steps)
         state = task.pyramid.encoder.state_dict()
         moved = {x.split(".")[0] for x, old in encoder.state_dict().items() if not old.equal(state[x])}
-        seen.append([moved, {x.image.stem for x in scenes}])
+        seen.append([moved, {x.image.stem for x in samples}])
         return task
 
-    monkeypatch.setattr(fitting, "climb", lambda merit: merit(1e-2) and 1e-2)
-    monkeypatch.setattr(fitting.Fitting, "train", spy)
+    monkeypatch.setattr(fitting, "climb", lambda score: score(1e-2) and 1e-2)
+    monkeypatch.setattr(fitting.DenseTrainer, "train", spy)
     monkeypatch.setattr(
-        fitting.Fitting, "predict", lambda *x: seen[-1].append({y.image.stem for y in x[2]}) or predict(*x)
+        fitting.DenseTrainer,
+        "predict",
+        lambda *x: seen[-1].append({y.image.stem for y in x[2]}) or predict(*x),
     )
     options = SHORT | {"untrained": encoder, "freeze": 2, "fraction": 0.5}
     result = evaluate(encoder, write_voc(tmp_path / "voc", 20, 2), "segmentation", **options)
-    (_, fit, held), (ours, labelled, scored), _, (scratch, same, _) = seen
+    (_, trial, val), (ours, labelled, scored), _, (scratch, same, _) = seen
     assert result["sizes"] == {"train": 20, "labelled": 10, "validation": 2, "scored": 2}
-    assert (len(fit), fit | held, same, scored) == (8, labelled, labelled, {"val0", "val1"})
+    assert (len(trial), trial | val, same, scored) == (8, labelled, labelled, {"val0", "val1"})
     assert (ours, scratch) == ({"layer3"}, {"conv1", "bn1", "layer2", "layer3"})
 
 
@@ -183,14 +185,14 @@ def test_validation_reads_no_test_file_and_one_image_is_enough(encoder, voc, no_
 
 
 @pytest.mark.parametrize("task", TASKS)
-def test_divergence_is_an_error_and_no_score(task, encoder, voc, monkeypatch):
-    monkeypatch.setattr(fitting, "climb", lambda merit: 1e30)
+def test_divergence_raises_an_error(task, encoder, voc, monkeypatch):
+    monkeypatch.setattr(fitting, "climb", lambda score: 1e30)
     with pytest.raises(ValueError, match="diverged at the learning rate"):
         evaluate(encoder, voc, task, **SHORT)
 
 
 def test_bad_input_is_refused_before_any_training(encoder, voc, monkeypatch):
-    monkeypatch.delattr(fitting.Fitting, "train")
+    monkeypatch.delattr(fitting.DenseTrainer, "train")
 
     def refused(cause, data=voc, model=encoder, **options):
         with pytest.raises(ValueError, match=cause):

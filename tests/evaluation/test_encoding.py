@@ -34,15 +34,15 @@ def test_a_fresh_copy_keeps_no_weight():
     model = nn.Sequential(nn.Linear(4, 4), nn.TransformerEncoderLayer(4, 2, 8))
     for parameter in model.parameters():
         parameter.data.fill_(7)
-    twin = fresh_copy(model, seed=0)
-    assert all(parameter.abs().max() <= 1 for parameter in twin.parameters())
-    assert torch.equal(twin[0].weight, fresh_copy(model, seed=0)[0].weight)
+    fresh = fresh_copy(model, seed=0)
+    assert all(parameter.abs().max() <= 1 for parameter in fresh.parameters())
+    assert torch.equal(fresh[0].weight, fresh_copy(model, seed=0)[0].weight)
     model.token = nn.Parameter(torch.ones(4))
     with pytest.raises(ValueError, match="the encoder's token"):
         fresh_copy(model, seed=0)
 
 
-def test_a_timm_model_gets_its_starting_point_or_keeps_its_alterations():
+def test_a_timm_model_is_reinitialised_by_timm_unless_it_was_modified():
     model = create_encoder("resnet_32px", 32)
     torch.testing.assert_close(fresh_copy(model, 3).state_dict(), untrained_twin(model, 3).state_dict())
     model.maxpool = nn.Identity()

@@ -9,24 +9,25 @@ from sklearn.preprocessing import StandardScaler
 from torch import nn
 
 from tilefuse.evaluation import finetune
-from tilefuse.evaluation.encoding import Input
-from tilefuse.evaluation.finetune import Finetune, Supervised
+from tilefuse.evaluation.encoding import Preprocessing
+from tilefuse.evaluation.finetune import Classifier, Finetune
 from tilefuse.evaluation.knn import Knn
 from tilefuse.evaluation.linear import Linear, Probe
 from tilefuse.evaluation.protocol import Problem
 from tilefuse.evaluation.splits import folds
 
 
-class Given(Problem):
-    """Its images are their own features."""
+class PrecomputedFeatures(Problem):
+    """A problem whose "images" are already features."""
 
     def features(self, encoder):
         return self.labelled, self.queries
 
 
-def solver(protocol, bank, labels, queries):
+def classifier(protocol, bank, labels, queries):
     return protocol(
-        None, Given(bank, labels, int(labels.max()) + 1, queries, None, torch.device("cpu"), 0, None)
+        None,
+        PrecomputedFeatures(bank, labels, int(labels.max()) + 1, queries, None, torch.device("cpu"), 0, None),
     )
 
 
@@ -38,9 +39,9 @@ def blobs(count, width, spread, classes=7):
 
 
 @pytest.mark.parametrize(("k", "temperature"), [(1, 0.07), (20, 0.07), (50, 0.2), (200, 0.003)])
-def test_the_vote_is_scikit_learns(k, temperature):
+def test_knn_matches_scikit_learn(k, temperature):
     rows, labels = blobs(400, 8, spread=1.5)
-    knn = solver(Knn, rows[:300], labels[:300], rows[300:])
+    knn = classifier(Knn, rows[:300], labels[:300], rows[300:])
     found = knn.predict(torch.arange(300), {"k": k, "temperature": temperature})
     peer = KNeighborsClassifier(
         k, metric="cosine", weights=lambda distance: math.e ** (-distance / temperature)
@@ -51,15 +52,17 @@ def test_the_vote_is_scikit_learns(k, temperature):
     )
 
 
-def test_classes_with_no_vote_follow_by_nearness():
+def test_classes_with_no_vote_are_ranked_by_their_nearest_image():
     angles = torch.tensor([0.6, 0.1, 0.5, 0.2, 0.4, 0.3])
-    knn = solver(Knn, torch.stack([angles.cos(), angles.sin()], 1), torch.arange(6), torch.tensor([[1.0, 0]]))
+    knn = classifier(
+        Knn, torch.stack([angles.cos(), angles.sin()], 1), torch.arange(6), torch.tensor([[1.0, 0]])
+    )
     assert knn.predict(torch.arange(6), Knn.default).tolist() == [[1, 3, 5, 4, 2]]
 
 
-def test_noisy_labels_call_for_more_neighbours_than_a_fine_pattern():
+def test_noisy_labels_select_a_larger_k_than_a_fine_pattern():
     def chosen(rows, labels):
-        return solver(Knn, rows, labels, rows).choose(folds(labels, 0, Knn.enough))
+        return classifier(Knn, rows, labels, rows).tune(folds(labels, 0, Knn.enough))
 
     angles = torch.linspace(0, 6, 600)
     circle = torch.stack([angles.cos(), angles.sin()], 1)
@@ -89,14 +92,14 @@ def test_the_probe_survives_constant_features():
     assert Probe(torch.ones(70, 8), labels, 7).fit(0.01)(rows).isfinite().all()
 
 
-def test_the_penalty_is_weak_where_a_faint_direction_decides():
+def test_a_weak_penalty_is_chosen_if_a_low_variance_direction_separates_the_classes():
     shared = 30 * torch.randn(400, generator=torch.Generator().manual_seed(0))
     labels = torch.arange(400) % 2
     rows = torch.stack([shared + labels, shared], 1)
-    linear = solver(Linear, rows, labels, rows)
-    choice = linear.choose(folds(labels, 0, Linear.enough))
-    assert choice["penalty"] <= 1e-3
-    assert torch.equal(linear.predict(torch.arange(400), choice)[:, 0], labels)
+    linear = classifier(Linear, rows, labels, rows)
+    hyperparameters = linear.tune(folds(labels, 0, Linear.enough))
+    assert hyperparameters["penalty"] <= 1e-3
+    assert torch.equal(linear.predict(torch.arange(400), hyperparameters)[:, 0], labels)
 
 
 def test_sizes_past_the_limits_are_refused():
@@ -114,29 +117,31 @@ def test_sizes_past_the_limits_are_refused():
 @pytest.mark.parametrize(
     ("best", "diverges_from"), [(1e-5, 1), (1e-4, 1), (1e-3, 1), (1e-2, 1), (3e-2, 1), (3e-5, 3e-4)]
 )
-def test_the_rate_climbs_to_the_best(best, diverges_from):
+def test_the_learning_rate_search_finds_the_best_rate(best, diverges_from):
     class Hill(Finetune):
-        def _try(self, split, rate):
+        def _trial_score(self, split, rate):
             return (-1, -math.inf) if rate >= diverges_from else (0, -abs(math.log(rate / best)))
 
-    assert Hill(None, None).choose([None]) == {"learning_rate": best}
+    assert Hill(None, None).tune([None]) == {"learning_rate": best}
 
 
-def test_finetuning_in_bfloat16_gives_a_strided_convolution_of_one_pixel_its_gradient(monkeypatch):
+def test_bfloat16_finetuning_gets_the_gradient_of_a_strided_convolution_on_one_pixel(monkeypatch):
     monkeypatch.setattr(finetune, "quick_in_bfloat16", lambda device: True)
     torch.manual_seed(0)
     layers = nn.Conv2d(3, 64, 1), nn.Conv2d(64, 128, 3, 2, 1, bias=False), nn.Flatten()
     encoder = nn.Sequential(*layers).to(memory_format=torch.channels_last)
-    # Whole numbers, so that bfloat16 holds the gradient exactly however a kernel adds it up.
+    # Integers, so that the gradient is exact in bfloat16 in any summation order.
     encoder[0].weight.data.copy_(torch.randint(-1, 2, (64, 3, 1, 1)))
     nn.init.zeros_(encoder[0].bias)
     images, exact = torch.randint(-1, 2, (128, 3, 1, 1)).float(), copy.deepcopy(encoder)
     exact(images).sum().backward()
-    method = Supervised(encoder, Problem(None, None, 2, None, Input.of(encoder, 1), images.device, 0, None))
+    method = Classifier(
+        encoder, Problem(None, None, 2, None, Preprocessing.from_encoder(encoder, 1), images.device, 0, None)
+    )
     method.norm = method.head = nn.Identity()
     for _ in range(5):
         method.zero_grad()
         for count in (2**14, 2**16, 2**18, encoder[1].weight.numel()):
-            torch.full((count,), torch.nan)  # soils the memory that the gradient may get
+            torch.full((count,), torch.nan)  # leaves NaN in memory that the gradient may reuse
         method(images).sum().backward()
         assert torch.equal(encoder[1].weight.grad, exact[1].weight.grad)

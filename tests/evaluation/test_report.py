@@ -14,7 +14,7 @@ PROTOCOLS = ("knn", "linear", "finetune")
 @pytest.fixture(autouse=True)
 def short_searches(monkeypatch):
     monkeypatch.setattr(linear, "PENALTIES", (1.0, 0.1, 0.01))
-    monkeypatch.setattr(finetune, "LEAST_STEPS", 12)
+    monkeypatch.setattr(finetune, "MIN_STEPS", 12)
 
 
 def pairs(images, labels):
@@ -22,7 +22,7 @@ def pairs(images, labels):
 
 
 @pytest.mark.parametrize("protocol", PROTOCOLS)
-def test_the_test_labels_change_the_score_and_no_setting(protocol, encoder, data):
+def test_the_test_labels_affect_the_score_but_not_the_hyperparameters(protocol, encoder, data):
     before, random = copy.deepcopy(encoder.state_dict()), torch.get_rng_state()
     honest = evaluate(encoder, data(), protocol, device="cpu")
     assert honest["top5"] >= honest["top1"] > 50
@@ -89,7 +89,7 @@ def test_finetuning_works_where_the_caller_has_turned_gradients_off(mode, encode
         assert evaluate(encoder, data(), "finetune", epochs=1, untrained=False, device="cpu") == expected
 
 
-def test_a_pair_of_images_and_labels_is_told_what_to_be(encoder):
+def test_a_tuple_of_images_and_labels_suggests_tensor_dataset(encoder):
     with pytest.raises(ValueError, match=r"TensorDataset\(images, labels\)"):
         evaluate(encoder, tints(3, seed=0))
 
@@ -106,7 +106,7 @@ def test_validation_reads_no_test_image(encoder, tmp_path):
     assert evaluate(encoder, tmp_path / "train", test=tmp_path / "test", validation=True) == result
 
 
-def test_a_held_out_test_part_is_the_same_for_all_seeds_and_hidden_from_validation(encoder):
+def test_a_held_out_split_is_the_same_for_all_seeds_and_hidden_from_validation(encoder):
     seen = []
 
     class Spy(nn.Flatten):
@@ -127,8 +127,8 @@ def test_a_held_out_test_part_is_the_same_for_all_seeds_and_hidden_from_validati
     train, test = train_and_scored(seed=0)
     assert (len(train), len(test), len(train | test)) == (40, 10, 50)
     assert train_and_scored(seed=1) == [train, test]
-    fit, held = train_and_scored(seed=2, validation=True)
-    assert (len(fit), len(held), fit | held) == (32, 8, train)
+    rest, val = train_and_scored(seed=2, validation=True)
+    assert (len(rest), len(val), rest | val) == (32, 8, train)
 
 
 def test_files_datasets_and_arrays_score_alike_despite_a_broken_file(encoder, data, tmp_path):
@@ -172,12 +172,12 @@ def test_a_separate_test_folder_is_matched_by_class_name(encoder, tmp_path):
         ({}, {"curve": "nowhere/curve.png"}, "cannot write"),
     ],
 )
-def test_bad_input_is_named(arrays, options, cause, encoder, data):
+def test_bad_input_is_reported(arrays, options, cause, encoder, data):
     with pytest.raises(ValueError, match=cause):
         evaluate(encoder, data(**arrays), **options)
 
 
-def test_a_bad_encoder_is_named(encoder, data):
+def test_a_bad_encoder_is_reported(encoder, data):
     with pytest.raises(ValueError, match="pass image_size"):
         evaluate(nn.Flatten(), data())
     with pytest.raises(ValueError, match=r"features \(B, D\)"):

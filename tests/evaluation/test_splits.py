@@ -25,22 +25,22 @@ def test_fractions_are_stratified_seeded_and_nested():
 
 def test_a_fifth_is_held_out_but_never_a_whole_class():
     labels = shuffled_labels([100, 2, 1])
-    fit, held = hold_out(labels, seed=0)
-    assert labels[held].bincount(minlength=3).tolist() == [20, 1, 0]
-    assert sorted(fit.tolist() + held.tolist()) == list(range(103))
+    train, val = hold_out(labels, seed=0)
+    assert labels[val].bincount(minlength=3).tolist() == [20, 1, 0]
+    assert sorted(train.tolist() + val.tolist()) == list(range(103))
 
 
 @given(class_sizes, st.integers(0, 99))
-def test_folds_hold_each_spare_row_once_and_fit_on_every_class(sizes, seed):
+def test_folds_validate_on_each_sample_once_and_train_on_every_class(sizes, seed):
     labels = shuffled_labels(sizes)
-    splits = folds(labels, seed, enough=1000)
+    splits = folds(labels, seed, min_size=1000)
     spare = [row for row, label in enumerate(labels.tolist()) if sizes[label] > 1]
-    assert sorted(row for split in splits for row in split.held.tolist()) == spare
-    for fit, held in splits:
-        assert sorted(fit.tolist() + held.tolist()) == list(range(len(labels)))
-        assert len(labels[fit].unique()) == len(sizes)
+    assert sorted(row for split in splits for row in split.val.tolist()) == spare
+    for train, val in splits:
+        assert sorted(train.tolist() + val.tolist()) == list(range(len(labels)))
+        assert len(labels[train].unique()) == len(sizes)
 
 
 def test_a_large_set_needs_one_bounded_fold():
-    (split,) = folds(torch.arange(200_000) % 1000, seed=0, enough=10_000)
-    assert len(split.held) == 20_000
+    (split,) = folds(torch.arange(200_000) % 1000, seed=0, min_size=10_000)
+    assert len(split.val) == 20_000

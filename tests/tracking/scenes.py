@@ -1,4 +1,4 @@
-"""Clips whose motion is known, and an encoder that needs no training to follow it."""
+"""Synthetic clips with known motion, and encoders that can track them without training."""
 
 import numpy as np
 import torch.nn.functional as F
@@ -28,25 +28,25 @@ class Patches(Colors):
         return [F.unfold(x, 3, padding=1).unflatten(2, x.shape[2:]) for x in maps]
 
 
-def squares(row, size=(65, 49)):
+def squares(index, size=(65, 49)):
     """A frame and its mask: object 3 moves right and object 7 moves up, by 2 pixels a frame."""
     mask = np.zeros(size[::-1], np.uint8)
-    mask[4:20, 4 + 2 * row : 20 + 2 * row] = 3
-    mask[32 - 2 * row : 46 - 2 * row, 44:60] = 7
+    mask[4:20, 4 + 2 * index : 20 + 2 * index] = 3
+    mask[32 - 2 * index : 46 - 2 * index, 44:60] = 7
     colors = np.zeros((8, 3), np.uint8)
     colors[[0, 3, 7]] = (40, 90, 40), (230, 30, 30), (30, 30, 230)
     return Image.fromarray(colors[mask]), mask
 
 
 def texture(shift, size=(96, 64)):
-    """Smooth noise that has moved by `shift`, an x and a y in pixels."""
+    """Smooth noise, translated by `shift` = (x, y) pixels."""
     noise = ndimage.gaussian_filter(np.random.default_rng(0).normal(size=(*size[::-1], 3)), (3, 3, 0))
     moved = ndimage.shift(noise, (shift[1], shift[0], 0), order=1, mode="grid-wrap")
     return Image.fromarray(np.clip(128 + 50 * moved / noise.std(), 0, 255).astype(np.uint8))
 
 
-def indexed(numbers, palette=PALETTE):
-    image = Image.fromarray(np.asarray(numbers, np.uint8))
+def indexed(ids, palette=PALETTE):
+    image = Image.fromarray(np.asarray(ids, np.uint8))
     image.putpalette(palette)
     return image
 
@@ -55,7 +55,7 @@ def write_squares(folder, count=7):
     """frames/f8.png, f9.png, f10.png and so on, and truth/ with the same names."""
     for name in ("frames", "truth"):
         (folder / name).mkdir(parents=True)
-    for row in range(count):
-        frame, mask = squares(row)
-        frame.save(folder / f"frames/f{row + 8}.png")
-        indexed(mask, [*PALETTE[:3], *PALETTE[:2:-1]]).save(folder / f"truth/f{row + 8}.png")
+    for index in range(count):
+        frame, mask = squares(index)
+        frame.save(folder / f"frames/f{index + 8}.png")
+        indexed(mask, [*PALETTE[:3], *PALETTE[:2:-1]]).save(folder / f"truth/f{index + 8}.png")

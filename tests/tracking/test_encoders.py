@@ -24,7 +24,7 @@ SMALL_VIT |= {"image_size": 32, "patch_size": 8}
             lambda: create_encoder("resnet_stride8", 32, output_stride=8),
             3,
             8,
-        ),  # its empty stages are no blocks
+        ),  # its empty stages are not blocks
         (lambda: create_encoder("vit_32px", 32, embed_dim=8), 2, 4),
         (lambda: create_encoder("vit_32px", 32, embed_dim=8, dynamic_img_size=False), 2, 4),
     ],
@@ -65,7 +65,9 @@ def test_a_transformers_model_keeps_each_patch_in_its_place(tmp_path, capfd, kin
     capfd.readouterr()
     model, seed = find_encoder(tmp_path)
     assert capfd.readouterr() == ("", "")
-    maps, twin = (FeatureMaps(x, FRAME.size, None, 64, CPU) for x in (model, untrained_copy(model, seed + 1)))
+    maps, untrained = (
+        FeatureMaps(x, FRAME.size, None, 64, CPU) for x in (model, untrained_copy(model, seed + 1))
+    )
     marked = FRAME.copy()
     marked.paste("white", (72, 16, 80, 24))
     change = (maps(marked) - maps(FRAME)).norm(dim=-1)
@@ -73,10 +75,10 @@ def test_a_transformers_model_keeps_each_patch_in_its_place(tmp_path, capfd, kin
     assert change.shape == (8, 12)
     assert max(abs(row - 2), abs(column - 9)) <= (kind == "resnet")
     assert maps.mean.flatten().tolist() == [0.5] * 3
-    assert not torch.equal(twin(FRAME), maps(FRAME))
+    assert not torch.equal(untrained(FRAME), maps(FRAME))
 
 
-def test_a_transformers_model_that_cannot_serve_is_refused(tmp_path):
+def test_a_transformers_model_with_remote_code_or_missing_weights_is_refused(tmp_path):
     def refusal(**changes):
         (tmp_path / "config.json").write_text(json.dumps(config | changes))
         with pytest.raises(ValueError, match="cannot load the encoder") as error:

@@ -15,14 +15,14 @@ from tilefuse.tracking.keypoints import read_keypoints
         ',keypoint,x,y\n0,"NA","1.5","2"\n1,007,30,4',
     ],
 )
-def test_a_table_as_people_save_it(tmp_path, text):
+def test_common_csv_dialects_are_read(tmp_path, text):
     (tmp_path / "a.csv").write_text(text, encoding="utf-8")
     found = read_keypoints(tmp_path / "a.csv")
     assert (found.names, list(found.frames)) == (["NA", "007"], [0])
     assert found.frames[0].tolist() == [[1.5, 2], [30, 4]]
 
 
-def test_thousands_and_hard_spaces(tmp_path):
+def test_thousands_separators_and_non_breaking_spaces(tmp_path):
     rows = "0;a b;1,288.5;1.288,5\n1;a\xa0b;1\xa0288,5;1288.5"
     (tmp_path / "a.csv").write_text(f"frame;name;x;y\n{rows}", encoding="utf-8")
     found = read_keypoints(tmp_path / "a.csv")
@@ -42,7 +42,7 @@ def test_an_accent_is_the_same_however_it_is_encoded(tmp_path):
 
 
 @pytest.mark.parametrize("other", ["Left eye", "left_eye", "left eye.", "\uff4ceft eye"])
-def test_like_names_are_two_keypoints_only_if_they_share_a_frame(tmp_path, other):
+def test_similar_names_are_distinct_keypoints_only_within_one_frame(tmp_path, other):
     path = tmp_path / "a.csv"
     path.write_text(f"frame,name,x,y\n0,left eye,1,2\n0,{other},3,4\n1,{other},5,6\n", encoding="utf-8")
     assert read_keypoints(path).names == ["left eye", other]
@@ -66,8 +66,8 @@ def test_like_names_are_two_keypoints_only_if_they_share_a_frame(tmp_path, other
         ('name,x,y\n"left\nhand",1,2\nb,3,four\n', "line 4: y is 'four'"),
         ("name,x,y\nFu\xdf,1,2\n", "is not UTF-8 text"),
         ("x,y\n1,5,2,5\n", "line 2 has more cells than the header"),
-        ('x,y\n"1,234",2\n', "reads two ways"),
-        ("name,x,y\na,1,2\na,3,4\n", "'a' stands twice in frame 0"),
+        ('x,y\n"1,234",2\n', "is ambiguous"),
+        ("name,x,y\na,1,2\na,3,4\n", "'a' appears twice in frame 0"),
         ("frame,x,y\n0.5,1,2\n", "whole number"),
         ("frame,x,y\n0,1,2\n0,3,4\n1,3,4\n", "needs a column keypoint"),
     ],

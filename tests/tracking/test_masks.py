@@ -10,10 +10,10 @@ ONE = (TWO == 3).astype(np.uint8)
 NOISE = np.random.default_rng(0).integers(0, 256, (*ONE.shape, 3), np.uint8)
 
 
-def painted(numbers, colors):
+def painted(ids, colors):
     table = np.zeros((256, *np.shape(colors[0])), np.uint8)
     table[list(colors)] = list(colors.values())
-    return Image.fromarray(table[numbers])
+    return Image.fromarray(table[ids])
 
 
 def soft(image):
@@ -49,8 +49,8 @@ def read(tmp_path):
 )
 def test_one_object_however_it_is_saved(read, image):
     mask = read(image)
-    assert np.array_equal(mask.numbers, ONE)
-    assert np.array_equal(read(image, mask).numbers, ONE)
+    assert np.array_equal(mask.ids, ONE)
+    assert np.array_equal(read(image, mask).ids, ONE)
     assert mask.palette[3:6] != mask.palette[:3]
 
 
@@ -67,29 +67,29 @@ def test_one_object_however_it_is_saved(read, image):
 def test_soft_edges_and_noise_make_no_objects(read, image, name):
     mask = read(image, name=name)
     assert mask.objects == [1]
-    assert np.count_nonzero(mask.numbers != ONE) <= 4  # the corners
+    assert np.count_nonzero(mask.ids != ONE) <= 4  # the corners
 
 
 @pytest.mark.parametrize(
     "image",
     [indexed(TWO), indexed(TWO).convert("RGB"), Image.fromarray(TWO), Image.fromarray(TWO.astype(np.uint16))],
 )
-def test_objects_keep_their_numbers(read, image):
-    assert np.array_equal(read(image).numbers, TWO)
+def test_objects_keep_their_ids(read, image):
+    assert np.array_equal(read(image).ids, TWO)
 
 
-def test_a_colour_keeps_its_number_when_another_object_is_gone(read):
+def test_a_colour_keeps_its_id_when_another_object_is_gone(read):
     colors = {0: (0, 0, 0), 3: (0, 0, 250), 7: (250, 0, 0)}
     first = read(painted(TWO, colors))
     assert (first.objects, first.palette[3:9]) == ([1, 2], [0, 0, 250, 250, 0, 0])
-    assert np.array_equal(read(painted(TWO, colors | {3: (0, 0, 0)}), first).numbers, 2 * (TWO == 7))
+    assert np.array_equal(read(painted(TWO, colors | {3: (0, 0, 0)}), first).ids, 2 * (TWO == 7))
 
 
-def test_255_is_void_beside_other_objects_and_else_the_object(read):
+def test_255_is_void_unless_it_is_the_only_object(read):
     with_void = np.where(TWO == 7, 255, TWO)
     for image in (indexed(with_void), Image.fromarray(with_void), indexed(with_void).convert("RGB")):
         mask = read(image)
-        assert (mask.objects, np.array_equal(mask.numbers, with_void)) == ([3], True)
+        assert (mask.objects, np.array_equal(mask.ids, with_void)) == ([3], True)
     assert read(indexed(255 * ONE)).objects == [255]
 
 
@@ -97,7 +97,7 @@ def test_thin_objects_are_kept(read):
     lines = np.zeros((9, 20), np.uint8)
     lines[4, 2:18:2] = range(1, 9)
     for image in (indexed(lines), Image.fromarray(lines), indexed(lines).convert("RGB")):
-        assert np.array_equal(read(image).numbers, lines)
+        assert np.array_equal(read(image).ids, lines)
 
 
 def test_the_palette_is_davis():
@@ -122,17 +122,17 @@ FRAME = texture((0, 0), (65, 49))
 
 
 def painted_over(frame, colors, edge=lambda image: image):
-    for number, color in colors.items():
-        where = edge(Image.fromarray(255 * np.uint8(number == TWO)))
+    for object_id, color in colors.items():
+        where = edge(Image.fromarray(255 * np.uint8(object_id == TWO)))
         frame = Image.composite(Image.new("RGB", frame.size, color), frame, where)
     return frame
 
 
 @pytest.mark.parametrize("frame", [FRAME, FRAME.convert("L").convert("RGB")])
-@pytest.mark.parametrize(("edge", "slips"), [(lambda image: image, 0), (soft, 8)])
-def test_objects_may_be_painted_over_in_the_frame(read, frame, edge, slips):
+@pytest.mark.parametrize(("edge", "max_errors"), [(lambda image: image, 0), (soft, 8)])
+def test_objects_may_be_painted_over_in_the_frame(read, frame, edge, max_errors):
     mask = read(painted_over(frame, {3: "blue", 7: "red"}, edge), frame=frame)
-    assert (mask.numbers != (TWO == 3) + 2 * (TWO == 7)).sum() <= slips  # a soft square loses its corners
+    assert (mask.ids != (TWO == 3) + 2 * (TWO == 7)).sum() <= max_errors  # a soft square loses its corners
     assert mask.palette[3:9] == [0, 0, 255, 255, 0, 0]
 
 
@@ -158,4 +158,4 @@ def test_a_frame_with_no_object_painted_over_is_refused(read, image, message):
 
 def test_a_mask_that_resembles_its_frame_is_still_a_mask(read):
     glow = soft(Image.fromarray(255 * ONE))
-    assert np.array_equal(read(glow, frame=glow.convert("RGB")).numbers, read(glow).numbers)
+    assert np.array_equal(read(glow, frame=glow.convert("RGB")).ids, read(glow).ids)

@@ -68,7 +68,7 @@ def test_a_video_takes_masks_that_are_numbered_from_one():
     assert open_clip("overlay.mp4").fps == 30
 
 
-def test_keypoints_are_written_as_text_and_serve_as_truth():
+def test_keypoint_names_are_escaped_and_the_output_can_serve_as_truth():
     Path("a.csv").write_text("frame,name,x,y\n0,=1+1,12,12\n0,b,50,40\n0,hidden,,\n1,=1+1,0,0\n1,b,30,40\n")
     result = run(mask=None, keypoints="a.csv", truth="a.csv")
     # The body's size is 30, and the copies are 17 and 20 pixels off.
@@ -86,7 +86,7 @@ def test_pck_leaves_out_the_first_frame_and_counts_each_keypoint_alike():
     assert list(pck.values()) == pytest.approx([100 / 6, 700 / 12, 700 / 12, 100, 100])
 
 
-def test_a_second_run_leaves_no_stale_file_and_keeps_what_is_not_its_own():
+def test_a_second_run_removes_stale_files_and_keeps_foreign_ones():
     run()
     Path("out/notes.png").write_text("mine")
     for row in range(10, 15):
@@ -128,7 +128,7 @@ def test_an_earlier_result_that_is_edited_or_is_an_input_is_kept():
     assert contents() == before
 
 
-def test_a_record_of_a_later_format_is_refused():
+def test_a_manifest_of_a_later_format_is_refused():
     Path("out").mkdir()
     Path("out/.tilefuse-track.json").write_text('{"format": 2, "files": {}}')
     with pytest.raises(ValueError, match="is a later tilefuse's"):
@@ -151,7 +151,7 @@ def test_memory_does_not_grow_with_the_clip():
         indexed(mask).save(f"truth/f{row}.png")
     Path("a.csv").write_text("x,y\n12,12\n")
     held = []
-    gc.freeze()  # hides what other tests left
+    gc.freeze()  # hides objects left by other tests
     tracemalloc.start()
     try:
         run(keypoints="a.csv", truth="truth", on_frame=measure)
@@ -163,7 +163,7 @@ def test_memory_does_not_grow_with_the_clip():
     assert late_bytes - early_bytes < 30 * mask.nbytes / 4
 
 
-def test_a_mask_among_the_frames_is_no_frame():
+def test_a_mask_in_the_frame_folder_is_not_read_as_a_frame():
     expected = run(truth="truth")
     Path("frames/a first.png").write_bytes(Path("truth/f8.png").read_bytes())
     assert run(mask="frames/a first.png", truth="truth") == expected
@@ -185,6 +185,6 @@ def test_the_truth_of_another_clip_is_refused():
         run(keypoints="long.csv", truth="long.csv")
 
 
-def test_one_picture_is_no_clip():
+def test_a_single_image_is_refused_as_a_clip():
     with pytest.raises(ValueError, match="is one picture; give the folder"):
         run("frames/f8.png")

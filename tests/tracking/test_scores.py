@@ -15,7 +15,7 @@ def test_known_values():
     assert region_similarity(box(20, 60), box(40, 80)) == 1 / 3
     assert boundary_accuracy(box(20, 60), box(22, 62)) == 1
     assert boundary_accuracy(box(20, 60), box(120, 160)) == 0
-    # The frame's edge is no outline, so each of these has one line.
+    # The frame's edge is not a boundary, so each of these masks has one boundary line.
     assert boundary_accuracy(box(0, 60, 0, 150), box(0, 62, 0, 150)) == 1
     assert boundary_accuracy(box(0, 60, 0, 150), box(0, 63, 0, 150)) == 0
     assert boundary_accuracy(box(0, 60, 0, 150), box(30, 60, 0, 150)) == pytest.approx(2 / 3)

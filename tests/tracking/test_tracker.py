@@ -60,6 +60,6 @@ def test_a_mask_and_keypoints_do_not_disturb_each_other():
         ({"keypoints": POINTS, "context": 10**9}, "smaller context"),
     ],
 )
-def test_a_bad_argument_is_named(arguments, message):
+def test_a_bad_argument_is_reported(arguments, message):
     with pytest.raises(ValueError, match=message):
         Tracker(Colors(), squares(0)[0], **arguments)

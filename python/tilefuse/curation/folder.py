@@ -1,4 +1,4 @@
-"""Finds the near-duplicates in a folder of images, and links or copies the rest."""
+"""Finds the near-duplicates in a folder of images, and links or copies the remaining images."""
 
 import json
 import os
@@ -12,8 +12,8 @@ from torch import nn
 
 from tilefuse.curation.similarity import check_threshold, near_duplicates
 from tilefuse.data import Images
-from tilefuse.data.folders import Files, is_image, list_files, split_parts
-from tilefuse.data.pixels import area
+from tilefuse.data.folders import Files, find_splits, is_image, list_files
+from tilefuse.data.pixels import pixel_count
 from tilefuse.encoders import load_encoder
 from tilefuse.evaluation import features
 from tilefuse.utils.devices import find_device
@@ -21,11 +21,23 @@ from tilefuse.utils.devices import find_device
 
 @dataclass(frozen=True)
 class Curation:
-    """Every name is a path from the folder."""
+    """The result of `deduplicate`. All names are paths relative to the folder.
+
+    Attributes:
+        kept: The images to keep, sorted.
+        groups: Kept image -> {image dropped as its duplicate: their cosine similarity}.
+        unreadable: Image that could not be read -> the reason.
+
+    Example:
+        >>> from tilefuse.curation import Curation
+        >>> curation = Curation(kept=["a.jpg", "b.jpg"], groups={"a.jpg": {"a2.jpg": 0.99}}, unreadable={})
+        >>> [name for group in curation.groups.values() for name in group]  # the dropped images
+        ['a2.jpg']
+    """
 
     kept: list[str]
-    groups: dict[str, dict[str, float]]  # a kept image -> the images dropped for it -> their cosines
-    unreadable: dict[str, str]  # name -> reason
+    groups: dict[str, dict[str, float]]
+    unreadable: dict[str, str]
 
 
 def deduplicate(
@@ -38,18 +50,38 @@ def deduplicate(
     device: str | torch.device | None = None,
     image_size: int | None = None,
 ) -> Curation:
-    """Finds the near-duplicates in `folder`, and changes nothing there.
+    """Finds the near-duplicate images in `folder`, which is never modified. This is `tilefuse dedup`.
 
-    Of like images, the one with the most pixels stays. Test and validation parts stay whole, and training
-    images that repeat one of theirs are dropped.
+    It runs `near_duplicates` on the encoder's features, so that the largest of each group of similar images
+    is kept. Test and validation splits are kept whole, and training images that duplicate them are dropped.
+    Deduplication is the first step of the data curation in Oquab et al., 2023, "DINOv2: Learning Robust
+    Visual Features without Supervision".
 
     Args:
-        encoder: a run folder, an encoder folder, a timm name, or a module.
-        threshold: the cosine from which two images count as the same.
-        out: a new or empty folder, for links to the kept images in their subfolders, and duplicates.json.
-        copy: copies in place of links.
-        device: where to move the encoder: "auto", "cpu", "cuda" or "cuda:N". None leaves it where it is.
-        image_size: the encoder's input size, in place of that in its `pretrained_cfg`.
+        folder: A folder of images, searched recursively.
+        encoder: A run folder, an encoder folder, a timm name, or a module that maps (B, 3, S, S) to (B, D).
+        threshold: The cosine similarity at or above which two images are duplicates.
+        out: A new or empty folder. It gets symlinks to the kept images, in their subfolders, and
+            `duplicates.json`. With None, nothing is written.
+        copy: Copy the images instead of linking them.
+        device: Where to move the encoder: `"auto"`, `"cpu"`, `"cuda"` or `"cuda:N"`. None does not move it.
+        image_size: S. Overrides the encoder's `pretrained_cfg`, and is required without it.
+
+    Returns:
+        The kept images, the duplicates of each, and the unreadable files.
+
+    Example:
+        >>> from pathlib import Path
+        >>> from PIL import Image
+        >>> from torch import nn
+        >>> from tilefuse.curation import deduplicate
+        >>> Path("photos").mkdir()
+        >>> Image.new("RGB", (64, 64), "red").save("photos/red.png")
+        >>> Image.new("RGB", (32, 32), "red").save("photos/red_small.png")
+        >>> Image.new("RGB", (64, 64), "blue").save("photos/blue.png")
+        >>> curation = deduplicate("photos", nn.Flatten(), image_size=8)  # raw pixels as features
+        >>> curation.kept, list(curation.groups["red.png"])
+        (['blue.png', 'red.png'], ['red_small.png'])
     """
     check_threshold(threshold)
     device = None if device is None else find_device(device)
@@ -64,25 +96,27 @@ def deduplicate(
     if device is not None:
         model.to(device)
 
-    held_out = {name for part in split_parts(names)[1] for name in part}
-    # Copies tend to be smaller, and to have longer names, than their original.
-    names.sort(key=lambda name: (name not in held_out, -area(root / name), len(name)))
+    held_out = {name for split in find_splits(names)[1] for name in split}
+    # Earlier images win: held-out ones first, then likely originals (larger, with shorter names).
+    names.sort(key=lambda name: (name not in held_out, -pixel_count(root / name), len(name)))
     images = Images(Files(root, names))
-    rows, read = features(model, images, image_size=image_size)
+    embeddings, read_indices = features(model, images, image_size=image_size)
     reasons = ((name, images.unreadable.get(images.name(row))) for row, name in enumerate(names))
     unreadable = {name: reason for name, reason in reasons if reason is not None}
-    names = [names[row] for row in read.tolist()]
+    names = [names[row] for row in read_indices.tolist()]
 
-    keepers, cosines = near_duplicates(
-        rows.to(device), threshold, protected=len(held_out.intersection(names))
+    representatives, cosines = near_duplicates(
+        embeddings.to(device), threshold, protected=len(held_out.intersection(names))
     )
     kept = []
     groups: dict[str, dict[str, float]] = {}
-    for name, keeper, cosine in sorted(zip(names, keepers.tolist(), cosines.tolist(), strict=True)):
-        if names[keeper] == name:
+    for name, representative, cosine in sorted(
+        zip(names, representatives.tolist(), cosines.tolist(), strict=True)
+    ):
+        if names[representative] == name:
             kept.append(name)
         else:
-            groups.setdefault(names[keeper], {})[name] = round(cosine, 5)
+            groups.setdefault(names[representative], {})[name] = round(cosine, 5)
     curation = Curation(kept, dict(sorted(groups.items())), unreadable)
     if target is not None:
         _write(curation, root.resolve(), target, threshold, copy)
@@ -106,13 +140,13 @@ def _new_folder(out: Path, root: Path) -> Path:
 
 
 def _write(curation: Curation, root: Path, out: Path, threshold: float, copy: bool) -> None:
-    """The folder appears whole or not at all: part of one would pass for a data set."""
+    """Writes the folder atomically: a partial one could be mistaken for a complete data set."""
     out.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".dedup-", dir=out.parent) as scratch:
-        draft = Path(scratch, "kept")
+        staging = Path(scratch, "kept")
         for name in curation.kept:
-            (draft / name).parent.mkdir(parents=True, exist_ok=True)
-            (shutil.copyfile if copy else os.symlink)(root / name, draft / name)
+            (staging / name).parent.mkdir(parents=True, exist_ok=True)
+            (shutil.copyfile if copy else os.symlink)(root / name, staging / name)
         report = {
             "format": 1,
             "folder": str(root),
@@ -120,5 +154,5 @@ def _write(curation: Curation, root: Path, out: Path, threshold: float, copy: bo
             "groups": curation.groups,
             "unreadable": curation.unreadable,
         }
-        (draft / "duplicates.json").write_text(json.dumps(report, indent=1) + "\n", encoding="ascii")
-        draft.rename(out)
+        (staging / "duplicates.json").write_text(json.dumps(report, indent=1) + "\n", encoding="ascii")
+        staging.rename(out)

@@ -1,4 +1,4 @@
-"""Batches of uint8 pixels (B, 3, H, W), with the originals' heights and widths (B, 2)."""
+"""Batches of uint8 pixels (B, 3, H, W), with the original images' heights and widths (B, 2)."""
 
 import itertools
 from collections.abc import Iterator
@@ -13,7 +13,21 @@ from tilefuse.utils.checks import check_integer
 
 
 def steps_per_epoch(images: Images, batch_size: int) -> int:
-    """Whole batches in one pass. The images left over differ from epoch to epoch."""
+    """The number of batches in an epoch of `training_batches`: `max(1, len(images) // batch_size)`.
+
+    The incomplete last batch is dropped, as with a DataLoader's `drop_last=True`.
+
+    Args:
+        images: The training images.
+        batch_size: The global batch size, over all processes.
+
+    Example:
+        >>> import torch
+        >>> from tilefuse.data import open_data, steps_per_epoch
+        >>> images = open_data(torch.rand(10, 3, 8, 8)).train
+        >>> steps_per_epoch(images, 4), steps_per_epoch(images, 64)
+        (2, 1)
+    """
     check_integer("batch_size", batch_size, least=1)
     return max(1, len(images) // batch_size)
 
@@ -29,11 +43,39 @@ def training_batches(
     ranks: int = 1,
     workers: int | None = None,
 ) -> Iterator[tuple[Tensor, Tensor]]:
-    """This rank's share of batch `start`, `start + 1`, ... without end, shuffled anew every epoch.
+    """An endless stream of batches, reshuffled every epoch.
 
-    A batch depends on `seed` and its number alone. It holds `batch_size` images over all ranks, or all the
-    images if they are fewer, and the ranks' shares differ by one at most. Another image stands in for an
-    unreadable one. Files and a Dataset's items are squeezed onto side×side; arrays keep their size.
+    A batch depends only on `seed` and its step, so a run can resume at any step. An unreadable image is
+    replaced by another one, which keeps every batch full.
+
+    Args:
+        images: The training images.
+        batch_size: The global batch size, capped at `len(images)`. It is divided among the processes,
+            whose local batch sizes differ by at most one.
+        side: Files and Dataset items are resized to `side`×`side`, ignoring their aspect ratio. Images
+            that are already in memory keep their size.
+        seed: Seeds the shuffling and a Dataset's random transforms.
+        start: The step of the first batch, from 0.
+        rank: This process's rank.
+        ranks: The world size.
+        workers: The number of DataLoader workers, which does not affect the batches. By default, the
+            cores per local process, up to 16, and none for very few images.
+
+    Returns:
+        An iterator of this rank's `(pixels, sizes)`: uint8 (B, 3, H, W), and each image's height and
+        width before resizing, int64 (B, 2).
+
+    Example:
+        >>> import torch
+        >>> from tilefuse.data import open_data, training_batches
+        >>> images = open_data(torch.rand(10, 3, 8, 8)).train
+        >>> batches = training_batches(images, 4, side=8, seed=0)
+        >>> first, second = next(batches), next(batches)
+        >>> first[0].shape, first[1].shape
+        (torch.Size([4, 3, 8, 8]), torch.Size([4, 2]))
+        >>> resumed = training_batches(images, 4, side=8, seed=0, start=1)
+        >>> torch.equal(next(resumed)[0], second[0])
+        True
     """
     _check(batch_size, side, workers)
     check_integer("start", start, least=0)
@@ -52,21 +94,41 @@ def training_batches(
         for epoch in itertools.count(start // steps):
             order = np.random.default_rng([seed, epoch]).permutation(len(images))
             for step in range(max(0, start - epoch * steps), steps):
-                share = np.array_split(order[step * size : (step + 1) * size], ranks)[rank]
-                yield Request(share, (seed, epoch))
+                local_indices = np.array_split(order[step * size : (step + 1) * size], ranks)[rank]
+                yield Request(local_indices, (seed, epoch))
 
-    batches = _load(images, requests(), side, -(-size // ranks), workers, fill=True)
+    batches = _load(images, requests(), side, -(-size // ranks), workers, replace_unreadable=True)
     return ((pixels, sizes) for pixels, sizes, _ in batches)
 
 
 def ordered_batches(
     images: Images, batch_size: int, *, side: int, workers: int | None = None
 ) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-    """One pass in order, with each image's index in `images`. Unreadable ones are left out."""
+    """One pass over the images, in order. Unreadable images are skipped.
+
+    Args:
+        images: The images to read.
+        batch_size: The largest batch. The last one, and any with unreadable images, are smaller.
+        side: As in `training_batches`.
+        workers: As in `training_batches`.
+
+    Returns:
+        An iterator of `(pixels, sizes, indices)`: uint8 (B, 3, H, W), each image's height and width
+        before resizing (B, 2), and its index in `images` (B,).
+
+    Example:
+        >>> import torch
+        >>> from tilefuse.data import open_data, ordered_batches
+        >>> images = open_data(torch.rand(5, 3, 8, 8)).train
+        >>> [indices.tolist() for _, _, indices in ordered_batches(images, 2, side=8)]
+        [[0, 1], [2, 3], [4]]
+    """
     _check(batch_size, side, workers)
     order = np.arange(len(images))
-    requests = (Request(order[at : at + batch_size], (0, 0)) for at in range(0, len(order), batch_size))
-    return _load(images, requests, side, min(batch_size, len(images)), workers, fill=False)
+    requests = (
+        Request(order[offset : offset + batch_size], (0, 0)) for offset in range(0, len(order), batch_size)
+    )
+    return _load(images, requests, side, min(batch_size, len(images)), workers, replace_unreadable=False)
 
 
 def _check(batch_size: int, side: int, workers: int | None) -> None:
@@ -77,7 +139,13 @@ def _check(batch_size: int, side: int, workers: int | None) -> None:
 
 
 def _load(
-    images: Images, requests: Iterator[Request], side: int, size: int, workers: int | None, *, fill: bool
+    images: Images,
+    requests: Iterator[Request],
+    side: int,
+    size: int,
+    workers: int | None,
+    *,
+    replace_unreadable: bool,
 ) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
     source = images._source
     if isinstance(source, InMemory):
@@ -85,4 +153,4 @@ def _load(
             indices = torch.from_numpy(request.indices)
             yield *source.take(images._rows[indices]), indices
     elif len(images):
-        yield from stream(images, requests, side, size, workers, fill=fill)
+        yield from stream(images, requests, side, size, workers, replace_unreadable=replace_unreadable)

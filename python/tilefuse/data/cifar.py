@@ -5,13 +5,13 @@ from pathlib import Path
 
 import numpy as np
 
-from tilefuse.data.arrays import Part, in_memory
+from tilefuse.data.arrays import SplitArrays, in_memory
 from tilefuse.data.images import Data
 
 TRAIN_FILE = re.compile(r"data_batch_\d+\.bin|train\.bin", re.IGNORECASE)
 _TEST_FILES = ("test_batch.bin", "test.bin")
 _PIXELS = 3 * 32 * 32
-PICKLED = (
+PICKLE_ERROR = (
     "is CIFAR's Python version, whose pickles could run code when loaded; "
     "use the binary version (cifar-10-binary.tar.gz or cifar-100-binary.tar.gz), unpacked"
 )
@@ -24,16 +24,16 @@ def is_pickled(file: Path) -> bool:
         return stream.read(1) == b"\x80"
 
 
-def open_cifar(train: list[Path], beside: list[Path]) -> Data:
-    """The `train` files, with the test file if it is among those `beside` them."""
-    hundred = train[0].name.lower() in ("train.bin", "test.bin")
-    test = [file for file in beside if file.name.lower() == _TEST_FILES[hundred]]
-    parts = [_read(files, hundred) for files in (train, test) if files]
-    return in_memory(parts, _class_names(train[0].parent, hundred))
+def open_cifar(train: list[Path], siblings: list[Path]) -> Data:
+    """Reads the `train` files, and the test file if it is among their `siblings`."""
+    is_cifar100 = train[0].name.lower() in ("train.bin", "test.bin")
+    test = [file for file in siblings if file.name.lower() == _TEST_FILES[is_cifar100]]
+    splits = [_read(files, is_cifar100) for files in (train, test) if files]
+    return in_memory(splits, _class_names(train[0].parent, is_cifar100))
 
 
-def _read(files: list[Path], hundred: bool) -> Part:
-    header, classes = (2, 100) if hundred else (1, 10)  # CIFAR-100's second label is the fine one
+def _read(files: list[Path], is_cifar100: bool) -> SplitArrays:
+    header, classes = (2, 100) if is_cifar100 else (1, 10)  # CIFAR-100's second label is the fine one
     pixels, labels = [], []
     for file in files:
         length, record = file.stat().st_size, header + _PIXELS
@@ -50,8 +50,8 @@ def _read(files: list[Path], hundred: bool) -> Part:
     return np.concatenate(pixels), np.concatenate(labels)
 
 
-def _class_names(folder: Path, hundred: bool) -> list[str]:
-    wanted, count = ("fine_label_names.txt", 100) if hundred else ("batches.meta.txt", 10)
+def _class_names(folder: Path, is_cifar100: bool) -> list[str]:
+    wanted, count = ("fine_label_names.txt", 100) if is_cifar100 else ("batches.meta.txt", 10)
     file = next((x for x in folder.iterdir() if x.name.lower() == wanted), None)
     if file is None:
         return [str(number) for number in range(count)]

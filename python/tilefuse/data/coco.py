@@ -1,4 +1,4 @@
-"""COCO's layout, annotations/instances_PART.json, and Roboflow's, PART/_annotations.coco.json."""
+"""COCO's layout, annotations/instances_SPLIT.json, and Roboflow's, SPLIT/_annotations.coco.json."""
 
 import collections
 import functools
@@ -7,18 +7,18 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from tilefuse.data.coco_masks import Region, paint, run_lengths
+from tilefuse.data.coco_masks import Region, rasterize, to_rle
 from tilefuse.data.scenes import (
     BACKGROUND,
+    AnnotatedDataset,
     Box,
     Scene,
-    Scenes,
     Size,
+    annotated_size,
     box_classes,
-    clipped,
+    clip_box,
     require_present,
-    scored_names,
-    size_of,
+    scored_class_names,
 )
 from tilefuse.utils.printing import printable
 
@@ -29,38 +29,38 @@ def annotation_files(root: Path) -> list[Path]:
     return sorted(path for pattern in _PATTERNS for path in root.glob(pattern))
 
 
-def read_coco(root: Path, masks: bool, with_test: bool) -> Scenes:
-    train_file = _file_of(root, "train") or _file_of(root, "default")
+def read_coco(root: Path, masks: bool, with_test: bool) -> AnnotatedDataset:
+    train_file = _split_file(root, "train") or _split_file(root, "default")
     if train_file is None:
         raise ValueError(
             f"{printable(root)} has no annotations/instances_train*.json or train/_annotations.coco.json"
         )
     reader = _Reader(root, masks)
     train = reader.read(train_file, _load(train_file))
-    # Published test parts often lack annotations, and then the validation part serves.
-    test_file = _file_of(root, "test")
+    # Public test splits often have no annotations. The validation split is used then.
+    test_file = _split_file(root, "test")
     record = _load(test_file) if test_file else None
     if record is None or not record["annotations"]:
-        test_file, record = _file_of(root, "val"), None
+        test_file, record = _split_file(root, "val"), None
     test: list[Scene] | None = None
     if test_file is not None:
         test = reader.read(test_file, record or _load(test_file)) if with_test else []
     files = filter(None, (train_file, test_file))
-    classes = list(reader.numbers) if masks else box_classes(train, test)
-    return Scenes(
+    classes = list(reader.class_ids) if masks else box_classes(train, test)
+    return AnnotatedDataset(
         "coco", classes, train, test, [x.relative_to(root).as_posix() for x in files], reader.skipped
     )
 
 
-def _part_name(path: Path) -> str:
+def _split_name(path: Path) -> str:
     return path.stem.removeprefix("instances_") if path.name.startswith("instances_") else path.parent.name
 
 
-def _file_of(root: Path, part: str) -> Path | None:
-    files = [path for path in annotation_files(root) if _part_name(path).lower().startswith(part)]
+def _split_file(root: Path, split: str) -> Path | None:
+    files = [path for path in annotation_files(root) if _split_name(path).lower().startswith(split)]
     if len(files) > 1:
         raise ValueError(
-            printable(f"both {files[0]} and {files[1]} could be the {part} part; keep one there")
+            printable(f"both {files[0]} and {files[1]} could be the {split} split; keep one there")
         )
     return files[0] if files else None
 
@@ -78,11 +78,11 @@ def _load(path: Path) -> dict[str, Any]:
 
 
 class _Reader:
-    """Classes are matched by name, since two files may give them different ids."""
+    """Parses annotation files. Classes are matched by name, as the files may give them different ids."""
 
     def __init__(self, root: Path, masks: bool) -> None:
         self.root, self.masks = root, masks
-        self.numbers = {BACKGROUND: 0}
+        self.class_ids = {BACKGROUND: 0}
         self.skipped: list[str] = []
 
     def read(self, path: Path, record: dict[str, Any]) -> list[Scene]:
@@ -90,33 +90,34 @@ class _Reader:
         categories = _by_id(record, "categories", "name", path)
         if not images:
             raise ValueError(f"{printable(path)} lists no image")
-        held = collections.defaultdict(list)
+        by_image = collections.defaultdict(list)
         for annotation in record["annotations"]:
             for key, known in (("image_id", images), ("category_id", categories)):
                 if _id(annotation.get(key)) not in known:
-                    place, value = _place(path, annotation), annotation.get(key)
-                    raise ValueError(f"{place} has the {key} {value!r}, which the file does not list")
+                    where, value = _describe(path, annotation), annotation.get(key)
+                    raise ValueError(f"{where} has the {key} {value!r}, which the file does not list")
             name = str(categories[_id(annotation["category_id"])]["name"]).strip()
-            held[_id(annotation["image_id"])].append((name, annotation))
+            by_image[_id(annotation["image_id"])].append((name, annotation))
         used = {_id(annotation["category_id"]) for annotation in record["annotations"]}
         for key in sorted(used, key=lambda key: (len(key), key)):
-            self.numbers.setdefault(str(categories[key]["name"]).strip(), len(self.numbers))
+            self.class_ids.setdefault(str(categories[key]["name"]).strip(), len(self.class_ids))
 
         files = self._files(path, [str(image["file_name"]).replace("\\", "/") for image in images.values()])
-        scenes, classes = [], list(self.numbers)
+        samples, classes = [], list(self.class_ids)
         for (key, image), file in zip(images.items(), files, strict=True):
-            size = size_of(file, image.get("height"), image.get("width"))
-            found = list(self._objects(path, held[key], size))
+            size = annotated_size(file, image.get("height"), image.get("width"))
+            objects = list(self._objects(path, by_image[key], size))
             if self.masks:
-                names = frozenset(classes[x.number] for x in found if x.number and not x.crowd)
-                scenes.append(Scene(file, size, names, mask=functools.partial(paint, found, size)))
+                names = frozenset(classes[x.class_id] for x in objects if x.class_id and not x.crowd)
+                samples.append(Scene(file, size, names, mask=functools.partial(rasterize, objects, size)))
             else:
-                scenes.append(Scene(file, size, scored_names(found), tuple(found)))
-        return scenes
+                samples.append(Scene(file, size, scored_class_names(objects), tuple(objects)))
+        return samples
 
     def _files(self, path: Path, names: list[str]) -> list[Path]:
-        root, part = self.root, _part_name(path)
-        folders = root / part, root / "images" / part, root / part / "images", root / "images", root
+        """The image files, looked up in whichever of the usual folders holds most of them."""
+        root, split = self.root, _split_name(path)
+        folders = root / split, root / "images" / split, root / split / "images", root / "images", root
         folder = max(folders, key=lambda folder: sum((folder / name).is_file() for name in names[:100]))
         files = [folder / name for name in names]
         require_present([file for file in files if not file.is_file()], "image", path)
@@ -125,22 +126,22 @@ class _Reader:
     def _objects(
         self, path: Path, annotations: list[tuple[str, dict[str, Any]]], size: Size
     ) -> Iterator[Any]:
-        """An image's Regions, or else its Boxes."""
+        """Yields an image's `Region`s for segmentation, or its `Box`es for detection."""
         for name, annotation in annotations:
             try:
-                crowd, outline = _is_crowd(annotation), annotation.get("segmentation")
-                shape = run_lengths(outline, size) if self.masks else _corners(annotation, size)
+                crowd, segmentation = _is_crowd(annotation), annotation.get("segmentation")
+                shape = to_rle(segmentation, size) if self.masks else _corners(annotation, size)
             except ValueError as error:
-                raise ValueError(f"{_place(path, annotation)} {error}") from error
+                raise ValueError(f"{_describe(path, annotation)} {error}") from error
             if shape is None:
                 kind = "mask" if self.masks else "box"
-                self.skipped.append(f"{_place(path, annotation)} has a {kind} with no area")
+                self.skipped.append(f"{_describe(path, annotation)} has a {kind} with no area")
             else:
-                yield Region(self.numbers[name], shape, crowd) if self.masks else Box(name, shape, crowd)
+                yield Region(self.class_ids[name], shape, crowd) if self.masks else Box(name, shape, crowd)
 
 
 def _id(value: object) -> str:
-    """7, 7.0 and "7" are one id."""
+    """Normalises an id, so that 7, 7.0 and "7" are equal."""
     return str(value).removesuffix(".0")
 
 
@@ -154,7 +155,7 @@ def _by_id(record: dict[str, Any], key: str, needed: str, path: Path) -> dict[st
     return entries
 
 
-def _place(path: Path, annotation: dict[str, Any]) -> str:
+def _describe(path: Path, annotation: dict[str, Any]) -> str:
     return printable(f"{path}: annotation {annotation.get('id', 'with no id')}")
 
 
@@ -171,6 +172,6 @@ def _corners(annotation: dict[str, Any], size: Size) -> Any:
     except (TypeError, ValueError) as error:
         raise ValueError(f"needs a bbox of [x, y, width, height]; it has {box!r}") from error
     try:
-        return clipped((left, top, left + width, top + height), size)
+        return clip_box((left, top, left + width, top + height), size)
     except ValueError as error:
         raise ValueError(f"has the bbox {box}, which {error}") from error

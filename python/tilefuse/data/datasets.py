@@ -10,13 +10,13 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from tilefuse.data.images import Streamed, UnreadableError, spread
-from tilefuse.data.pixels import planes, reason_of, squeeze
-from tilefuse.data.streaming import generators_kept, seed_generators
+from tilefuse.data.images import Streamed, UnreadableError, evenly_spaced
+from tilefuse.data.pixels import error_text, resize_to_square, to_uint8_nchw
+from tilefuse.data.streaming import preserve_rng_state, seed_global_rngs
 
 _IMAGE_KEYS = ("image", "img", "pixel_values", "x")
 _LABEL_KEYS = ("label", "labels", "target", "fine_label", "y")
-_FILE_ERRORS = (OSError, SyntaxError, Image.DecompressionBombError)  # Pillow's SyntaxError is a broken file
+_FILE_ERRORS = (OSError, SyntaxError, Image.DecompressionBombError)  # Pillow raises SyntaxError too
 
 
 def as_array(values: Tensor | np.ndarray) -> np.ndarray:
@@ -42,18 +42,18 @@ class DatasetItems(Streamed):
 
     def read(self, row: int, side: int) -> tuple[np.ndarray, tuple[int, int]]:
         try:
-            return squeeze(_picture(_image_and_label(self.dataset[row])[0]), side, square=self.square)
+            return resize_to_square(_to_pil(_image_and_label(self.dataset[row])[0]), side, square=self.square)
         except _FILE_ERRORS as error:
             file = getattr(error, "filename", None)
-            raise UnreadableError(f"{file}: {reason_of(error)}" if file else reason_of(error)) from error
+            raise UnreadableError(f"{file}: {error_text(error)}" if file else error_text(error)) from error
         except ValueError as error:
             raise ValueError(f"item {row} of the Dataset: {error}") from error
 
     def signature(self) -> bytes:
         parts = [str(len(self)).encode()]
-        with generators_kept():
-            for row in spread(len(self), 16):
-                seed_generators(row)
+        with preserve_rng_state():
+            for row in evenly_spaced(len(self), 16):
+                seed_global_rngs(row)
                 try:
                     parts.append(self.read(row, 8)[0].tobytes())
                 except UnreadableError:
@@ -65,28 +65,32 @@ class DatasetItems(Streamed):
 
     @functools.cached_property
     def _found_labels(self) -> Tensor | None:
-        """From `targets` where a sample of the items bears it out. Otherwise every item is read."""
-        with generators_kept():
-            sample = self._labels_at(spread(len(self), 16))
+        """Uses `dataset.targets` if it matches a sample of the items, and otherwise reads every item."""
+        with preserve_rng_state():
+            sample = self._labels_at(evenly_spaced(len(self), 16))
             if None in sample.values():
                 return None
             targets = getattr(self.dataset, "targets", None)
             if isinstance(targets, list | np.ndarray | Tensor) and len(targets) == len(self):
-                listed = [_class_number(target) for target in targets]
+                target_ids = [_class_id(target) for target in targets]
                 transformed = getattr(self.dataset, "target_transform", None) is not None
-                if not transformed and None not in listed and all(listed[x] == sample[x] for x in sample):
-                    return torch.tensor(listed)
+                if (
+                    not transformed
+                    and None not in target_ids
+                    and all(target_ids[x] == sample[x] for x in sample)
+                ):
+                    return torch.tensor(target_ids)
             found = self._labels_at(list(range(len(self))))
-        # No batch holds an unreadable item, so its label is never used.
+        # Unreadable items never reach a batch, so their placeholder label 0 is never used.
         return None if None in found.values() else torch.tensor([found.get(x, 0) for x in range(len(self))])
 
     def _labels_at(self, rows: list[int]) -> dict[int, int | None]:
         labels = {}
         for row in rows:
             try:
-                labels[row] = _class_number(_image_and_label(self.dataset[row])[1])
+                labels[row] = _class_id(_image_and_label(self.dataset[row])[1])
             except _FILE_ERRORS as error:
-                self.skip(row, reason_of(error))
+                self.skip(row, error_text(error))
         return labels
 
 
@@ -103,7 +107,7 @@ def _image_and_label(item: Any) -> tuple[Any, Any]:
     return item, None
 
 
-def _class_number(label: Any) -> int | None:
+def _class_id(label: Any) -> int | None:
     if isinstance(label, Tensor | np.ndarray | np.generic) and label.reshape(-1).shape == (1,):
         label = label.item()
     if isinstance(label, float) and label.is_integer():
@@ -111,10 +115,10 @@ def _class_number(label: Any) -> int | None:
     return operator.index(label) if isinstance(label, int) and label >= 0 else None
 
 
-def _picture(image: Any) -> Image.Image:
+def _to_pil(image: Any) -> Image.Image:
     if isinstance(image, Image.Image):
         return image
     if not isinstance(image, Tensor | np.ndarray):
         raise ValueError(f"an image must be a PIL image, an array or a tensor; got {type(image).__name__}")
-    pixels = planes(as_array(image)[None])[0]
+    pixels = to_uint8_nchw(as_array(image)[None])[0]
     return Image.fromarray(pixels[0] if len(pixels) == 1 else pixels.transpose(1, 2, 0))

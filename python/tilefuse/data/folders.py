@@ -1,4 +1,4 @@
-"""Folders of image files, with their classes and their train and test parts."""
+"""Folders of image files, with classes and train/test splits taken from the subfolders."""
 
 import collections
 import os
@@ -9,24 +9,24 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tilefuse.data.images import Data, Images, Streamed, log, spread
+from tilefuse.data.images import Data, Images, Streamed, evenly_spaced, log
 from tilefuse.data.pixels import decode
 from tilefuse.utils.printing import printable
 
-# HEIC and JPEG XL need a Pillow plugin. They are listed so that without one they are named, and not missed.
+# HEIC and JPEG XL need a Pillow plugin. Listing them gets them reported as unreadable, not ignored.
 _EXTENSIONS = re.compile(
     r"\.(jpe?g|jpe|jfif|png|bmp|gif|tiff?|webp|avif|p[bgpn]m|jp2|tga|hei[cf]|jxl)\Z", re.IGNORECASE
 )
-_CLUTTER = {"__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "System Volume Information", "lost+found"}
-_PART = r"(.+[-_ ])?({})([-_ ]?(set|data|images|\d+))?"
+_IGNORED = {"__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "System Volume Information", "lost+found"}
+_SPLIT_PATTERN = r"(.+[-_ ])?({})([-_ ]?(set|data|images|\d+))?"
 _TRAIN, _TEST, _VALIDATION = (
-    re.compile(_PART.format(names), re.IGNORECASE)
+    re.compile(_SPLIT_PATTERN.format(names), re.IGNORECASE)
     for names in ("train|training", "test|testing", "val|valid|validation")
 )
 
 
 class Files(Streamed):
-    """`names` are paths from `root`, with forward slashes."""
+    """Image files. `names` are relative to `root`, with forward slashes."""
 
     def __init__(
         self, root: Path, names: list[str], labels: Tensor | None = None, classes: list[str] | None = None
@@ -46,10 +46,11 @@ class Files(Streamed):
         return decode(os.path.join(self.root, self.names[row]), side, square=self.square)
 
     def signature(self) -> bytes:
-        paths = (os.path.join(self.root, self.names[row]) for row in spread(len(self), 1024))
+        paths = (os.path.join(self.root, self.names[row]) for row in evenly_spaced(len(self), 1024))
         lengths = [os.path.getsize(path) if os.path.exists(path) else -1 for path in paths]
-        shared = len(_wrapper(self.names))  # the same from an outer folder
-        return os.fsencode("\0".join([*(name[shared:] for name in self.names), str(lengths)]))
+        # Dropping the common folders gives the same signature when a parent folder is opened.
+        prefix_length = len(_common_folders(self.names))
+        return os.fsencode("\0".join([*(name[prefix_length:] for name in self.names), str(lengths)]))
 
 
 def is_image(name: str) -> bool:
@@ -57,7 +58,10 @@ def is_image(name: str) -> bool:
 
 
 def list_files(root: Path) -> list[str]:
-    """Every file under `root` that is not hidden, sorted. A folder that several links lead to counts once."""
+    """The sorted relative paths of all non-hidden files under `root`.
+
+    Symlinks are followed, and a folder that is reachable by several paths is listed once.
+    """
     names = []
     top = root.resolve()
     seen = {top, *top.parents}
@@ -74,42 +78,42 @@ def list_files(root: Path) -> list[str]:
         if prefix and _is_run({entry.name for entry in entries}):
             continue
         for entry in entries:
-            if entry.name.startswith(".") or entry.name in _CLUTTER:
+            if entry.name.startswith(".") or entry.name in _IGNORED:
                 continue
-            link = entry.is_symlink()
-            if os.path.isdir(entry) if link else entry.is_dir():
+            is_link = entry.is_symlink()
+            if os.path.isdir(entry) if is_link else entry.is_dir():
                 target = Path(entry).resolve()
                 if (
-                    not (link and (target in folder.parents or _is_listed(target, top)))
+                    not (is_link and (target in folder.parents or _is_listed(target, top)))
                     and target not in seen
                 ):
                     seen.add(target)
                     pending.append((f"{prefix}{entry.name}/", target))
-            # A broken link stays, to be named as unreadable. A pipe would block its reader.
-            elif (os.path.isfile(entry) or not os.path.exists(entry)) if link else entry.is_file():
+            # Broken links are kept, to be reported as unreadable. Reading a FIFO would block.
+            elif (os.path.isfile(entry) or not os.path.exists(entry)) if is_link else entry.is_file():
                 names.append(prefix + entry.name)
     return sorted(names)
 
 
 def _is_run(names: set[str]) -> bool:
-    """A training run may lie within its own data, and its pictures are no part of that."""
+    """Whether a folder with these entries is a training run, whose figures must not be read as data."""
     return "run.json" in names and not names.isdisjoint((".lock", "checkpoint.safetensors"))
 
 
 def _is_listed(folder: Path, top: Path) -> bool:
-    """Whether the walk reaches `folder` by its own name."""
+    """Whether the walk from `top` reaches `folder` without following a link."""
     return folder.is_relative_to(top) and not any(x.startswith(".") for x in folder.relative_to(top).parts)
 
 
-def split_parts(names: list[str]) -> tuple[list[str], list[list[str]]]:
-    """The training images, and the held-out parts with the test ones first.
+def find_splits(names: list[str]) -> tuple[list[str], list[list[str]]]:
+    """Returns the training images and the held-out splits, test before validation.
 
-    A folder named train with no such part beside it is a class, as among vehicles.
+    A folder named "train" with no test or validation sibling is a class (the vehicle), not a split.
     """
-    shared = len(_wrapper(names))
+    prefix_length = len(_common_folders(names))
     folders = collections.defaultdict(list)
     for name in names:
-        folder, slash, _ = name[shared:].partition("/")
+        folder, slash, _ = name[prefix_length:].partition("/")
         if slash:
             folders[folder].append(name)
     held_out = [x for pattern in (_TEST, _VALIDATION) for x in folders if pattern.fullmatch(x)]
@@ -120,45 +124,47 @@ def split_parts(names: list[str]) -> tuple[list[str], list[list[str]]]:
 
 
 def open_folder(root: Path, names: list[str]) -> Data:
-    train, held_out = split_parts(names)
+    train, held_out = find_splits(names)
     if others := sorted(set(names).difference(train, *held_out)):
         first = printable(root / others[0])
         log.warning(
             "leaving out %d images outside the train and test folders, such as %s", len(others), first
         )
 
-    train_classes = _classes(root, train, _wrapper(train))
+    train_classes = _classes(root, train, _common_folders(train))
     known = set(train_classes or ())
-    # Published test parts often lack labels, and then the validation part serves.
-    candidates = [(part, _classes(root, part, _wrapper(part, known)) if known else None) for part in held_out]
-    labelled = [(part, found) for part, found in candidates if found and not known.isdisjoint(found)]
+    # Public test splits often have no labels. The validation split is used then.
+    candidates = [
+        (split, _classes(root, split, _common_folders(split, known)) if known else None) for split in held_out
+    ]
+    labelled = [(split, found) for split, found in candidates if found and not known.isdisjoint(found)]
     test, test_classes = labelled[0] if labelled else (held_out[0] if held_out else [], None)
-    numbers = {name: number for number, name in enumerate(sorted(known.union(test_classes or ())))}
+    class_ids = {name: class_id for class_id, name in enumerate(sorted(known.union(test_classes or ())))}
 
-    def images(part: list[str], classes: list[str] | None) -> Images:
+    def images(split: list[str], classes: list[str] | None) -> Images:
         if classes is None:
-            return Images(Files(root, part))
-        return Images(Files(root, part, torch.tensor([numbers[x] for x in classes]), list(numbers)))
+            return Images(Files(root, split))
+        return Images(Files(root, split, torch.tensor([class_ids[x] for x in classes]), list(class_ids)))
 
     return Data(images(train, train_classes), images(test, test_classes) if test else None)
 
 
-def _wrapper(names: list[str], classes: set[str] | None = None) -> str:
-    """The folders that lead to all the images, as unpacking an archive leaves them, short of any class."""
-    wrapper = ""
-    # What the first and the last name share, all share.
+def _common_folders(names: list[str], classes: set[str] | None = None) -> str:
+    """The leading folders that all `names` have in common, stopping before any in `classes`."""
+    prefix = ""
+    # The common prefix of min(names) and max(names) is common to all.
     for folder, other in zip(min(names).split("/")[:-1], max(names).split("/")[:-1], strict=False):
         if folder != other or (classes and folder in classes):
             break
-        wrapper += folder + "/"
-    return wrapper
+        prefix += folder + "/"
+    return prefix
 
 
-def _classes(root: Path, names: list[str], wrapper: str) -> list[str] | None:
-    """The first folder of each image, if all are in one."""
-    pieces = [name[len(wrapper) :].partition("/") for name in names]
+def _classes(root: Path, names: list[str], prefix: str) -> list[str] | None:
+    """Each image's class: its first folder after `prefix`. None if any image is in no such folder."""
+    pieces = [name[len(prefix) :].partition("/") for name in names]
     loose = [first for first, slash, _ in pieces if not slash]
     if 0 < len(loose) < len(names):
-        first = printable(root / wrapper / loose[0])
+        first = printable(root / prefix / loose[0])
         log.warning("no labels: %d images lie beside the class folders, such as %s", len(loose), first)
     return None if loose else [first for first, _, _ in pieces]

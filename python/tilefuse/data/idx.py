@@ -1,4 +1,4 @@
-"""IDX files, as MNIST and its relatives come."""
+"""IDX files, the format of MNIST and its variants."""
 
 import gzip
 import math
@@ -8,9 +8,9 @@ from pathlib import Path
 
 import numpy as np
 
-from tilefuse.data.arrays import Part, in_memory
+from tilefuse.data.arrays import SplitArrays, in_memory
 from tilefuse.data.images import Data
-from tilefuse.data.pixels import planes
+from tilefuse.data.pixels import to_uint8_nchw
 
 IMAGES_FILE = re.compile(r"(.*)images[-._]idx[34][-._]ubyte(\.gz)?", re.IGNORECASE)
 _LABELS_FILE = re.compile(r"(.*)labels[-._]idx[12][-._](?:ubyte|int)(\.gz)?", re.IGNORECASE)
@@ -24,27 +24,27 @@ def open_idx_folder(files: list[Path]) -> Data:
     if len(train) > 1 or len(test) > 1:
         names = ", ".join(file.name for file in images.values())
         raise ValueError(f"{files[0].parent} holds several IDX sets ({names}); give each its own folder")
-    return in_memory([_read_part(images[prefix], files) for prefix in train + test])
+    return in_memory([_read_split(images[prefix], files) for prefix in train + test])
 
 
 def open_idx_file(file: Path) -> Data:
-    return in_memory([_read_part(file, sorted(file.parent.iterdir()))])
+    return in_memory([_read_split(file, sorted(file.parent.iterdir()))])
 
 
 def _by_prefix(pattern: re.Pattern[str], files: list[Path]) -> dict[str, Path]:
-    """A file that lies both packed and unpacked counts once."""
+    """Matching files by their name's prefix. The plain file wins over its .gz copy."""
     matches = ((pattern.fullmatch(file.name), file) for file in sorted(files, reverse=True))
     return {match[1].lower(): file for match, file in matches if match}
 
 
-def _read_part(file: Path, beside: list[Path]) -> Part:
+def _read_split(file: Path, siblings: list[Path]) -> SplitArrays:
     values = _read(file)
     try:
-        pixels = planes(values)
+        pixels = to_uint8_nchw(values)
     except ValueError as error:
         raise ValueError(f"{file} does not hold images: {error}") from error
     match = IMAGES_FILE.fullmatch(file.name)
-    labels_file = _by_prefix(_LABELS_FILE, beside).get(match[1].lower()) if match else None
+    labels_file = _by_prefix(_LABELS_FILE, siblings).get(match[1].lower()) if match else None
     if labels_file is None:
         return pixels, None
     labels = _read(labels_file)
@@ -55,7 +55,7 @@ def _read_part(file: Path, beside: list[Path]) -> Part:
 
 def _read(file: Path) -> np.ndarray:
     content = file.read_bytes()
-    if content.startswith(b"\x1f\x8b"):  # not by its name, which a browser keeps when it unpacks a download
+    if content.startswith(b"\x1f\x8b"):  # by content: browsers may decompress a download but keep ".gz"
         try:
             content = gzip.decompress(content)
         except (EOFError, gzip.BadGzipFile, zlib.error) as error:
@@ -68,8 +68,8 @@ def _read(file: Path) -> np.ndarray:
         raise ValueError(f"{file} is truncated: it ends within its header")
     shape = tuple(np.frombuffer(content, ">u4", content[3], 4).tolist())
     if len(content) != (expected := header + math.prod(shape) * dtype.itemsize):
-        fault = "is truncated" if len(content) < expected else "is too long"
+        problem = "is truncated" if len(content) < expected else "is too long"
         raise ValueError(
-            f"{file} {fault}: the shape {shape} takes {expected} bytes, and it has {len(content)}"
+            f"{file} {problem}: the shape {shape} takes {expected} bytes, and it has {len(content)}"
         )
     return np.frombuffer(content, dtype, offset=header).reshape(shape)

@@ -1,4 +1,4 @@
-"""A numbered set of images, wherever they are kept."""
+"""`Images`, an indexed set of images, and the sources that can back it."""
 
 import abc
 import copy
@@ -16,16 +16,18 @@ from tilefuse.utils.printing import printable
 log = logging.getLogger("tilefuse.data")
 
 
-def spread(count: int, most: int) -> list[int]:
-    """Up to `most` evenly spaced rows, the first and the last among them."""
-    return np.linspace(0, count - 1, min(count, most)).astype(np.int64).tolist()
+def evenly_spaced(count: int, limit: int) -> list[int]:
+    """Up to `limit` evenly spaced indices from 0 to count - 1, both ends included."""
+    return np.linspace(0, count - 1, min(count, limit)).astype(np.int64).tolist()
 
 
 class UnreadableError(Exception):
-    """One image is lost, and the others may be fine. The message is the reason."""
+    """One image cannot be read and may be skipped. The message gives the reason."""
 
 
-class Source(abc.ABC):
+class PathLike(abc.ABC):
+    """The storage behind an `Images`. A `row` is an index into the source."""
+
     def __init__(self, labels: Tensor | None = None, classes: list[str] | None = None) -> None:
         self._labels = labels
         self.classes = classes
@@ -36,7 +38,7 @@ class Source(abc.ABC):
 
     @abc.abstractmethod
     def signature(self) -> bytes:
-        """Cheap to find, and different for other data."""
+        """Bytes that identify the data, and are cheap to compute."""
 
     def labels(self) -> Tensor | None:
         return self._labels
@@ -45,12 +47,13 @@ class Source(abc.ABC):
         return f"image {row}"
 
     def skip(self, row: int, reason: str) -> None:
+        """Records an unreadable image, and logs it the first time."""
         if (name := self.name(row)) not in self.unreadable:
             self.unreadable[name] = reason
             log.warning("skipping %s: %s", printable(name), printable(reason))
 
 
-class InMemory(Source):
+class InMemory(PathLike):
     """uint8 pixels (N, 1 or 3, H, W)."""
 
     def __init__(
@@ -63,7 +66,7 @@ class InMemory(Source):
         return len(self.pixels)
 
     def signature(self) -> bytes:
-        sample = self.pixels[spread(len(self), 2 + 2**25 // self.pixels[0].numel())]
+        sample = self.pixels[evenly_spaced(len(self), 2 + 2**25 // self.pixels[0].numel())]
         return str(tuple(self.pixels.shape)).encode() + sample.numpy().tobytes()
 
     def take(self, rows: Tensor) -> tuple[Tensor, Tensor]:
@@ -71,22 +74,36 @@ class InMemory(Source):
         return pixels, torch.tensor(pixels.shape[2:]).repeat(len(rows), 1)
 
 
-class Streamed(Source):
+class Streamed(PathLike):
     """Images that are decoded one at a time, perhaps in another process."""
 
     draws_random_numbers = False
-    square = False  # only each picture's central square is read
-    channels = 3  # more where a sample is several aligned pictures, such as a clip's frames
+    square = False  # whether to centre-crop each image to a square before resizing
+    channels = 3  # more if a sample stacks aligned images, such as a clip's frames
 
     @abc.abstractmethod
     def read(self, row: int, side: int) -> tuple[np.ndarray, tuple[int, int]]:
-        """uint8 (side, side, channels), and the original's height and width. Raises UnreadableError."""
+        """Returns uint8 (side, side, channels) and the original (H, W), or raises UnreadableError."""
 
 
 class Images:
-    """What `open_data` gives, and the batch functions take."""
+    """An indexed set of N images with optional labels, in memory or read on demand.
 
-    def __init__(self, source: Source, rows: Tensor | None = None) -> None:
+    Get one from `open_data`, and read its pixels with `training_batches` or `ordered_batches`.
+
+    Example:
+        >>> import torch
+        >>> from torch.utils.data import TensorDataset
+        >>> from tilefuse.data import open_data
+        >>> images = open_data(TensorDataset(torch.rand(4, 3, 8, 8), torch.tensor([0, 1, 1, 0]))).train
+        >>> images.labels
+        tensor([0, 1, 1, 0])
+        >>> ones = images.subset(images.labels == 1)
+        >>> len(ones), ones.name(0)
+        (2, 'item 1')
+    """
+
+    def __init__(self, source: PathLike, rows: Tensor | None = None) -> None:
         self._source = source
         self._rows = torch.arange(len(source)) if rows is None else rows
 
@@ -104,37 +121,51 @@ class Images:
 
     @property
     def classes(self) -> list[str] | None:
-        """The name of each label."""
+        """The class names, indexed by label, or None if they are unknown."""
         return self._source.classes
 
     @property
     def unreadable(self) -> dict[str, str]:
-        """Name -> reason, of the images skipped so far. A set and its subsets share it."""
+        """The images skipped so far, as name -> reason. Subsets use the same dict as their parent."""
         return self._source.unreadable
 
     def name(self, index: int) -> str:
-        """The image's file, or else its number in the whole set."""
+        """The image's path, or else a name with its index in the full set, such as "image 7"."""
         return self._source.name(int(self._rows[index]))
 
     def subset(self, indices: Tensor | np.ndarray | Sequence[int]) -> "Images":
-        """The images at `indices`, in that order, or where a mask is true. No pixel is copied."""
+        """Selects images by a list of indices or by a boolean mask (N,). No pixels are copied."""
         chosen = torch.as_tensor(indices, device="cpu")
         if chosen.ndim != 1 or (len(chosen) and chosen.is_floating_point()):
             raise ValueError("indices must be a list of whole numbers, or a mask")
         return Images(self._source, self._rows[chosen if chosen.dtype == torch.bool else chosen.long()])
 
     def squares(self) -> "Images":
-        """With each file cut to its central square, so that resizing it blurs both axes alike."""
+        """The same images, with streamed ones centre-cropped to a square before they are resized."""
         source = copy.copy(self._source)
         if isinstance(source, Streamed):
             source.square = True
         return Images(source, self._rows)
 
     def fingerprint(self) -> str:
-        """Changes with the images' number, order and names, and with a sample of their contents."""
+        """A hash of the images' count, order and names and a sample of their contents, as 16 hex digits."""
         return hashlib.sha256(self._source.signature() + self._rows.numpy().tobytes()).hexdigest()[:16]
 
 
 class Data(NamedTuple):
+    """The train and test splits that `open_data` returns.
+
+    Attributes:
+        train: The training images, or all the images if the source has no splits.
+        test: The test images, or None.
+
+    Example:
+        >>> import torch
+        >>> from tilefuse.data import Data, open_data
+        >>> images = open_data(torch.rand(10, 3, 8, 8)).train
+        >>> Data(train=images.subset(range(8)), test=images.subset([8, 9]))
+        Data(train=<8 images>, test=<2 images>)
+    """
+
     train: Images
     test: Images | None = None

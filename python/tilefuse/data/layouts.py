@@ -1,38 +1,40 @@
-"""Finding images with boxes or masks in a folder, whichever layout they have."""
+"""Opens a detection or segmentation data set, in Pascal VOC's or COCO's layout."""
 
 import os
 from pathlib import Path
 
 from tilefuse.data.coco import annotation_files, read_coco
 from tilefuse.data.images import log
-from tilefuse.data.scenes import Scenes
+from tilefuse.data.scenes import AnnotatedDataset
 from tilefuse.data.voc import read_voc
 from tilefuse.utils.printing import printable
 
-_DEPTH = 3  # the folder itself, VOCdevkit, and what an archive unpacks to
-_NAMED = 10  # skipped annotations
+_SEARCH_DEPTH = 3  # levels searched, as in archive/VOCdevkit/VOC2012
+_MAX_WARNINGS = 10  # about skipped annotations
 
 
-def open_scenes(path: str | os.PathLike[str], *, masks: bool, with_test: bool = True) -> Scenes:
-    """Reads and checks the annotations, of masks or else of boxes, and finds the images."""
-    root = _root(Path(path).expanduser())
-    scenes = (read_voc if (root / "JPEGImages").is_dir() else read_coco)(root, masks, with_test)
-    trained = {scene.image for scene in scenes.train}
-    if shared := [scene.image for scene in scenes.test or () if scene.image in trained]:
+def open_annotated_dataset(
+    path: str | os.PathLike[str], *, masks: bool, with_test: bool = True
+) -> AnnotatedDataset:
+    """Reads and validates the masks (or, with `masks=False`, the boxes), and locates the images."""
+    root = _find_root(Path(path).expanduser())
+    dataset = (read_voc if (root / "JPEGImages").is_dir() else read_coco)(root, masks, with_test)
+    train_images = {sample.image for sample in dataset.train}
+    if overlap := [sample.image for sample in dataset.test or () if sample.image in train_images]:
         raise ValueError(
-            printable(f"{' and '.join(scenes.sources)} both list {shared[0]}")
-            + (f" and {len(shared) - 1} more" if len(shared) > 1 else "")
+            printable(f"{' and '.join(dataset.sources)} both list {overlap[0]}")
+            + (f" and {len(overlap) - 1} more" if len(overlap) > 1 else "")
             + "; a scored image must not be a training image"
         )
-    for sentence in scenes.skipped[:_NAMED]:
-        log.warning("%s, and is skipped", sentence)
-    return scenes
+    for message in dataset.skipped[:_MAX_WARNINGS]:
+        log.warning("%s, and is skipped", message)
+    return dataset
 
 
-def _root(top: Path) -> Path:
+def _find_root(top: Path) -> Path:
     if not top.is_dir():
         raise ValueError(f"{printable(top)} is not a folder; give the one that holds images and annotations")
-    for depth in range(_DEPTH):
+    for depth in range(_SEARCH_DEPTH):
         folders = sorted(top.glob("*/" * depth)) if depth else [top]
         folders = [
             x for x in folders if not any(y.startswith((".", "__MACOSX")) for y in x.relative_to(top).parts)

@@ -1,4 +1,4 @@
-"""Finds what kind of data a path or an object is."""
+"""`open_data`: detects the format of a path or an object, and calls its reader."""
 
 import contextlib
 import os
@@ -14,9 +14,9 @@ from tilefuse.data import cifar, idx
 from tilefuse.data.arrays import in_memory, open_numpy
 from tilefuse.data.datasets import DatasetItems, as_array
 from tilefuse.data.folders import is_image, list_files, open_folder
-from tilefuse.data.images import Data, Images, InMemory, Streamed, UnreadableError, log, spread
-from tilefuse.data.pixels import planes, reason_of
-from tilefuse.data.streaming import generators_kept
+from tilefuse.data.images import Data, Images, InMemory, Streamed, UnreadableError, evenly_spaced, log
+from tilefuse.data.pixels import error_text, to_uint8_nchw
+from tilefuse.data.streaming import preserve_rng_state
 from tilefuse.utils.printing import printable
 
 _ARCHIVE = re.compile(r"\.(zip|tar|tgz|7z|rar|tar\.\w+|(bin|np[yz])\.gz)\Z", re.IGNORECASE)
@@ -25,17 +25,41 @@ _KINDS = "a folder of images, CIFAR's binary batches, IDX files, or a .npz or .n
 
 
 def open_data(source: Any) -> Data:
-    """The training images, and the test images if there are any. A ValueError says why not.
+    """Opens images for training or evaluation, detecting their format.
 
     Args:
-        source: a path, a map-style Dataset, a tensor or array of images, or an `Images` or a `Data`.
+        source: One of:
+
+            - a folder of images, with optional class subfolders and `train/` and `test/` or `val/` splits;
+            - CIFAR's binary batches, IDX files such as MNIST's, or `.npz` and `.npy` files;
+            - a tensor or array (N, H, W), (N, H, W, C) or (N, C, H, W), of integers from 0 to 255 or
+              floats from 0 to 1;
+            - a map-style Dataset of images, `(image, label)` pairs, or dicts with those keys;
+            - an `Images` or a `Data`, which is passed through.
+
+    Returns:
+        The `train` images and the `test` images, which are None if the source has no test split.
+
+    Raises:
+        ValueError: If the source is damaged, ambiguous or of an unknown format. Pickles are never loaded.
+
+    Example:
+        >>> from pathlib import Path
+        >>> from PIL import Image
+        >>> from tilefuse.data import open_data
+        >>> for folder in ("pets/train/cat", "pets/train/dog", "pets/test/dog"):
+        ...     Path(folder).mkdir(parents=True)
+        ...     Image.new("RGB", (40, 30), "orange").save(f"{folder}/0.jpg")
+        >>> train, test = open_data("pets")
+        >>> train.classes, train.labels, test.labels
+        (['cat', 'dog'], tensor([0, 1]), tensor([1]))
     """
     if isinstance(source, Data):
         return source
     if isinstance(source, Images):
         return Data(source)
     if isinstance(source, Tensor | np.ndarray):
-        return in_memory([(planes(as_array(source)), None)])
+        return in_memory([(to_uint8_nchw(as_array(source)), None)])
     if isinstance(source, str | os.PathLike):
         if source == "":
             raise ValueError(f"the path is empty; give {_KINDS}")
@@ -44,8 +68,8 @@ def open_data(source: Any) -> Data:
             _warn_if_dark(data.train)
             return data
         except OSError as error:
-            place = error.filename or source
-            raise ValueError(printable(f"cannot read {place}: {reason_of(error)}")) from error
+            where = error.filename or source
+            raise ValueError(printable(f"cannot read {where}: {error_text(error)}")) from error
         except ValueError as error:
             raise ValueError(printable(error)) from error
     if isinstance(source, IterableDataset):
@@ -66,38 +90,38 @@ def open_data(source: Any) -> Data:
 
 
 def _is_images_and_labels(source: Any) -> bool:
-    """The second of two images would have more than one dimension."""
+    """Whether `source` is an (images, labels) pair: an image would not be 1-D."""
     return isinstance(source, tuple | list) and len(source) == 2 and getattr(source[1], "ndim", None) == 1
 
 
-def _require_readable(images: Images, place: object) -> Images:
-    """Reads up to the first good image, so that hopeless data is refused before any work."""
+def _require_readable(images: Images, where: object) -> Images:
+    """Raises ValueError unless some image can be read. It stops at the first one that can."""
     source = images._source
     assert isinstance(source, Streamed)
-    first = None
-    with generators_kept():
+    first_error = None
+    with preserve_rng_state():
         for row in range(len(source)):
             try:
                 source.read(row, 8)
                 return images
             except UnreadableError as error:
-                first = first or printable(f"{source.name(row)}: {error}")
-    raise ValueError(f"none of the {len(source)} images in {place} can be read; {first}")
+                first_error = first_error or printable(f"{source.name(row)}: {error}")
+    raise ValueError(f"none of the {len(source)} images in {where} can be read; {first_error}")
 
 
 def _warn_if_dark(images: Images) -> None:
-    source, rows, peaks = images._source, spread(len(images), 8), [0]
+    source, rows, maxima = images._source, evenly_spaced(len(images), 8), [0]
     if isinstance(source, InMemory):
-        peaks.append(int(source.pixels[rows].max()))
+        maxima.append(int(source.pixels[rows].max()))
     elif isinstance(source, Streamed):
         for row in rows:
             with contextlib.suppress(UnreadableError):
-                peaks.append(int(source.read(row, 64)[0].max()))
-    if 0 < max(peaks) < 32:
+                maxima.append(int(source.read(row, 64)[0].max()))
+    if 0 < max(maxima) < 32:
         log.warning(
             "a sample of the images is no brighter than %d of 255; if they are 12-bit or depth images, "
             "scale them to their type's full range",
-            max(peaks),
+            max(maxima),
         )
 
 
@@ -117,7 +141,7 @@ def _open_path(path: Path) -> Data:
     if name.endswith(".bin"):
         return cifar.open_cifar([path], [])
     if cifar.is_pickled(path):
-        raise ValueError(f"{path} {cifar.PICKLED}")
+        raise ValueError(f"{path} {cifar.PICKLE_ERROR}")
     if is_image(name):
         raise ValueError(f"{path} is one image; give the folder that holds the images")
     raise ValueError(f"{path} is not {_KINDS}")
@@ -125,26 +149,28 @@ def _open_path(path: Path) -> Data:
 
 def _open_directory(root: Path) -> Data:
     names = list_files(root)
-    pictures = [name for name in names if is_image(name)]
+    image_names = [name for name in names if is_image(name)]
     others = [root / name for name in names if not is_image(name)]
 
     batches = [x for x in others if cifar.TRAIN_FILE.fullmatch(x.name)]
-    if pictures:  # other programs write a train.bin too
+    if image_names:  # other programs write a train.bin too
         batches = [x for x in batches if x.name.lower() != "train.bin" or x.with_name("test.bin").exists()]
-    homes = sorted({_home(x) for x in (*batches, *(x for x in others if idx.IMAGES_FILE.fullmatch(x.name)))})
-    if homes:
-        # A preview beside the batches is a stray file, but images elsewhere may be what is meant.
-        homes += [(root / x).parent for x in pictures if (root / x).parent != homes[0]][:1]
-        if len(homes) > 1:
-            raise ValueError(f"{root} holds several data sets, as in {homes[0]} and {homes[1]}; give one")
-        beside = [x for x in others if _home(x) == homes[0]]
-        return cifar.open_cifar(batches, beside) if batches else idx.open_idx_folder(beside)
-    if pictures:
-        data = open_folder(root, pictures)
+    folders = sorted(
+        {_dataset_folder(x) for x in (*batches, *(x for x in others if idx.IMAGES_FILE.fullmatch(x.name)))}
+    )
+    if folders:
+        # An image next to the binary files is ignored as a preview. One elsewhere is a second data set.
+        folders += [(root / x).parent for x in image_names if (root / x).parent != folders[0]][:1]
+        if len(folders) > 1:
+            raise ValueError(f"{root} holds several data sets, as in {folders[0]} and {folders[1]}; give one")
+        siblings = [x for x in others if _dataset_folder(x) == folders[0]]
+        return cifar.open_cifar(batches, siblings) if batches else idx.open_idx_folder(siblings)
+    if image_names:
+        data = open_folder(root, image_names)
         _require_readable(data.train, root)
         return data
     if pickled := next(filter(cifar.is_pickled, others), None):
-        raise ValueError(f"{pickled.parent} {cifar.PICKLED}")
+        raise ValueError(f"{pickled.parent} {cifar.PICKLE_ERROR}")
     if arrays := [x for x in others if x.suffix.lower() in _NUMPY]:
         if len(arrays) > 8 or len({x.parent for x in arrays}) > 1:
             raise ValueError(f"{root} holds {len(arrays)} NumPy files; give one that holds all the images")
@@ -155,6 +181,6 @@ def _open_directory(root: Path) -> Data:
     raise ValueError(f"{root} holds no images, {found}; give {_KINDS}")
 
 
-def _home(file: Path) -> Path:
-    """The folder of a data set's file. Some tools unpack each IDX file into a folder of its own name."""
+def _dataset_folder(file: Path) -> Path:
+    """The data set folder of a file. Some tools unpack each IDX file into a subfolder of the same name."""
     return file.parent.parent if file.parent.name.lower().endswith("ubyte") else file.parent

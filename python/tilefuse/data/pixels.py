@@ -1,4 +1,4 @@
-"""Pictures and arrays of every kind, as 8-bit grey or RGB."""
+"""Converts image files and arrays of any mode or dtype to 8-bit grey or RGB."""
 
 import contextlib
 import warnings
@@ -12,7 +12,9 @@ from tilefuse.data.images import UnreadableError
 from tilefuse.utils.printing import printable
 
 _CHANNELS = (1, 3, 4)
-_ROUNDING = 1e-3  # how far outside [0, 1] a float may stray
+_TOLERANCE = 1e-3  # tolerance for floats just outside [0, 1]
+# EXIF orientation -> the transpose that undoes it. ImageOps.exif_transpose raises on damaged EXIF data,
+# and cannot be applied after resizing.
 _UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -22,14 +24,14 @@ _UPRIGHT = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
-_SIDEWAYS = (5, 6, 7, 8)
+_SIDEWAYS = (5, 6, 7, 8)  # the orientations that swap height and width
 
 
 @contextlib.contextmanager
-def opened_or_unreadable(path: str | Path) -> Iterator[Image.Image]:
-    """`Image.open`. Whatever fails within becomes an UnreadableError."""
+def open_image(path: str | Path) -> Iterator[Image.Image]:
+    """Like `Image.open`, but any error inside the block is raised as an UnreadableError."""
     try:
-        # Pillow warns of large photographs and of odd metadata, which are both ordinary.
+        # Pillow warns about large images and odd metadata, both of which are common in photographs.
         with warnings.catch_warnings(action="ignore"), open(path, "rb") as file:
             if not file.peek(1):
                 raise UnreadableError("the file is empty")
@@ -42,28 +44,28 @@ def opened_or_unreadable(path: str | Path) -> Iterator[Image.Image]:
     except UnidentifiedImageError as error:
         raise UnreadableError("not an image in a format that Pillow reads") from error
     except Exception as error:  # on a damaged file, Pillow's decoders raise errors of many types
-        raise UnreadableError(reason_of(error)) from error
+        raise UnreadableError(error_text(error)) from error
 
 
 @contextlib.contextmanager
-def opened_picture(path: Path) -> Iterator[Image.Image]:
-    """For a picture that cannot be skipped: whatever fails within becomes a ValueError that names it."""
+def open_required_image(path: Path) -> Iterator[Image.Image]:
+    """`open_image` for an image that cannot be skipped: errors become a ValueError with its path."""
     try:
-        with opened_or_unreadable(path) as image:
+        with open_image(path) as image:
             yield image
     except UnreadableError as error:
         raise ValueError(f"cannot read {printable(path)}: {error}") from error
 
 
 def decode(path: str, side: int, *, square: bool = False) -> tuple[np.ndarray, tuple[int, int]]:
-    """`squeeze` of a file, with a JPEG decoded at the least scale that is large enough."""
-    with opened_or_unreadable(path) as image:
-        return squeeze(image, side, draft=True, square=square)
+    """Reads a file through `resize_to_square`. A JPEG is decoded at the smallest sufficient scale."""
+    with open_image(path) as image:
+        return resize_to_square(image, side, draft=True, square=square)
 
 
 def upright(image: Image.Image) -> Image.Image:
-    """The decoded picture, turned as its EXIF says."""
-    image.load()  # turns a TIFF upright, so its orientation is read afterwards
+    """A decoded copy of the image, with its EXIF orientation applied."""
+    image.load()  # Pillow rotates a TIFF on load, so read the orientation afterwards
     orientation = _orientation(image)
     return image.transpose(_UPRIGHT[orientation]) if orientation in _UPRIGHT else image.copy()
 
@@ -71,30 +73,34 @@ def upright(image: Image.Image) -> Image.Image:
 def upright_size(image: Image.Image) -> tuple[int, int]:
     """The height and width that `upright` would give."""
     if image.format == "TIFF":
-        image.load()  # turns it upright
+        image.load()  # applies the orientation
     return image.size if _orientation(image) in _SIDEWAYS else (image.height, image.width)
 
 
-def area(path: Path) -> int:
-    """How many pixels the file's header claims, or 0 if it cannot be read."""
+def pixel_count(path: Path) -> int:
+    """Width × height from the file's header, or 0 if it cannot be read."""
     try:
-        with opened_or_unreadable(path) as image:
+        with open_image(path) as image:
             return image.width * image.height
-    except UnreadableError:  # `decode` gives the reason
+    except UnreadableError:  # `decode` reports it later
         return 0
 
 
-def reason_of(error: Exception) -> str:
+def error_text(error: Exception) -> str:
     return getattr(error, "strerror", None) or str(error) or type(error).__name__
 
 
-def squeeze(
+def resize_to_square(
     image: Image.Image, side: int, *, draft: bool = False, square: bool = False
 ) -> tuple[np.ndarray, tuple[int, int]]:
-    """The upright picture, or its central `square`, as uint8 (side, side, 3), and its own (H, W)."""
+    """Resizes an image to uint8 (side, side, 3), ignoring its aspect ratio, and applies its orientation.
+
+    `draft` lets a JPEG decode at a reduced scale, and `square` takes a centre crop first. Also returns the
+    upright (H, W) at full scale of the region that was resized.
+    """
     full = image.size
     drafted = image.draft(None, (side, side)) if draft else None
-    image.load()  # turns a TIFF upright, so its size and orientation are read afterwards
+    image.load()  # Pillow rotates a TIFF on load, so read the size and orientation afterwards
     width, height = full if drafted else image.size
     orientation = _orientation(image)
     right, bottom = drafted[1][2:] if drafted else image.size
@@ -102,7 +108,7 @@ def squeeze(
     if square:
         left, top = max(right - bottom, 0) / 2, max(bottom - right, 0) / 2
         width = height = min(width, height)
-    image = opaque(image).resize(
+    image = to_gray_or_rgb(image).resize(
         (side, side), Image.Resampling.BILINEAR, (left, top, right - left, bottom - top)
     )
     if orientation in _UPRIGHT:
@@ -114,35 +120,36 @@ def squeeze(
 def _orientation(image: Image.Image) -> int:
     try:
         return int(image.getexif().get(ExifTags.Base.Orientation, 1))
-    except Exception:  # damaged metadata does not spoil the picture
+    except Exception:  # damaged metadata should not make the image unreadable
         return 1
 
 
-def opaque(image: Image.Image) -> Image.Image:
+def to_gray_or_rgb(image: Image.Image) -> Image.Image:
+    """Converts to mode "L" or "RGB". Deeper images are scaled to 8 bits; transparency becomes white."""
     if image.mode.startswith(("I", "F")):
         values = np.asarray(image)
         if image.mode == "I" and 0 <= values.min() <= values.max() < 2**16:  # how Pillow holds a 16-bit PGM
             values = values.astype(np.uint16)
-        return Image.fromarray(_byte_converter(values)(values))
+        return Image.fromarray(_uint8_converter(values)(values))
     if image.has_transparency_data:
         white = Image.new("RGBA", image.size, "white")
         return Image.alpha_composite(white, image.convert("RGBA")).convert("RGB")
     return image if image.mode in ("L", "RGB") else image.convert("RGB")
 
 
-def planes(array: np.ndarray) -> np.ndarray:
+def to_uint8_nchw(array: np.ndarray) -> np.ndarray:
     """(N, H, W), (N, H, W, C) or (N, C, H, W), of any real type -> contiguous uint8 (N, 1 or 3, H, W)."""
     array = _channels_first(array)
     if array.dtype == np.uint8 and array.shape[1] != 4:
         return np.require(array, requirements=["C", "W"])
-    to_bytes = _byte_converter(array)
+    to_uint8 = _uint8_converter(array)
     result = np.empty((len(array), min(array.shape[1], 3), *array.shape[2:]), np.uint8)
     step = 1 + 2**22 // array[0].size  # keeps the temporaries small
     for start in range(0, len(array), step):
-        part = to_bytes(array[start : start + step])
-        if part.shape[1] == 4:
-            part = np.rint(255 - (255 - part[:, :3]) * (part[:, 3:] / np.float32(255)))
-        result[start : start + step] = part
+        chunk = to_uint8(array[start : start + step])
+        if chunk.shape[1] == 4:
+            chunk = np.rint(255 - (255 - chunk[:, :3]) * (chunk[:, 3:] / np.float32(255)))
+        result[start : start + step] = chunk
     return result
 
 
@@ -165,17 +172,17 @@ def _channels_first(array: np.ndarray) -> np.ndarray:
     )
 
 
-def _byte_converter(values: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
-    """Chooses one scale for all of `values`, so that a dark image among them stays dark."""
+def _uint8_converter(values: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
+    """Returns a function to uint8. One scale serves all `values`, so dark images stay dark."""
     kind = values.dtype.kind
     if kind not in "buif":
         raise ValueError(f"pixels must be numbers; got {values.dtype}")
     low, high = float(values.min()), float(values.max())
     if not np.isfinite([low, high]).all():
         raise ValueError("the pixels hold NaN or infinity")
-    if kind == "u" and values.itemsize == 2 and high > 255:  # or else it is 8-bit data, widened
+    if kind == "u" and values.itemsize == 2 and high > 255:  # otherwise 8-bit data stored as uint16
         scale = 255 / 65535
-    elif kind in "bf" and low >= -_ROUNDING and high <= 1 + _ROUNDING:
+    elif kind in "bf" and low >= -_TOLERANCE and high <= 1 + _TOLERANCE:
         scale = 255
     elif low >= 0 and high <= 255 and (kind != "f" or all((row == np.rint(row)).all() for row in values)):
         scale = 1
@@ -184,4 +191,4 @@ def _byte_converter(values: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
             f"the pixels run from {low:g} to {high:g}, so their scale is unknown; "
             "give uint8, or floats from 0 to 1 that are not normalised"
         )
-    return lambda part: np.rint(part.astype(np.float32) * scale).astype(np.uint8)
+    return lambda chunk: np.rint(chunk.astype(np.float32) * scale).astype(np.uint8)

@@ -1,4 +1,4 @@
-"""Images with boxes or a mask: what the readers of Pascal VOC's and COCO's layouts both give."""
+"""Annotated images and data sets, as the Pascal VOC and COCO readers return them."""
 
 import contextlib
 import math
@@ -10,14 +10,14 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
-from tilefuse.data.pixels import opaque, opened_picture, upright, upright_size
+from tilefuse.data.pixels import open_required_image, to_gray_or_rgb, upright, upright_size
 from tilefuse.utils.printing import printable
 
 BACKGROUND = "background"  # class 0 of a mask
-VOID = -1  # a pixel that is neither learnt nor scored
+VOID = -1  # ignored by the loss and the metrics
 
 Size = tuple[int, int]  # height, width
-Corners = tuple[float, float, float, float]  # left, top, right, bottom; the first pixel spans 0 to 1
+Corners = tuple[float, float, float, float]  # x1, y1, x2, y2 in pixels; pixel 0 spans [0, 1]
 
 
 class Box(NamedTuple):
@@ -29,50 +29,52 @@ class Box(NamedTuple):
 
 @dataclass(frozen=True)
 class Scene:
-    """Its pixels and its mask stay on disk, or compressed, until they are asked for."""
+    """An image with its boxes or its mask. The pixels and the mask are decoded on demand."""
 
     image: Path
     size: Size
-    names: frozenset[str]  # the classes that it has something to score of, background aside
+    scored_classes: frozenset[str]  # its classes, without background, crowds and difficult objects
     boxes: tuple[Box, ...] = ()
-    mask: Callable[[], np.ndarray] | None = None  # int32 (height, width): class numbers, or VOID
+    mask: Callable[[], np.ndarray] | None = None  # loads int32 (H, W): class ids, or VOID
     mask_file: Path | None = None
 
-    def picture(self, least: Size | None = None) -> Image.Image:
-        """In RGB. A JPEG may come smaller than `size`, down to `least`.
+    def picture(self, min_size: Size | None = None) -> Image.Image:
+        """Loads the image as RGB. A JPEG may be decoded smaller than `size`, but not below `min_size`.
 
-        It is turned upright, as labelling tools show it, unless the annotation fits the stored pixels alone.
+        The EXIF orientation is applied, as labelling tools do, unless only the stored size matches `size`.
         """
-        with opened_picture(self.image) as image:
-            stored, shown = image.size[::-1], upright_size(image)
-            if least is not None:
-                image.draft(None, (max(least), max(least)))
-            picture = opaque(upright(image) if shown == self.size else image).convert("RGB")
-        if self.size not in (stored, shown):
+        with open_required_image(self.image) as image:
+            stored, oriented = image.size[::-1], upright_size(image)
+            if min_size is not None:
+                image.draft(None, (max(min_size), max(min_size)))
+            picture = to_gray_or_rgb(upright(image) if oriented == self.size else image).convert("RGB")
+        if self.size not in (stored, oriented):
             raise ValueError(
-                f"{printable(self.image)} is {size_text(shown)} pixels, "
+                f"{printable(self.image)} is {size_text(oriented)} pixels, "
                 f"but {printable(self.mask_file or 'its annotation')} is for {size_text(self.size)}"
             )
         return picture
 
 
 @dataclass(frozen=True)
-class Scenes:
+class AnnotatedDataset:
+    """The train and test splits of a detection or segmentation data set."""
+
     layout: str  # "voc" or "coco"
-    classes: list[str]  # of masks, by number; of boxes, in alphabetical order
+    classes: list[str]  # indexed by class id for masks; sorted by name for boxes
     train: list[Scene]
-    test: list[Scene] | None  # None if there is no such part, and empty if it was left unread
-    sources: list[str]  # the files that list the training part and the test part
-    skipped: list[str]  # a sentence for each annotation with no area
+    test: list[Scene] | None  # None if there is no test split; empty if it was not read
+    sources: list[str]  # the files that list the train and test splits
+    skipped: list[str]  # a message for each zero-area annotation
 
 
-def size_of(path: Path, height: object, width: object) -> Size:
-    """What the annotation says or, since some tools leave it out or write zeros, what the file says."""
+def annotated_size(path: Path, height: object, width: object) -> Size:
+    """The annotation's (H, W), or the image file's if the annotation omits it or gives zeros."""
     with contextlib.suppress(TypeError, ValueError, OverflowError):
         size = int(float(str(height))), int(float(str(width)))
         if min(size) > 0:
             return size
-    with opened_picture(path) as image:
+    with open_required_image(path) as image:
         return upright_size(image)
 
 
@@ -80,8 +82,8 @@ def size_text(size: Size) -> str:
     return f"{size[1]}×{size[0]}"
 
 
-def clipped(corners: Sequence[float], size: Size) -> Corners | None:
-    """The part within the image, or None for a box with no area, of which COCO itself has a few."""
+def clip_box(corners: Sequence[float], size: Size) -> Corners | None:
+    """Clips a box to the image. Returns None for a zero-area box, of which COCO itself has a few."""
     left, top, right, bottom = corners
     if not all(map(math.isfinite, corners)):
         raise ValueError("is not finite")
@@ -94,12 +96,12 @@ def clipped(corners: Sequence[float], size: Size) -> Corners | None:
     return max(left, 0.0), max(top, 0.0), min(right, float(size[1])), min(bottom, float(size[0]))
 
 
-def scored_names(boxes: Sequence[Box]) -> frozenset[str]:
+def scored_class_names(boxes: Sequence[Box]) -> frozenset[str]:
     return frozenset(box.name for box in boxes if not (box.crowd or box.difficult))
 
 
-def box_classes(*parts: list[Scene] | None) -> list[str]:
-    return sorted({box.name for part in parts for scene in part or () for box in scene.boxes})
+def box_classes(*splits: list[Scene] | None) -> list[str]:
+    return sorted({box.name for split in splits for sample in split or () for box in sample.boxes})
 
 
 def require_present(missing: Sequence[object], what: str, source: Path) -> None:

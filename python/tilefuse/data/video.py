@@ -20,11 +20,11 @@ def is_video(name: str | os.PathLike[str]) -> bool:
     return _EXTENSIONS.search(os.fspath(name)) is not None
 
 
-def open_clip(path: str | os.PathLike[str], *, without: Collection[Path] = ()) -> Clip:
-    """A local video file, or a folder of frames in natural order. The files `without` are no frames."""
+def open_clip(path: str | os.PathLike[str], *, exclude: Collection[Path] = ()) -> Clip:
+    """Opens a local video file, or a folder of frames, ignoring the files in `exclude`."""
     path = Path(os.path.expanduser(path))
     if os.path.isdir(path):
-        return FrameFolder(path, without)
+        return FrameFolder(path, exclude)
     if not os.path.isfile(path):
         raise ValueError(f"{printable(path)} is neither a folder of frames nor a video file on this machine")
     if is_image(path.name) and path.suffix.lower() != ".gif":

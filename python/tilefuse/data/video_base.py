@@ -11,9 +11,9 @@ from tilefuse.utils.printing import printable
 
 
 class Clip(abc.ABC):
-    """Upright RGB frames of one size. It holds no open file, and can be pickled.
+    """A sequence of upright RGB frames of one size. It keeps no file open, and can be pickled.
 
-    A frame that cannot be read, or has another size than the first, raises ValueError.
+    Reading a frame that is damaged, or differs in size from the first, raises ValueError.
     """
 
     fps: float | None = None
@@ -35,18 +35,18 @@ class Clip(abc.ABC):
     def __iter__(self) -> Iterator[Image.Image]: ...
 
     @abc.abstractmethod
-    def _read(self, rows: list[int]) -> Iterable[Image.Image]:
-        """`rows` ascend, with no repeat."""
+    def _read(self, indices: list[int]) -> Iterable[Image.Image]:
+        """Reads the frames at `indices`, which are sorted and unique."""
 
-    def read(self, rows: Iterable[int]) -> list[Image.Image]:
-        """The frames with these numbers, as iteration gives them, without decoding the whole clip."""
-        rows = [operator.index(row) for row in rows]
-        for row in rows:
-            if not 0 <= row < len(self):
-                raise ValueError(f"{self.label} has {len(self)} frames, so there is no frame {row}")
-        wanted = sorted(set(rows))
+    def read(self, indices: Iterable[int]) -> list[Image.Image]:
+        """Random access: the same frames as iteration gives, without decoding the whole clip."""
+        indices = [operator.index(index) for index in indices]
+        for index in indices:
+            if not 0 <= index < len(self):
+                raise ValueError(f"{self.label} has {len(self)} frames, so there is no frame {index}")
+        wanted = sorted(set(indices))
         frames = dict(zip(wanted, self._read(wanted), strict=True))
-        return [frames[row] for row in rows]
+        return [frames[index] for index in indices]
 
     def _require_size(self, name: str, size: tuple[int, int]) -> None:
         if size != self.size:

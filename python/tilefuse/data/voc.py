@@ -6,80 +6,83 @@ from xml.etree import ElementTree
 
 from tilefuse.data.folders import is_image, list_files
 from tilefuse.data.scenes import (
+    AnnotatedDataset,
     Box,
     Scene,
-    Scenes,
     Size,
+    annotated_size,
     box_classes,
-    clipped,
+    clip_box,
     require_present,
-    scored_names,
-    size_of,
+    scored_class_names,
     stripped_lines,
 )
-from tilefuse.data.voc_masks import Legend
+from tilefuse.data.voc_masks import LabelMap
 from tilefuse.utils.printing import printable
 
 _FLAGS = {"": False, "0": False, "false": False, "unspecified": False, "1": True, "true": True}
 
 
-def read_voc(root: Path, masks: bool, with_test: bool) -> Scenes:
+def read_voc(root: Path, masks: bool, with_test: bool) -> AnnotatedDataset:
     folder, suffix = (root / "SegmentationClass", ".png") if masks else (root / "Annotations", ".xml")
-    truths = _by_stem(folder, suffix)
-    if not truths:
+    label_files = _by_stem(folder, suffix)
+    if not label_files:
         task = "segmentation" if masks else "detection"
         raise ValueError(f"{task} needs {suffix} files in {printable(folder)}, and there are none")
     images = _by_stem(root / "JPEGImages", None)
-    train_lists, test_list = _lists(root, masks, truths)
-    legend = Legend(root) if masks else None
+    train_lists, test_list = _split_lists(root, masks, label_files)
+    label_map = LabelMap(root) if masks else None
     skipped: list[str] = []
 
-    def part(source: Path) -> dict[str, Scene]:
-        names = list(truths) if source == folder else _names(source)
+    def read_split(source: Path) -> dict[str, Scene]:
+        names = list(label_files) if source == folder else _names(source)
         if not names:
             raise ValueError(f"{printable(source)} lists no image")
         require_present([root / "JPEGImages" / f"{x}.jpg" for x in names if x not in images], "image", source)
-        absent = [folder / f"{x}{suffix}" for x in names if x not in truths]
+        absent = [folder / f"{x}{suffix}" for x in names if x not in label_files]
         require_present(absent, "mask" if masks else "annotation", source)
-        if legend:
-            return {name: legend.scene(images[name], truths[name]) for name in names}
-        return {name: _scene(images[name], truths[name], skipped) for name in names}
+        if label_map:
+            return {name: label_map.sample(images[name], label_files[name]) for name in names}
+        return {name: _read_boxes(images[name], label_files[name], skipped) for name in names}
 
     train_lists = train_lists or [folder]
-    named = {name: scene for source in train_lists for name, scene in part(source).items()}
-    train = list(named.values())
-    test = None if test_list is None else list(part(test_list).values()) if with_test else []
+    by_name = {name: sample for source in train_lists for name, sample in read_split(source).items()}
+    train = list(by_name.values())
+    test = None if test_list is None else list(read_split(test_list).values()) if with_test else []
     sources = [" and ".join(x.relative_to(root).as_posix() for x in train_lists)]
     sources += [test_list.relative_to(root).as_posix()] if test_list else []
-    return Scenes(
-        "voc", legend.classes if legend else box_classes(train, test), train, test, sources, skipped
+    return AnnotatedDataset(
+        "voc", label_map.classes if label_map else box_classes(train, test), train, test, sources, skipped
     )
 
 
 def _by_stem(folder: Path, suffix: str | None) -> dict[str, Path]:
-    """The files with this suffix, or else the images. Of namesakes, a .jpg wins."""
+    """The files with `suffix` (or all images, if None) by stem. On a clash, the .jpg wins."""
     names = list_files(folder) if folder.is_dir() else []
     wanted = [x for x in names if (x.lower().endswith(suffix) if suffix else is_image(x))]
     return {os.path.splitext(x)[0]: folder / x for x in sorted(wanted, key=lambda x: x.endswith(".jpg"))}
 
 
-def _lists(root: Path, masks: bool, truths: dict[str, Path]) -> tuple[list[Path], Path | None]:
-    """VOC2007's trainval and test, or VOC2012's train and val, since its test images have no public truth."""
+def _split_lists(root: Path, masks: bool, label_files: dict[str, Path]) -> tuple[list[Path], Path | None]:
+    """The train lists and the test list in ImageSets.
+
+    That is trainval and test for VOC2007, and train and val for VOC2012, whose test labels are not public.
+    """
     for folder in ("Segmentation", "Main", "") if masks else ("Main", "", "Segmentation"):
         lists = {x.stem.lower(): x for x in sorted((root / "ImageSets" / folder).glob("*.txt"))}
-        train, whole, test = (
+        train, trainval, test = (
             lists.get("train"),
             lists.get("trainval") or lists.get("default"),
             lists.get("test"),
         )
         val = lists.get("val") or lists.get("valid") or lists.get("validation")
         val = val if val and _names(val) else None
-        if not (first := train or whole):
+        if not (first := train or trainval):
             if val or test:
                 raise ValueError(f"{printable(root / 'ImageSets' / folder)} has no train.txt or trainval.txt")
             continue
-        if test and not truths.keys().isdisjoint(_names(test)):
-            return [whole] if whole else [x for x in (train, val) if x], test
+        if test and not label_files.keys().isdisjoint(_names(test)):
+            return [trainval] if trainval else [x for x in (train, val) if x], test
         return [first], val if train else None
     return [], None
 
@@ -89,37 +92,37 @@ def _names(path: Path) -> list[str]:
     return list(dict.fromkeys(os.path.splitext(x)[0] if is_image(x) else x for x in names))
 
 
-def _scene(image: Path, path: Path, skipped: list[str]) -> Scene:
+def _read_boxes(image: Path, path: Path, skipped: list[str]) -> Scene:
     try:
         record = ElementTree.parse(path).getroot()
     except (ElementTree.ParseError, LookupError, ValueError) as error:
         raise ValueError(f"{printable(path)} is not valid XML: {error}") from error
     if record.tag != "annotation":
         raise ValueError(printable(f"{path} begins with <{record.tag}>, not with Pascal VOC's <annotation>"))
-    size = size_of(image, record.findtext("size/height"), record.findtext("size/width"))
+    size = annotated_size(image, record.findtext("size/height"), record.findtext("size/width"))
     boxes = []
-    for number, element in enumerate(record.findall("object"), 1):  # not the parts within, such as hands
-        place = printable(f"{path}: object {number}")
-        if box := _box(element, size, place):
+    for number, element in enumerate(record.findall("object"), 1):  # leaves out <part>s, such as hands
+        where = printable(f"{path}: object {number}")
+        if box := _box(element, size, where):
             boxes.append(box)
         else:
-            skipped.append(f"{place} has a box with no area")
-    return Scene(image, size, scored_names(boxes), tuple(boxes))
+            skipped.append(f"{where} has a box with no area")
+    return Scene(image, size, scored_class_names(boxes), tuple(boxes))
 
 
-def _box(element: ElementTree.Element, size: Size, place: str) -> Box | None:
+def _box(element: ElementTree.Element, size: Size, where: str) -> Box | None:
     if not (name := element.findtext("name", "").strip()):
-        raise ValueError(f"{place} has no <name>")
+        raise ValueError(f"{where} has no <name>")
     if (flag := element.findtext("difficult", "").strip().lower()) not in _FLAGS:
-        raise ValueError(f"{place} has <difficult> {flag!r}, which is neither 0 nor 1")
+        raise ValueError(f"{where} has <difficult> {flag!r}, which is neither 0 nor 1")
     texts = {x: element.findtext(f"bndbox/{x}", "").strip() for x in ("xmin", "ymin", "xmax", "ymax")}
     shown = ", ".join(f"{key} {printable(text) or 'missing'}" for key, text in texts.items())
     try:
         left, top, right, bottom = map(float, texts.values())
     except ValueError as error:
-        raise ValueError(f"{place} needs four numbers in its <bndbox>; it has {shown}") from error
+        raise ValueError(f"{where} needs four numbers in its <bndbox>; it has {shown}") from error
     try:
-        corners = clipped((left - 1, top - 1, right, bottom), size)  # from 1, with both ends included
+        corners = clip_box((left - 1, top - 1, right, bottom), size)  # VOC's are 1-based and inclusive
     except ValueError as error:
-        raise ValueError(f"{place} has a box ({shown}) that {error}") from error
+        raise ValueError(f"{where} has a box ({shown}) that {error}") from error
     return corners and Box(name, corners, difficult=_FLAGS[flag])

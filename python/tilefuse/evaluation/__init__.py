@@ -1,4 +1,4 @@
-"""How good an encoder is, beside the same encoder untrained."""
+"""Evaluates an encoder on downstream tasks, against the same encoder untrained."""
 
 from tilefuse.utils.extras import train_extra
 

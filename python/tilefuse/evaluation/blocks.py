@@ -1,4 +1,4 @@
-"""An encoder's blocks, as `layers` numbers them and `freeze` counts them."""
+"""Finds an encoder's blocks, which the `layers` protocol probes and the `freeze` option counts."""
 
 import copy
 import re
@@ -15,20 +15,21 @@ _BRANCH = re.compile(r"^branches\.\w+\.")  # a channel encoder's block spans all
 
 @dataclass(frozen=True)
 class Block:
-    """The layers between two of the maps that timm's `forward_intermediates` gives."""
+    """The layers between two consecutive feature maps of timm's `forward_intermediates`."""
 
     name: str
-    index: int  # among those maps
-    shape: tuple[int, ...]  # the map's channels, rows and columns
+    index: int  # of its output, in `forward_intermediates`
+    shape: tuple[int, ...]  # of its output: (C, h, w)
     stride: int
     parameters: tuple[str, ...]
-    norms: tuple[str, ...]  # its BatchNorms
+    norms: tuple[str, ...]  # the names of its BatchNorm modules
 
 
 def find_blocks(encoder: nn.Module, size: int) -> list[Block]:
-    """A block owns what autograd reaches from its map and from no earlier one, so any architecture will do.
+    """Splits any architecture into blocks, by walking the autograd graph of a `size`×`size` input.
 
-    A stage with no weights of its own is no block.
+    A block owns the parameters that its feature map depends on and no earlier map does. Stages without
+    parameters are skipped.
     """
     if not hasattr(encoder, "forward_intermediates"):
         raise ValueError(
@@ -47,23 +48,26 @@ def find_blocks(encoder: nn.Module, size: int) -> list[Block]:
         maps = model.forward_intermediates(
             next(iter(names)).new_zeros(1, 3, size, size), intermediates_only=True
         )
-    records = getattr(model, "feature_info", None)
-    described = records is not None and len(records) == len(maps)
+    feature_info = getattr(model, "feature_info", None)
+    has_info = feature_info is not None and len(feature_info) == len(maps)
 
     blocks: list[Block] = []
     seen: set[Any] = set()
     for index, features in enumerate(maps):
         nodes = _new_ancestors(features, seen)
-        if own := tuple(names[node.variable] for node in nodes if getattr(node, "variable", None) in names):
-            record = records[index] if records is not None and described else {}
-            name = _BRANCH.sub("", record.get("module") or f"map {index}")
-            stride = record.get("reduction") or round(size / features.shape[-1])
-            own_norms = tuple(norms[node] for node in nodes if node in norms)
-            blocks.append(Block(name, index, tuple(features.shape[1:]), stride, own, own_norms))
+        if parameters := tuple(
+            names[node.variable] for node in nodes if getattr(node, "variable", None) in names
+        ):
+            info = feature_info[index] if feature_info is not None and has_info else {}
+            name = _BRANCH.sub("", info.get("module") or f"map {index}")
+            stride = info.get("reduction") or round(size / features.shape[-1])
+            block_norms = tuple(norms[node] for node in nodes if node in norms)
+            blocks.append(Block(name, index, tuple(features.shape[1:]), stride, parameters, block_norms))
     return blocks
 
 
 def _new_ancestors(tensor: Tensor, seen: set[Any]) -> list[Any]:
+    """The autograd nodes behind `tensor` that are not yet in `seen`, to which they are added."""
     found, pending = [], [tensor.grad_fn]
     while pending:
         if (node := pending.pop()) is not None and node not in seen:
@@ -74,7 +78,7 @@ def _new_ancestors(tensor: Tensor, seen: set[Any]) -> list[Any]:
 
 
 def block_maps(encoder: Any, images: Tensor, blocks: Sequence[Block], *, norm: bool = False) -> list[Tensor]:
-    """(B, C, h, w) of each of these blocks. Later blocks do not run. `norm` applies a ViT's final norm."""
+    """Each block's feature map (B, C, h, w). Later blocks are not run. `norm` applies a ViT's final norm."""
     indices = [block.index for block in blocks]
     return encoder.forward_intermediates(images, indices, norm=norm, stop_early=True, intermediates_only=True)
 
@@ -87,13 +91,13 @@ def first_blocks(blocks: list[Block], count: int) -> list[Block]:
 
 
 def freeze_blocks(encoder: nn.Module, blocks: Sequence[Block]) -> None:
-    """Their weights and statistics stay as they are in any mode, and the backward pass ends after them."""
+    """Freezes the blocks' parameters and BatchNorm statistics, even in training mode."""
     for block in blocks:
         for name in block.parameters:
             encoder.get_parameter(name).requires_grad_(False)
         for name in block.norms:
-            encoder.get_submodule(name).register_forward_pre_hook(_keep_statistics)
+            encoder.get_submodule(name).register_forward_pre_hook(_force_eval_mode)
 
 
-def _keep_statistics(norm: nn.Module, _: object) -> None:
+def _force_eval_mode(norm: nn.Module, _: object) -> None:
     norm.training = False

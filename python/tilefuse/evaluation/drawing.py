@@ -1,4 +1,4 @@
-"""What goes into evaluation's pictures. matplotlib is imported only to draw one."""
+"""Prepares and saves evaluation's figures. matplotlib is imported only when one is drawn."""
 
 import dataclasses
 import os
@@ -10,16 +10,16 @@ from torch import Tensor, nn
 
 import tilefuse
 from tilefuse.evaluation.encoding import features
-from tilefuse.evaluation.parts import Part, Parts
+from tilefuse.evaluation.partition import LabelledImages, Partition
 from tilefuse.evaluation.protocol import Problem
-from tilefuse.evaluation.splits import random_rows, take_fraction
+from tilefuse.evaluation.splits import random_indices, take_fraction
 from tilefuse.utils.extras import train_extra
 
 _QUERIES, _NEIGHBOURS, _BANK = 10, 6, 10_000
 
 
-def check_picture(path: str | os.PathLike[str]) -> None:
-    """Before the work, which a wrong name would otherwise lose."""
+def check_figure_path(path: str | os.PathLike[str]) -> None:
+    """Called before evaluating, so that a bad path does not waste the work."""
     if Path(path).suffix.lower() not in (".png", ".jpg", ".svg", ".pdf"):
         raise ValueError(f"a picture's name must end in .png, .jpg, .svg or .pdf; got {path}")
     if Path(path).is_dir() or not os.access(Path(path).parent, os.W_OK):
@@ -34,29 +34,29 @@ def save_curve(result: dict[str, Any], path: str | os.PathLike[str]) -> None:
 
 
 def save_neighbours(
-    encoders: dict[str, nn.Module], parts: Parts, problem: Problem, path: str | os.PathLike[str]
+    encoders: dict[str, nn.Module], splits: Partition, problem: Problem, path: str | os.PathLike[str]
 ) -> None:
-    """The queries are random, one a class: none is picked for how well it does."""
+    """Draws nearest neighbours for one random query per class, so the examples are not cherry-picked."""
     with train_extra():
         from tilefuse.pictures.neighbours import neighbours_figure
 
-    queries = parts.scored.subset(take_fraction(parts.scored.labels, 0, problem.seed))
-    queries = queries.subset(random_rows(len(queries.labels), _QUERIES, problem.seed))
-    bank = parts.train.subset(random_rows(len(parts.train.labels), _BANK, problem.seed))
-    found = {}
+    queries = splits.scored.subset(take_fraction(splits.scored.labels, 0, problem.seed))
+    queries = queries.subset(random_indices(len(queries.labels), _QUERIES, problem.seed))
+    bank = splits.train.subset(random_indices(len(splits.train.labels), _BANK, problem.seed))
+    neighbours_by_encoder = {}
     for name, encoder in encoders.items():
-        asked, known = (
-            features(encoder, x.images, image_size=problem.input.size)[0] for x in (queries, bank)
+        query_features, bank_features = (
+            features(encoder, x.images, image_size=problem.preprocessing.size)[0] for x in (queries, bank)
         )
-        nearest = tilefuse.knn(asked, known, min(_NEIGHBOURS, len(known)))[1]
+        nearest = tilefuse.knn(query_features, bank_features, min(_NEIGHBOURS, len(bank_features)))[1]
         pixels = _pixels(bank.subset(nearest.flatten()), problem).unflatten(0, nearest.shape)
-        found[name] = pixels, bank.labels[nearest] == queries.labels[:, None]
-    names = [parts.classes[label] for label in queries.labels.tolist()]
-    neighbours_figure(_pixels(queries, problem), names, found).savefig(path, dpi=150)
+        neighbours_by_encoder[name] = pixels, bank.labels[nearest] == queries.labels[:, None]
+    names = [splits.classes[label] for label in queries.labels.tolist()]
+    neighbours_figure(_pixels(queries, problem), names, neighbours_by_encoder).savefig(path, dpi=150)
 
 
-def _pixels(part: Part, problem: Problem) -> Tensor:
-    """What the encoder saw, from 0 to 1."""
-    plain = dataclasses.replace(problem.input, mean=(0, 0, 0), std=(1, 1, 1))
-    batches = plain.batches(part.images, 128, torch.device("cpu"))
+def _pixels(split: LabelledImages, problem: Problem) -> Tensor:
+    """The encoder's inputs without normalisation: (N, 3, S, S) from 0 to 1."""
+    unnormalised = dataclasses.replace(problem.preprocessing, mean=(0, 0, 0), std=(1, 1, 1))
+    batches = unnormalised.batches(split.images, 128, torch.device("cpu"))
     return torch.cat([pixels for pixels, _ in batches]).clamp(0, 1)

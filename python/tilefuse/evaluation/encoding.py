@@ -1,4 +1,4 @@
-"""Images to features, as the encoder expects to see them."""
+"""Preprocesses images and extracts an encoder's features."""
 
 import contextlib
 import itertools
@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from tilefuse.data import Images, ordered_batches
-from tilefuse.evaluation.splits import random_rows
+from tilefuse.evaluation.splits import random_indices
 from tilefuse.utils.checks import check_integer
 from tilefuse.views import MEAN, STD, center_view
 
@@ -18,8 +18,8 @@ _CALIBRATION_IMAGES = 256
 
 
 @dataclass(frozen=True)
-class Input:
-    """What an encoder expects: the middle `crop` of each image, `size` pixels wide, normalised."""
+class Preprocessing:
+    """An encoder's input transform: centre-crop the fraction `crop`, resize to `size`, and normalise."""
 
     size: int
     crop: float
@@ -28,8 +28,8 @@ class Input:
     std: tuple[float, float, float]
 
     @classmethod
-    def of(cls, encoder: nn.Module, size: int | None = None) -> "Input":
-        """From timm's `pretrained_cfg`. A module without one needs `size`."""
+    def from_encoder(cls, encoder: nn.Module, size: int | None = None) -> "Preprocessing":
+        """Reads timm's `pretrained_cfg`. A module without one needs `size`."""
         config = getattr(encoder, "pretrained_cfg", {})
         if size is None and "input_size" not in config:
             raise ValueError("the encoder has no pretrained_cfg to give its input's size; pass image_size")
@@ -44,11 +44,12 @@ class Input:
         )
 
     def side(self, images: Images) -> int:
-        """The square onto which files are squeezed: with room for the crop of a 3:2 photograph, if needed.
+        """The side at which files are decoded: `size / crop`, times 1.5 unless the images are square.
 
-        Square files that already have the encoder's size are not resampled, and so score as arrays do.
+        The factor keeps full resolution in the crop of a 3:2 photograph. Square files of the encoder's size
+        are then not resampled, and score exactly as arrays do.
         """
-        shuffled = images.subset(random_rows(len(images), len(images), seed=0))
+        shuffled = images.subset(random_indices(len(images), len(images), seed=0))
         sizes = (sizes for _, sizes, _ in ordered_batches(shuffled, 16, side=8, workers=0) if len(sizes))
         square = all(torch.equal(*first.unbind(1)) for first in itertools.islice(sizes, 1))
         return int((1 if square else 1.5) * self.size / self.crop)
@@ -61,9 +62,9 @@ class Input:
             if len(indices):
                 yield center_view(pixels.to(device), sizes, **asdict(self)), indices
 
-    def sample(self, images: Images, seed: int, device: torch.device) -> Tensor:
-        """The encoder's inputs for enough random images to calibrate it, as one batch."""
-        chosen = images.subset(random_rows(len(images), _CALIBRATION_IMAGES, seed))
+    def calibration_batch(self, images: Images, seed: int, device: torch.device) -> Tensor:
+        """One batch of random preprocessed images, large enough for `calibrate`."""
+        chosen = images.subset(random_indices(len(images), _CALIBRATION_IMAGES, seed))
         return torch.cat([inputs for inputs, _ in self.batches(chosen, 128, device)])
 
 
@@ -71,46 +72,69 @@ class Input:
 def features(
     encoder: nn.Module, images: Images, *, batch_size: int = 128, image_size: int | None = None
 ) -> tuple[Tensor, Tensor]:
-    """The features (M, D) of the M readable images, in order, and their indices (M,). Both are on the CPU.
+    """Extracts an encoder's features for every readable image, in order.
 
-    The encoder runs where its weights are, in evaluation mode, and gets its own mode back. Its
-    `pretrained_cfg` gives the input's size, crop and normalisation; `image_size` replaces the size.
+    The encoder runs on its own device, in eval mode, and its training mode is restored afterwards. Its timm
+    `pretrained_cfg` sets the input size, crop and normalisation. Without one, ImageNet's mean and std apply.
+
+    Args:
+        encoder: A module that maps (B, 3, S, S) to (B, D).
+        images: N images, from `tilefuse.data.open_data`.
+        batch_size: The number of images per forward pass.
+        image_size: S. Overrides `pretrained_cfg`, and is required without it.
+
+    Returns:
+        The float32 features (M, D) of the M <= N readable images, and their indices in `images` (M,).
+        Both are on the CPU.
+
+    Example:
+        >>> import torch
+        >>> from torch import nn
+        >>> from tilefuse.data import open_data
+        >>> from tilefuse.evaluation import features
+        >>> encoder = nn.Sequential(nn.Flatten(), nn.Linear(3 * 8 * 8, 16))
+        >>> images = open_data(torch.rand(5, 3, 8, 8)).train
+        >>> embeddings, indices = features(encoder, images, image_size=8)
+        >>> embeddings.shape, indices
+        (torch.Size([5, 16]), tensor([0, 1, 2, 3, 4]))
     """
     weight = next(encoder.parameters(), torch.empty(0))
-    rows, count = torch.empty(0, 0), 0
-    kept: list[Tensor] = []
+    embeddings, count = torch.empty(0, 0), 0
+    read_indices: list[Tensor] = []
     modes = {module: module.training for module in encoder.modules()}
     encoder.eval()
     try:
-        for inputs, indices in Input.of(encoder, image_size).batches(images, batch_size, weight.device):
+        for inputs, indices in Preprocessing.from_encoder(encoder, image_size).batches(
+            images, batch_size, weight.device
+        ):
             output = encoder(inputs.to(weight.dtype))
             _check(output, len(inputs))
-            if not kept:  # joining the batches at the end would take twice the memory
-                rows = torch.empty(len(images), output.shape[1])
-            rows[count : count + len(output)] = output
+            if not read_indices:  # preallocate: concatenating at the end would double the memory
+                embeddings = torch.empty(len(images), output.shape[1])
+            embeddings[count : count + len(output)] = output
             count += len(output)
-            kept.append(indices)
+            read_indices.append(indices)
     finally:
         for module, training in modes.items():
             module.training = training
-    if not kept:
+    if not read_indices:
         raise ValueError(f"none of the {len(images)} images can be read")
-    return rows[:count], torch.cat(kept)
+    return embeddings[:count], torch.cat(read_indices)
 
 
 @torch.no_grad()
 def feature_width(encoder: nn.Module, size: int, device: torch.device) -> int:
-    """D, from a trial on noise, which also shows a broken encoder before any image is read."""
+    """Finds D by a forward pass on noise, which also catches a broken encoder early."""
     noise = torch.randn(2, 3, size, size, generator=torch.Generator().manual_seed(0))
-    with taking(f"RGB images of {size} pixels"):
+    with explain_input_errors(f"RGB images of {size} pixels"):
         output = encoder.eval()(noise.to(device))
     _check(output, len(noise))
     return output.shape[1]
 
 
 @contextlib.contextmanager
-def taking(inputs: str) -> Iterator[None]:
-    """Around a call of an encoder, whose own error does not say that its `inputs` are at fault."""
+def explain_input_errors(inputs: str) -> Iterator[None]:
+    """Re-raises an encoder's error as a ValueError that says which `inputs` it could not take."""
     try:
         yield
     except (AssertionError, RuntimeError, TypeError) as error:
@@ -127,9 +151,22 @@ def _check(output: object, batch: int) -> None:
 
 @torch.no_grad()
 def calibrate(model: nn.Module, arguments: tuple[Tensor, ...]) -> None:
-    """Gives the BatchNorms the statistics of the call `model(*arguments)`, and sets evaluation mode.
+    """Sets every BatchNorm's running statistics to those of one batch, and switches to eval mode.
 
-    It makes an untrained encoder a fair baseline: under the initial statistics its features barely differ.
+    This makes an untrained encoder a fair baseline: with the initial statistics, its features barely differ
+    between images.
+
+    Args:
+        model: The module, which is modified in place.
+        arguments: The inputs of the one forward pass, `model(*arguments)`.
+
+    Example:
+        >>> import torch
+        >>> from tilefuse.evaluation import calibrate
+        >>> norm = torch.nn.BatchNorm1d(1)
+        >>> calibrate(norm, (torch.tensor([[3.0], [5.0], [7.0]]),))
+        >>> norm.running_mean, norm.running_var, norm.training
+        (tensor([5.]), tensor([4.]), False)
     """
     momenta = {norm: norm.momentum for norm in model.modules() if isinstance(norm, _BatchNorm)}
     for norm in momenta:

@@ -1,4 +1,4 @@
-"""Training the encoder on the labels, whole or past its first blocks, under a new linear head."""
+"""Fine-tuning: trains the encoder and a new linear head on the labels, optionally with frozen blocks."""
 
 import copy
 import math
@@ -12,10 +12,17 @@ from torch import Tensor, nn
 from tilefuse.data import Images, ordered_batches
 from tilefuse.evaluation.blocks import freeze_blocks
 from tilefuse.evaluation.encoding import calibrate, feature_width
-from tilefuse.evaluation.protocol import Choice, Problem, Protocol, guesses, merit, require_all
+from tilefuse.evaluation.protocol import (
+    Hyperparameters,
+    Problem,
+    Protocol,
+    check_all_read,
+    top_k_classes,
+    validation_score,
+)
 from tilefuse.evaluation.splits import Split
 from tilefuse.evaluation.tuning import (
-    DEFAULT_RATE,
+    DEFAULT_LEARNING_RATE,
     DIVERGED,
     climb,
     prepare_for_bfloat16,
@@ -28,29 +35,32 @@ from tilefuse.training import train
 from tilefuse.utils.devices import quick_in_bfloat16
 from tilefuse.views import View
 
-EPOCHS, LEAST_STEPS = 3, 100  # unless epochs are given
+EPOCHS, MIN_STEPS = 3, 100  # unless epochs are given
 BATCH_SIZE = 64
 
 
-class Supervised(Method):
+class Classifier(Method):
+    """The encoder with a BatchNorm and a linear head, trained by cross-entropy."""
+
     def __init__(self, encoder: nn.Module, problem: Problem) -> None:
         super().__init__()
-        inputs = problem.input
-        width = feature_width(encoder, inputs.size, problem.device)
+        preprocessing = problem.preprocessing
+        width = feature_width(encoder, preprocessing.size, problem.device)
         self.encoder = encoder
-        self.mixed = quick_in_bfloat16(problem.device)
-        if self.mixed:
+        self.use_bfloat16 = quick_in_bfloat16(problem.device)
+        if self.use_bfloat16:
             prepare_for_bfloat16(encoder, problem.device)
-        # Standardised features suit one rate whatever their scale, and a zero head sends no noise back.
+        # BatchNorm makes the learning rate independent of the features' scale. A zero-initialised head
+        # keeps random gradients out of the encoder in the first steps.
         self.norm, self.head = nn.BatchNorm1d(width, affine=False), nn.Linear(width, problem.classes)
         nn.init.zeros_(self.head.weight)
         nn.init.zeros_(self.head.bias)
         self.view = View(
-            inputs.size,
+            preprocessing.size,
             scale=(0.7, 1.0),
-            interpolation=inputs.interpolation,
-            mean=inputs.mean,
-            std=inputs.std,
+            interpolation=preprocessing.interpolation,
+            mean=preprocessing.mean,
+            std=preprocessing.std,
         )
 
     def views(self, batch: Batch, generator: torch.Generator) -> Batch:
@@ -58,76 +68,83 @@ class Supervised(Method):
         return self.view(pixels, generator, sizes), labels
 
     def forward(self, images: Tensor, labels: Tensor | None = None) -> Tensor:
-        """The loss, or without labels the logits."""
-        with torch.autocast(images.device.type, torch.bfloat16, enabled=self.mixed):
+        """Returns the loss, or the logits if `labels` is None."""
+        with torch.autocast(images.device.type, torch.bfloat16, enabled=self.use_bfloat16):
             features = self.encoder(images)
         logits = self.head(self.norm(features.float()))
         return logits if labels is None else F.cross_entropy(logits, labels, label_smoothing=0.1)
 
 
 class Finetune(Protocol):
-    default: ClassVar[Choice] = {"learning_rate": DEFAULT_RATE}
-    enough = 1  # each fold costs a training for each rate
+    default: ClassVar[Hyperparameters] = {"learning_rate": DEFAULT_LEARNING_RATE}
+    enough = 1  # one fold only: each costs a training run per learning rate
 
     @staticmethod
     def check_size(count: int, width: int, classes: int, device: torch.device) -> None:
-        """The images are streamed, so any number will do."""
+        """There is no limit, as the images are streamed."""
 
-    def choose(self, splits: list[Split]) -> Choice:
+    def tune(self, splits: list[Split]) -> Hyperparameters:
         (split,) = splits
-        return {"learning_rate": climb(lambda rate: self._try(split, rate))}
+        return {"learning_rate": climb(lambda rate: self._trial_score(split, rate))}
 
-    def predict(self, rows: Tensor, choice: Choice) -> Tensor:
-        rate = choice["learning_rate"]
+    def predict(self, rows: Tensor, hyperparameters: Hyperparameters) -> Tensor:
+        rate = hyperparameters["learning_rate"]
         try:
-            method = self._train(rows, rate, self._steps(len(rows)))
-            return torch.cat([guesses(logits) for logits in self._logits(method, self.problem.queries)])
+            model = self._train(rows, rate, self._steps(len(rows)))
+            return torch.cat([top_k_classes(logits) for logits in self._logits(model, self.problem.queries)])
         except FloatingPointError as error:
             raise ValueError(f"fine-tuning diverged at the learning rate {rate:g}: {error}") from error
 
-    def _try(self, split: Split, rate: float) -> tuple[int, float]:
+    def _trial_score(self, split: Split, rate: float) -> tuple[int, float]:
         try:
-            method = self._train(split.fit, rate, trial_steps(self._steps(len(split.fit))))
-            logits = torch.cat(list(self._logits(method, self.problem.labelled.subset(split.held))))
+            model = self._train(split.train, rate, trial_steps(self._steps(len(split.train))))
+            logits = torch.cat(list(self._logits(model, self.problem.labelled.subset(split.val))))
         except FloatingPointError:
             return DIVERGED
-        return merit(logits, self.problem.labels[split.held])
+        return validation_score(logits, self.problem.labels[split.val])
 
     def _steps(self, count: int) -> int:
         steps = (self.problem.epochs or EPOCHS) * math.ceil(count / BATCH_SIZE)
-        return steps if self.problem.epochs else max(steps, LEAST_STEPS)
+        return steps if self.problem.epochs else max(steps, MIN_STEPS)
 
-    def _train(self, rows: Tensor, rate: float, steps: int) -> Supervised:
+    def _train(self, rows: Tensor, rate: float, steps: int) -> Classifier:
         problem, device = self.problem, self.problem.device
         with seeded(problem.seed, device):
-            method = Supervised(copy.deepcopy(self.encoder), problem).to(device).requires_grad_().train()
-            freeze_blocks(method.encoder, problem.frozen)
+            model = Classifier(copy.deepcopy(self.encoder), problem).to(device).requires_grad_().train()
+            freeze_blocks(model.encoder, problem.frozen)
             generator = torch.Generator(device).manual_seed(problem.seed)
-            for _ in train(method, self._batches(rows, steps), recipe(steps, rate), generator):
+            for _ in train(model, self._batches(rows, steps), recipe(steps, rate), generator):
                 pass
-            # After a short training, the running statistics lag behind the weights.
-            calibrate(method, (problem.input.sample(problem.labelled.subset(rows), problem.seed, device),))
-        return method
+            # Recompute the BatchNorm statistics, which lag behind the weights after a short run.
+            calibrate(
+                model,
+                (
+                    problem.preprocessing.calibration_batch(
+                        problem.labelled.subset(rows), problem.seed, device
+                    ),
+                ),
+            )
+        return model
 
     def _batches(self, rows: Tensor, steps: int) -> Iterator[Batch]:
-        """All the epochs are one pass over a repeated, shuffled list, so the readers start only once."""
+        """All epochs are one pass over concatenated shuffles, so that the workers start only once."""
         problem, size = self.problem, min(BATCH_SIZE, len(rows))
         generator = torch.Generator().manual_seed(problem.seed)
-        side = problem.input.side(problem.labelled)
+        side = problem.preprocessing.side(problem.labelled)
         epochs = range(math.ceil(steps * size / len(rows)))
         shuffles = torch.cat([torch.randperm(len(rows), generator=generator) for _ in epochs])
         order = rows[shuffles[: steps * size]]
-        for pixels, sizes, at in ordered_batches(problem.labelled.subset(order), size, side=side):
-            require_all(len(at), size)
-            yield tuple(x.to(problem.device) for x in (pixels, sizes, problem.labels[order[at]]))
+        for pixels, sizes, indices in ordered_batches(problem.labelled.subset(order), size, side=side):
+            check_all_read(len(indices), size)
+            yield tuple(x.to(problem.device) for x in (pixels, sizes, problem.labels[order[indices]]))
 
     @torch.no_grad()
-    def _logits(self, method: Supervised, images: Images) -> Iterator[Tensor]:
+    def _logits(self, model: Classifier, images: Images) -> Iterator[Tensor]:
         count = 0
-        for inputs, _ in self.problem.input.batches(images, 2 * BATCH_SIZE, self.problem.device):
-            logits = method(inputs)
+        for inputs, _ in self.problem.preprocessing.batches(images, 2 * BATCH_SIZE, self.problem.device):
+            logits = model(inputs)
             if not logits.isfinite().all():
                 raise FloatingPointError("the logits are not finite")
             count += len(logits)
             yield logits
-        require_all(count, len(images))
+        check_all_read(count, len(images))

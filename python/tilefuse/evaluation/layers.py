@@ -1,4 +1,4 @@
-"""The linear probe on each block's map, pooled so that all blocks give about as many features."""
+"""Linear probes on each block's feature map, pooled so that all blocks have about the same width."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -12,8 +12,8 @@ from tilefuse.evaluation.blocks import Block, block_maps
 from tilefuse.evaluation.linear import Linear
 from tilefuse.evaluation.protocol import Problem
 
-FEATURES = 2048  # the papers' 9,000 are past the probe's limit, and ImageNet's would not fit in memory
-_AT_ONCE = 2**30  # features that one pass over the images may keep
+FEATURES = 2048  # the literature uses about 9,000, which exceeds the linear probe's limit
+_MAX_VALUES = 2**30  # the most feature values to hold in memory from one pass over the images
 
 
 def pooled_grid(block: Block) -> int:
@@ -25,8 +25,8 @@ def pooled_width(block: Block) -> int:
     return block.shape[0] * pooled_grid(block) ** 2
 
 
-class Pooled(nn.Module):
-    """Images to these blocks' pooled maps, side by side."""
+class PooledBlocks(nn.Module):
+    """Maps images to the blocks' pooled and flattened feature maps, concatenated."""
 
     def __init__(self, encoder: nn.Module, blocks: Sequence[Block]) -> None:
         super().__init__()
@@ -46,13 +46,16 @@ class _BlockProbe(Linear):
 def block_probes(
     encoder: nn.Module, blocks: Sequence[Block], problem: Problem
 ) -> Iterator[tuple[dict[str, Any], Linear]]:
-    """Each block's description and probe. As many blocks as fit share a pass over the images."""
+    """Yields each block's description and probe. One pass encodes as many blocks as fit in memory."""
     count = len(problem.labelled) + len(problem.queries)
-    together = max(1, _AT_ONCE // (count * max(map(pooled_width, blocks))))
-    for start in range(0, len(blocks), together):
-        group = blocks[start : start + together]
+    group_size = max(1, _MAX_VALUES // (count * max(map(pooled_width, blocks))))
+    for start in range(0, len(blocks), group_size):
+        group = blocks[start : start + group_size]
         widths = [pooled_width(block) for block in group]
-        banks, queries = (x.split(widths, 1) for x in problem.features(Pooled(encoder, group)))
-        for at, block in enumerate(group):
-            facts = {"block": start + at + 1, "name": block.name, "grid": pooled_grid(block)}
-            yield facts | {"features": widths[at]}, _BlockProbe(problem, banks[at], queries[at])
+        banks, queries = (x.split(widths, 1) for x in problem.features(PooledBlocks(encoder, group)))
+        for index, block in enumerate(group):
+            description = {"block": start + index + 1, "name": block.name, "grid": pooled_grid(block)}
+            yield (
+                description | {"features": widths[index]},
+                _BlockProbe(problem, banks[index], queries[index]),
+            )

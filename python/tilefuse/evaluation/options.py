@@ -1,4 +1,4 @@
-"""`evaluate`'s options, checked."""
+"""The validated options of `evaluate`."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from tilefuse.evaluation.drawing import check_picture
-from tilefuse.evaluation.sources import Source
+from tilefuse.evaluation.drawing import check_figure_path
+from tilefuse.evaluation.sources import PathLike
 from tilefuse.utils.checks import check_choice, check_integer
 
 CLASSIFIERS = ("knn", "linear", "finetune", "layers")
@@ -25,30 +25,30 @@ class Options:
     epochs: int | None
     freeze: int
     image_size: int | None
-    neighbours: Source | None
-    predictions: Source | None
-    curve: Source | None
+    neighbours: PathLike | None
+    predictions: PathLike | None
+    curve: PathLike | None
     device: torch.device
     seed: int
     on_stage: Callable[[str], object]
 
     def __post_init__(self) -> None:
         check_choice("protocol", self.protocol, [*CLASSIFIERS, *DENSE])
-        if not self.fractions or not all(0 < share <= 1 for share in self.fractions):
-            got = ", ".join(f"{share:g}" for share in self.fractions) or "none"
+        if not self.fractions or not all(0 < fraction <= 1 for fraction in self.fractions):
+            got = ", ".join(f"{fraction:g}" for fraction in self.fractions) or "none"
             raise ValueError(f"fraction must be above 0 and at most 1, such as 0.1 for 10%; got {got}")
         check_integer("freeze", self.freeze, least=0)
         for name, value in {"epochs": self.epochs, "image_size": self.image_size}.items():
             if value is not None:
                 check_integer(name, value, least=1)
-        if fault := self._not_taken():
-            raise ValueError(f"{fault}; the protocol is {self.protocol}")
+        if message := self._unused_option():
+            raise ValueError(f"{message}; the protocol is {self.protocol}")
         for path in (self.neighbours, self.predictions, self.curve):
             if path is not None:
-                check_picture(path)
+                check_figure_path(path)
 
-    def _not_taken(self) -> str | None:
-        """Of an option that the protocol would ignore."""
+    def _unused_option(self) -> str | None:
+        """An error message if an option is set that the protocol would ignore."""
         if self.protocol in DENSE:
             if self.neighbours is not None or self.test is not None:
                 return f"only the classifiers take {'test' if self.neighbours is None else 'neighbours'}"

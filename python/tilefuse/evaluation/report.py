@@ -1,4 +1,4 @@
-"""`evaluate`, the way in to every protocol."""
+"""`evaluate`, the entry point of every protocol."""
 
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -8,14 +8,14 @@ from torch import nn
 
 from tilefuse.evaluation.classifiers import evaluate_classifier
 from tilefuse.evaluation.options import DENSE, Options
-from tilefuse.evaluation.sources import Source
+from tilefuse.evaluation.sources import PathLike
 from tilefuse.utils.devices import find_device
 from tilefuse.utils.extras import train_extra
 
 
-@torch.inference_mode(False)  # callers often turn gradients off to evaluate, and fine-tuning needs them
+@torch.inference_mode(False)  # fine-tuning needs gradients, even if the caller has disabled them
 def evaluate(
-    encoder: nn.Module | Source,
+    encoder: nn.Module | PathLike,
     data: Any,
     protocol: str = "knn",
     *,
@@ -26,33 +26,65 @@ def evaluate(
     epochs: int | None = None,
     freeze: int = 0,
     image_size: int | None = None,
-    neighbours: Source | None = None,
-    predictions: Source | None = None,
-    curve: Source | None = None,
+    neighbours: PathLike | None = None,
+    predictions: PathLike | None = None,
+    curve: PathLike | None = None,
     device: str | torch.device = "auto",
     seed: int = 0,
     on_stage: Callable[[str], object] = lambda stage: None,
 ) -> dict[str, Any]:
-    """Scores an encoder beside its untrained twin, and returns what `tilefuse eval --json` prints.
+    """Scores an encoder on labelled data, next to an untrained baseline. This is `tilefuse eval`.
+
+    Hyperparameters are chosen on validation folds of the labelled training images, separately for the
+    encoder and the baseline. The test labels are used only for the final score.
 
     Args:
-        encoder: a run folder, an encoder folder, a timm name, or a module, (B, 3, S, S) -> (B, D), which is
-            left as it is.
-        data: labelled images: a path or a torch Dataset. For segmentation and detection, a folder in Pascal
-            VOC's or COCO's layout.
-        protocol: "knn", "linear", "finetune", "layers", "segmentation" or "detection".
-        test: the images to score, in place of `data`'s own test part.
-        fraction: the share of each class whose labels may be used. Several give a curve.
-        validation: score on a fifth of the training images, and leave the test part unread.
-        untrained: False skips the baseline, and a module replaces it.
-        epochs: of training, for finetune, segmentation and detection.
-        freeze: how many of the encoder's first blocks do not train. All of the baseline's do.
-        image_size: S, for a module with no `pretrained_cfg`. For segmentation and detection, the longer side
-            to which images are scaled.
-        neighbours: where to save a picture of nearest neighbours.
-        predictions: where to save a picture of predicted masks or boxes.
-        curve: where to save a plot of the scores over the fractions, or for layers over the blocks.
-        on_stage: is told each step as it starts.
+        encoder: A run folder, an encoder folder, a timm name, or a module that maps (B, 3, S, S) to (B, D).
+            A module is copied, not modified.
+        data: Labelled images: a path or a Dataset, as for `tilefuse.data.open_data`. For segmentation and
+            detection, a folder in Pascal VOC's or COCO's layout.
+        protocol: One of:
+
+            - `"knn"`: a weighted nearest-neighbour vote (Wu et al., 2018, "Unsupervised Feature Learning
+              via Non-Parametric Instance Discrimination");
+            - `"linear"`: logistic regression on frozen features;
+            - `"finetune"`: training the encoder under a linear head;
+            - `"layers"`: a linear probe on each block;
+            - `"segmentation"`: an FCN head (Long et al., 2015, "Fully Convolutional Networks for Semantic
+              Segmentation") on a feature pyramid;
+            - `"detection"`: Faster R-CNN (Ren et al., 2015, "Faster R-CNN: Towards Real-Time Object
+              Detection with Region Proposal Networks") on a feature pyramid.
+        test: The images to score, instead of `data`'s own test split. Not for segmentation or detection.
+        fraction: The fraction of each class's labels to use. Several fractions give a curve.
+        validation: Score a fifth of the training images, and never read the test split.
+        untrained: Whether to score the baseline, or a module to use as the baseline.
+        epochs: The training epochs, for finetune, segmentation and detection.
+        freeze: How many leading blocks of the encoder to freeze. The baseline is never frozen.
+        image_size: S, required for a module without a `pretrained_cfg`. For segmentation and detection, the
+            length to which each image's longer side is scaled.
+        neighbours: Where to save a figure of nearest neighbours.
+        predictions: Where to save a figure of predicted masks or boxes.
+        curve: Where to save a plot of the scores by fraction or, for layers, by block.
+        device: `"auto"`, `"cpu"`, `"cuda"` or `"cuda:N"`.
+        seed: Seeds the label subsets, the validation folds and any training.
+        on_stage: Called with a description of each stage as it starts.
+
+    Returns:
+        The dict that `tilefuse eval --json` prints. Scores are in percent: `"top1"` and `"top5"` for
+        classification, `"miou"` for segmentation, and `"map"` and `"map50"` for detection. The baseline's
+        are under `"untrained"`, and `"curve"` has an entry for each fraction.
+
+    Example:
+        >>> import torch
+        >>> from torch import nn
+        >>> from torch.utils.data import TensorDataset
+        >>> from tilefuse.evaluation import evaluate
+        >>> labels = torch.arange(30) % 3  # noisy red, green and blue images
+        >>> images = 0.7 * torch.eye(3)[labels, :, None, None] + 0.3 * torch.rand(30, 3, 8, 8)
+        >>> encoder = nn.Sequential(nn.Conv2d(3, 16, 8), nn.Flatten())
+        >>> result = evaluate(encoder, TensorDataset(images, labels), "knn", image_size=8)
+        >>> result["top1"], result["sizes"]["scored"], result["scored_on"]
+        (100.0, 6, 'held-out')
     """
     options = Options(
         protocol=protocol,

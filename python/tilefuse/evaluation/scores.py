@@ -1,4 +1,4 @@
-"""Scoring features and predictions."""
+"""Accuracy metrics on predictions and on features."""
 
 import torch
 import torch.nn.functional as F
@@ -6,7 +6,18 @@ from torch import Tensor
 
 
 def accuracy(predicted: Tensor, labels: Tensor) -> float:
-    """The share of right labels, in percent."""
+    """The percentage of correct predictions.
+
+    Args:
+        predicted: The predicted classes (N,).
+        labels: The true classes (N,).
+
+    Example:
+        >>> import torch
+        >>> from tilefuse.evaluation import accuracy
+        >>> accuracy(torch.tensor([0, 1, 2, 2]), torch.tensor([0, 1, 2, 0]))
+        75.0
+    """
     return 100 * (predicted == labels).float().mean().item()
 
 
@@ -20,9 +31,29 @@ def few_label_accuracy(
     draws: int,
     generator: torch.Generator,
 ) -> float:
-    """Nearest-neighbour accuracy by cosine, when only `per_class` rows of each class in the bank have labels.
+    """Few-shot 1-nearest-neighbour accuracy by cosine similarity, in percent.
 
-    Which rows those are matters much, so the result is the mean over `draws` random choices.
+    Only `per_class` random rows of each class in the bank count as labelled. The score depends heavily on
+    which, so it is averaged over `draws` random choices.
+
+    Args:
+        bank: The training features (N, D).
+        bank_labels: Their classes (N,).
+        queries: The test features (Q, D).
+        query_labels: Their classes (Q,).
+        per_class: The labelled rows per class, up to the size of the rarest class.
+        draws: The number of random choices to average over.
+        generator: The source of randomness, on the bank's device.
+
+    Example:
+        >>> import torch
+        >>> from tilefuse.evaluation import few_label_accuracy
+        >>> labels = torch.arange(40) % 4
+        >>> x = torch.eye(4)[labels] + 0.05 * torch.randn(40, 4)  # four tight clusters
+        >>> few_label_accuracy(
+        ...     x[:20], labels[:20], x[20:], labels[20:], per_class=1, draws=5, generator=torch.Generator()
+        ... )
+        100.0
     """
     classes, counts = bank_labels.unique(return_counts=True)
     if not 1 <= per_class <= counts.min():

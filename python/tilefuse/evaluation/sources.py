@@ -1,4 +1,4 @@
-"""The encoder to score, and its untrained twin."""
+"""Loads the encoder to evaluate, and builds its untrained baseline."""
 
 import copy
 import json
@@ -10,11 +10,11 @@ from torch import nn
 
 from tilefuse.encoders import load_encoder, untrained_twin
 
-Source = str | os.PathLike[str]
+PathLike = str | os.PathLike[str]
 
 
-def open_encoder(source: nn.Module | Source) -> tuple[nn.Module, int | None]:
-    """An encoder that is ours to change, and its run's seed if `source` is a run folder."""
+def open_encoder(source: nn.Module | PathLike) -> tuple[nn.Module, int | None]:
+    """Returns a private copy of the encoder, and the run's seed if `source` is a run folder."""
     if isinstance(source, nn.Module):
         return copy.deepcopy(source), None
     source = os.path.expanduser(source)
@@ -31,9 +31,9 @@ def open_encoder(source: nn.Module | Source) -> tuple[nn.Module, int | None]:
 
 
 def open_encoders(
-    source: nn.Module | Source, untrained: bool | nn.Module, seed: int, device: torch.device
+    source: nn.Module | PathLike, untrained: bool | nn.Module, seed: int, device: torch.device
 ) -> dict[str, nn.Module]:
-    """The "trained" one, and the "untrained" one that `evaluate`'s argument asks for, in float32."""
+    """The encoders by name, in float32: "trained", and "untrained" unless that argument is False."""
     encoder, run_seed = open_encoder(source)
     encoders = {"trained": encoder}
     if isinstance(untrained, nn.Module):
@@ -45,22 +45,22 @@ def open_encoders(
 
 @torch.no_grad()
 def fresh_copy(encoder: nn.Module, seed: int) -> nn.Module:
-    """`untrained_twin` for a timm model as timm builds it. In any other module, each layer resets itself."""
+    """A re-initialised copy: by timm for an unmodified timm model, and otherwise by `reset_parameters`."""
     if "architecture" in getattr(encoder, "pretrained_cfg", {}):
-        twin = untrained_twin(encoder, seed)
-        if repr(twin) == repr(encoder):
-            return twin
-    twin = copy.deepcopy(encoder).cpu()
-    for parameter in twin.parameters():
-        parameter.fill_(torch.nan)  # shows what no layer resets
+        fresh = untrained_twin(encoder, seed)
+        if repr(fresh) == repr(encoder):
+            return fresh
+    fresh = copy.deepcopy(encoder).cpu()
+    for parameter in fresh.parameters():
+        parameter.fill_(torch.nan)  # reveals the parameters that no layer resets
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
-        for layer in twin.modules():
+        for layer in fresh.modules():
             if reset := getattr(layer, "reset_parameters", getattr(layer, "_reset_parameters", None)):
                 reset()
-    for name, parameter in twin.named_parameters():
+    for name, parameter in fresh.named_parameters():
         if parameter.isnan().any():
             raise ValueError(
                 f"no reset_parameters draws the encoder's {name}; pass untrained=MODULE or False"
             )
-    return twin
+    return fresh

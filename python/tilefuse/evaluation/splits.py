@@ -1,4 +1,4 @@
-"""Seeded, stratified parts of a set of labels. Each part is a tensor of rows."""
+"""Seeded, stratified splits of a label vector, as tensors of indices."""
 
 from typing import NamedTuple
 
@@ -6,57 +6,57 @@ import torch
 from torch import Tensor
 
 FOLDS = 5
-_LARGEST_FOLD = 20_000  # more validation images would cost time and change no choice
+_MAX_FOLD_SIZE = 20_000  # a larger validation fold would cost time without changing the choice
 
 
 class Split(NamedTuple):
-    fit: Tensor
-    held: Tensor
+    train: Tensor
+    val: Tensor
 
 
-def random_rows(count: int, most: int, seed: int) -> Tensor:
-    return torch.randperm(count, generator=torch.Generator().manual_seed(seed))[:most]
+def random_indices(count: int, limit: int, seed: int) -> Tensor:
+    return torch.randperm(count, generator=torch.Generator().manual_seed(seed))[:limit]
 
 
 def take_fraction(labels: Tensor, fraction: float, seed: int) -> Tensor:
-    """That share of each class, at least one row of it. Under one seed, a larger share holds a smaller."""
-    ranks, counts = _ranks(labels, seed)
-    return _rows(ranks < (fraction * counts.double() + 0.5).floor().clamp(min=1))
+    """A `fraction` of each class, at least one sample. For one seed, the subsets are nested."""
+    positions, counts = _class_positions(labels, seed)
+    return _indices(positions < (fraction * counts.double() + 0.5).floor().clamp(min=1))
 
 
 def hold_out(labels: Tensor, seed: int) -> Split:
-    """A fifth of each class is held, and at least one row of it, unless that is its only row."""
-    ranks, counts = _ranks(labels, seed)
-    held = (ranks >= counts - (counts / FOLDS).round().clamp(min=1)) & (counts > 1)
-    return Split(_rows(~held), _rows(held))
+    """Holds out a fifth of each class: at least one sample, unless the class has only one."""
+    positions, counts = _class_positions(labels, seed)
+    val = (positions >= counts - (counts / FOLDS).round().clamp(min=1)) & (counts > 1)
+    return Split(_indices(~val), _indices(val))
 
 
-def folds(labels: Tensor, seed: int, enough: int) -> list[Split]:
-    """The first folds of a cross-validation, until they hold `enough` rows between them.
+def folds(labels: Tensor, seed: int, min_size: int) -> list[Split]:
+    """The first folds of a stratified cross-validation, until they validate on `min_size` samples.
 
-    Every class keeps a row to fit on, so with one row a class there is no fold.
+    A class's only sample is never held out, so with one sample per class there are no folds.
     """
-    ranks, counts = _ranks(labels, seed)
-    number = max(FOLDS, -(-len(labels) // _LARGEST_FOLD))
+    positions, counts = _class_positions(labels, seed)
+    num_folds = max(FOLDS, -(-len(labels) // _MAX_FOLD_SIZE))
     sizes = labels.bincount()
-    starts = sizes.cumsum(0) - sizes  # each class begins at another fold, so that small ones spread evenly
-    fold_of = torch.where(counts > 1, (starts[labels] + ranks) % number, -1)
+    starts = sizes.cumsum(0) - sizes  # offsets each class's first fold, to spread small classes evenly
+    fold_of = torch.where(counts > 1, (starts[labels] + positions) % num_folds, -1)
     splits: list[Split] = []
     for fold in fold_of[fold_of >= 0].unique():
-        if sum(len(split.held) for split in splits) < enough:
-            splits.append(Split(_rows(fold_of != fold), _rows(fold_of == fold)))
+        if sum(len(split.val) for split in splits) < min_size:
+            splits.append(Split(_indices(fold_of != fold), _indices(fold_of == fold)))
     return splits
 
 
-def _ranks(labels: Tensor, seed: int) -> tuple[Tensor, Tensor]:
-    """For each row, its place in a random order of its class, and the size of its class."""
-    shuffled = random_rows(len(labels), len(labels), seed)
+def _class_positions(labels: Tensor, seed: int) -> tuple[Tensor, Tensor]:
+    """For each sample, its position in a shuffle of its class, and the size of that class."""
+    shuffled = random_indices(len(labels), len(labels), seed)
     order = shuffled[labels[shuffled].argsort(stable=True)]
     sizes = labels.bincount()
-    ranks = torch.empty_like(order)
-    ranks[order] = torch.arange(len(labels)) - (sizes.cumsum(0) - sizes)[labels[order]]
-    return ranks, sizes[labels]
+    positions = torch.empty_like(order)
+    positions[order] = torch.arange(len(labels)) - (sizes.cumsum(0) - sizes)[labels[order]]
+    return positions, sizes[labels]
 
 
-def _rows(mask: Tensor) -> Tensor:
+def _indices(mask: Tensor) -> Tensor:
     return mask.nonzero()[:, 0]

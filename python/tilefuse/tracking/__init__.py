@@ -1,4 +1,4 @@
-"""Masks and keypoints, carried from a clip's first frame through the rest by an encoder's features."""
+"""Tracks masks and keypoints through a clip by propagating first-frame labels along encoder features."""
 
 from tilefuse.utils.extras import train_extra
 

@@ -1,4 +1,4 @@
-"""The encoder that a name means: a run's, timm's or transformers'."""
+"""Resolves an encoder argument: a run, a timm model, a transformers model or a module."""
 
 import json
 import os
@@ -15,7 +15,7 @@ Encoder = nn.Module | str | os.PathLike[str]
 
 
 def find_encoder(source: Encoder) -> tuple[nn.Module, int]:
-    """An encoder that is ours to change, and the seed of its untrained twin."""
+    """Returns a private copy of the encoder, and the seed for its untrained baseline."""
     if not isinstance(source, nn.Module):
         source = os.path.expanduser(source)
         if _is_hub_name(source) and source.startswith("timm/"):
@@ -34,7 +34,7 @@ def untrained_copy(encoder: Any, seed: int) -> nn.Module:
 
 
 def _is_hub_name(name: str) -> bool:
-    """OWNER/MODEL. With a folder OWNER here, it is a run's path, perhaps mistyped."""
+    """Whether `name` is OWNER/MODEL. If OWNER exists locally, it is a path, perhaps mistyped."""
     return bool(re.fullmatch(r"\w[\w.-]*/[\w.-]+", name)) and not os.path.exists(name.partition("/")[0])
 
 
@@ -42,5 +42,5 @@ def _is_transformers_folder(folder: Path) -> bool:
     try:
         config = json.loads((folder / "config.json").read_bytes())
         return "model_type" in config and "architecture" not in config
-    except (OSError, TypeError, ValueError):  # `load_encoder` gives the reason
+    except (OSError, TypeError, ValueError):  # `load_encoder` reports the problem
         return False

@@ -1,4 +1,4 @@
-"""Frames to maps of features, at a resolution that suits the encoder."""
+"""Extracts a frame's feature map, at a resolution that suits the encoder. A cell is one map position."""
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
@@ -11,20 +11,20 @@ from torch import Tensor
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from tilefuse.evaluation.blocks import find_blocks
-from tilefuse.evaluation.encoding import calibrate, taking
+from tilefuse.evaluation.encoding import calibrate, explain_input_errors
 from tilefuse.utils.checks import check_integer
 from tilefuse.views import MEAN, STD
 
 _COARSEST_STRIDE = 16
-# By default frames keep their size, within these bounds on the shorter side.
-_FEWEST_CELLS, _MOST_CELLS, _MOST_PIXELS = 24, 60, 480
-_CELL_LIMIT, _PIXEL_LIMIT = 2**17, 2**24  # of a whole frame
+# By default frames keep their size, with the shorter side clamped to these bounds.
+_MIN_CELLS, _MAX_CELLS, _MAX_PIXELS = 24, 60, 480
+_CELL_LIMIT, _PIXEL_LIMIT = 2**17, 2**24  # per frame
 
 
 class FeatureMaps:
-    """One layer of a model with timm's `forward_intermediates`, for frames of one (width, height).
+    """Extracts one layer of a model with timm's `forward_intermediates`, for frames of one (W, H).
 
-    The model is changed: it is moved to `device`, and its positions may be resampled.
+    The model is modified: it is moved to `device`, and its position embeddings may be resampled.
     """
 
     def __init__(
@@ -42,12 +42,12 @@ class FeatureMaps:
         self.model, self.device = model.to(device, torch.float32).eval(), device
         config = getattr(model, "pretrained_cfg", {})
         self.mean, self.std = (
-            torch.tensor(config.get(key, usual), device=device).view(-1, 1, 1)
-            for key, usual in (("mean", MEAN), ("std", STD))
+            torch.tensor(config.get(key, default), device=device).view(-1, 1, 1)
+            for key, default in (("mean", MEAN), ("std", STD))
         )
         height, width = config.get("input_size", (3, 224, 224))[1:]
-        rows = self._block_rows(height)
-        indices, strides = list(rows), [max(1, round(height / count)) for count in rows.values()]
+        heights = self._block_heights(height)
+        indices, strides = list(heights), [max(1, round(height / count)) for count in heights.values()]
         self.layer = _choose_layer(strides, layer)
         stride, self._index = strides[self.layer - 1], indices[self.layer - 1]
 
@@ -59,25 +59,25 @@ class FeatureMaps:
             return
         self.size = _working_size(frame_size, size, stride, max(strides) if fixed else stride)
         if fixed:
-            with _taking(self.size):
+            with _explain_errors(self.size):
                 model.set_input_size(img_size=self.size[::-1])
 
     def __call__(self, frame: Image.Image) -> Tensor:
-        """(h, w, D). The cells cover the whole frame evenly."""
+        """The feature map (h, w, D), whose cells tile the whole frame."""
         (features,) = self._maps(self._inputs([frame]), [self._index])
         if not features.isfinite().all():
             raise ValueError("the encoder's features hold NaN or infinity, as after a training that diverged")
         return features[0].movedim(0, -1).float()
 
     def calibrate(self, frames: Sequence[Image.Image]) -> None:
-        """Gives an untrained encoder's BatchNorms the statistics of these frames."""
+        """Sets an untrained encoder's BatchNorm statistics from these frames."""
         if any(isinstance(x, _BatchNorm) for x in self.model.modules()):
             calibrate(self.model, (self._inputs(frames),))
 
     @torch.inference_mode(False)
-    def _block_rows(self, side: int) -> dict[int, int]:
-        """The height of each map that ends a block, by its index. Layers thus have evaluation's numbers."""
-        with _taking((side, side)):
+    def _block_heights(self, side: int) -> dict[int, int]:
+        """Map index -> map height, for each block, so that layers are numbered as in evaluation."""
+        with _explain_errors((side, side)):
             blocks = find_blocks(self.model, side) if list(self.model.parameters()) else []
         if not blocks:
             maps = self._maps(torch.zeros(1, 3, side, side, device=self.device), None)
@@ -92,18 +92,18 @@ class FeatureMaps:
 
     @torch.no_grad()
     def _maps(self, images: Tensor, layers: list[int] | None) -> list[Tensor]:
-        with _taking((images.shape[3], images.shape[2])):
+        with _explain_errors((images.shape[3], images.shape[2])):
             return self.model.forward_intermediates(
                 images, indices=layers, norm=True, stop_early=layers is not None, intermediates_only=True
             )
 
 
-def _taking(size: tuple[int, int]) -> AbstractContextManager[None]:
-    return taking(f"RGB frames of {size[0]}×{size[1]} pixels")
+def _explain_errors(size: tuple[int, int]) -> AbstractContextManager[None]:
+    return explain_input_errors(f"RGB frames of {size[0]}×{size[1]} pixels")
 
 
 def _choose_layer(strides: list[int], layer: int | None) -> int:
-    """From 1."""
+    """The layer to use, numbered from 1. A negative `layer` counts from the end."""
     if layer is not None:
         if not 1 <= abs(layer) <= len(strides):
             raise ValueError(
@@ -112,14 +112,14 @@ def _choose_layer(strides: list[int], layer: int | None) -> int:
             )
         return layer if layer > 0 else len(strides) + 1 + layer
     if len(strides) > 2 and len(set(strides)) == 1:
-        return len(strides) - 1  # a ViT's last block keeps less of where things are
+        return len(strides) - 1  # a ViT's last block keeps less spatial information
     return max(x for x, stride in enumerate(strides, 1) if stride <= max(_COARSEST_STRIDE, min(strides)))
 
 
 def _working_size(frame_size: tuple[int, int], size: int | None, stride: int, unit: int) -> tuple[int, int]:
-    """The frame's shape with a shorter side of about `size`, in multiples of `unit`."""
+    """The (W, H) with the frame's aspect ratio and a shorter side near `size`, in multiples of `unit`."""
     if size is None:
-        size = max(_FEWEST_CELLS * stride, min(*frame_size, _MOST_CELLS * stride, _MOST_PIXELS))
+        size = max(_MIN_CELLS * stride, min(*frame_size, _MAX_CELLS * stride, _MAX_PIXELS))
     check_integer("size", size, least=stride)
     width, height = (unit * max(1, round(side * size / min(frame_size) / unit)) for side in frame_size)
     if width * height > min(_CELL_LIMIT * stride**2, _PIXEL_LIMIT):

@@ -1,4 +1,4 @@
-"""A transformers vision model, behind timm's `forward_intermediates`."""
+"""Wraps a transformers vision model in timm's `forward_intermediates` interface."""
 
 import contextlib
 import inspect
@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from tilefuse.views import MEAN, STD
 
 _FINAL_NORMS = ("layernorm", "norm", "post_layernorm")
-_MOST_PREFIX_TOKENS = 16  # the class token and registers
+_MAX_PREFIX_TOKENS = 16  # the class token and registers
 
 
 class HubEncoder(nn.Module):
@@ -30,14 +30,14 @@ class HubEncoder(nn.Module):
             options["interpolate_pos_encoding"] = True
         patch = _patch_size(config)
         rows, columns = images.shape[2] // patch, images.shape[3] // patch
-        if config.model_type == "vit_mae":  # it shuffles its patches, by the order of this noise
+        if config.model_type == "vit_mae":  # MAE shuffles patches by argsort(noise): keep them in order
             config.mask_ratio = 0.0
             options["noise"] = torch.arange(rows * columns).to(images).expand(len(images), -1)
         output = self.model(pixel_values=images, **options)
         states = output.get("reshaped_hidden_states") or output.hidden_states
         if states[0].ndim == 4:
             return list(states)
-        if not all(0 <= x.shape[1] - rows * columns <= _MOST_PREFIX_TOKENS for x in states):
+        if not all(0 <= x.shape[1] - rows * columns <= _MAX_PREFIX_TOKENS for x in states):
             raise ValueError(f"the tokens of a {config.model_type} model are not one grid of patches")
         norm = next((getattr(self.model, x) for x in _FINAL_NORMS if hasattr(self.model, x)), nn.Identity())
         return [norm(x[:, -rows * columns :]).mT.unflatten(2, (rows, columns)) for x in states[1:]]
@@ -55,7 +55,7 @@ class HubEncoder(nn.Module):
 
 
 def load_hub_encoder(name: str) -> HubEncoder:
-    """By name or from a folder. Code that comes with a model is never run."""
+    """Loads a model by hub name or from a folder. Remote code is never run."""
     try:
         with _quiet(), torch.random.fork_rng(devices=[]):
             model, report = transformers.AutoModel.from_pretrained(
@@ -75,11 +75,11 @@ def load_hub_encoder(name: str) -> HubEncoder:
         raise ValueError(f"{name} is a {model.config.model_type} model, which takes no images")
     try:
         processing = transformers.ImageProcessingMixin.get_image_processor_dict(name)[0]
-    except OSError:  # `save_pretrained` of a model alone writes none
+    except OSError:  # a model saved without its processor has no such file
         processing = {}
-    trial = 16 * _patch_size(model.config)
+    input_side = 16 * _patch_size(model.config)
     statistics = {"mean": processing.get("image_mean") or MEAN, "std": processing.get("image_std") or STD}
-    return HubEncoder(model, statistics | {"input_size": (3, trial, trial)}).eval()
+    return HubEncoder(model, statistics | {"input_size": (3, input_side, input_side)}).eval()
 
 
 def _patch_size(config: Any) -> int:
@@ -89,7 +89,7 @@ def _patch_size(config: Any) -> int:
 
 @contextlib.contextmanager
 def _quiet() -> Iterator[None]:
-    """transformers would list the weights of the heads that are left out."""
+    """Silences transformers, which would warn about the unused heads' weights."""
     logging = transformers.utils.logging
     level, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
     logging.set_verbosity_error()

@@ -1,4 +1,4 @@
-"""Keypoints from a CSV file or from JHMDB's joint_positions.mat."""
+"""Reads keypoints from a CSV file or from JHMDB's joint_positions.mat."""
 
 import contextlib
 import csv
@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from tilefuse.data.pixels import reason_of
+from tilefuse.data.pixels import error_text
 from tilefuse.utils.extras import train_extra
 from tilefuse.utils.printing import printable
 
@@ -25,15 +25,15 @@ JHMDB_JOINTS = (
 )
 _NAME_COLUMNS = ("keypoint", "name", "joint", "label", "point", "id")
 _MISSING = ("", "na", "n/a", "#n/a", "nan", "null", "none", "-")
-_LARGEST = 1e9  # no pixel or frame lies this far out, and the scores square distances
+_MAX_VALUE = 1e9  # far beyond any real value, and keeps squared distances finite
 _THOUSANDS = re.compile(r",(?=[0-9]{3}\.)|\.(?=[0-9]{3},)| (?=[0-9]{3}\b)")  # 1,288.5, 1.288,5 or 1 288
-_FORMULA = tuple("=+-@")
+_FORMULA_PREFIXES = tuple("=+-@")
 
 
 @dataclasses.dataclass(frozen=True)
 class Keypoints:
     names: list[str]
-    frames: dict[int, np.ndarray]  # by frame number from 0: x and y (K, 2) in pixels from 0, or NaN
+    frames: dict[int, np.ndarray]  # frame index from 0 -> (K, 2): x and y in pixels from 0, or NaN
 
 
 def read_keypoints(path: Path) -> Keypoints:
@@ -42,12 +42,12 @@ def read_keypoints(path: Path) -> Keypoints:
     except UnicodeDecodeError as error:
         raise ValueError(f"{printable(path)} is not UTF-8 text; save it as CSV UTF-8") from error
     except (OSError, ValueError, csv.Error) as error:
-        raise ValueError(f"cannot read keypoints from {printable(path)}: {reason_of(error)}") from error
+        raise ValueError(f"cannot read keypoints from {printable(path)}: {error_text(error)}") from error
 
 
-def as_text(name: str) -> str:
-    """A name that a spreadsheet will not run. Reading undoes this."""
-    return f"'{name}" if name.startswith(_FORMULA) else name
+def escape_formula(name: str) -> str:
+    """Escapes a name that a spreadsheet would run as a formula. `read_keypoints` undoes this."""
+    return f"'{name}" if name.startswith(_FORMULA_PREFIXES) else name
 
 
 def _from_mat(path: Path) -> Keypoints:
@@ -76,43 +76,43 @@ def _from_csv(path: Path) -> Keypoints:
         frame = _number(row.get("frame", "0"), "frame", line, separator)
         if not (frame >= 0 and frame.is_integer()):
             raise ValueError(f"line {line}: frame is {row['frame']!r}, and must be a whole number from 0")
-        found = points.setdefault(int(frame), {})
-        name = unicodedata.normalize("NFC", row[name_column]) if name_column else str(len(found))
-        name = name[1:] if name.startswith("'") and name[1:].startswith(_FORMULA) else name
-        if not name or name in found:
-            fault = f"{name!r} stands twice in frame {frame:.0f}" if name else "the keypoint has no name"
-            raise ValueError(f"line {line}: {fault}")
-        found[name] = [_number(row[axis], axis, line, separator) for axis in "xy"]
-        if np.isnan(found[name]).sum() == 1:
+        in_frame = points.setdefault(int(frame), {})
+        name = unicodedata.normalize("NFC", row[name_column]) if name_column else str(len(in_frame))
+        name = name[1:] if name.startswith("'") and name[1:].startswith(_FORMULA_PREFIXES) else name
+        if not name or name in in_frame:
+            problem = f"{name!r} appears twice in frame {frame:.0f}" if name else "the keypoint has no name"
+            raise ValueError(f"line {line}: {problem}")
+        in_frame[name] = [_number(row[axis], axis, line, separator) for axis in "xy"]
+        if np.isnan(in_frame[name]).sum() == 1:
             raise ValueError(f"line {line}: give both x and y, or neither")
     names = list(dict.fromkeys(name for frame in sorted(points) for name in points[frame]))
-    if name_column is None and any(len(found) != len(names) for found in points.values()):
+    if name_column is None and any(len(in_frame) != len(names) for in_frame in points.values()):
         raise ValueError("its frames differ in their number of keypoints, so it needs a column keypoint")
-    _refuse_respelling(points)
+    _check_spelling(points)
     absent = [np.nan, np.nan]
     return Keypoints(
         names, {row: np.array([x.get(name, absent) for name in names]) for row, x in points.items()}
     )
 
 
-def _refuse_respelling(points: dict[int, dict[str, list[float]]]) -> None:
-    """A respelt name would count as another keypoint. Like names that share a frame are meant to differ."""
-    alike: dict[str, dict[str, set[int]]] = {}
-    for frame, found in points.items():
-        for name in found:
-            plain = re.sub(r"[ _.]", "", unicodedata.normalize("NFKC", name).casefold())
-            alike.setdefault(plain, {}).setdefault(name, set()).add(frame)
-    for (first, frames), *others in (spellings.items() for spellings in alike.values()):
-        for name, its_frames in others:
-            if frames.isdisjoint(its_frames):
+def _check_spelling(points: dict[int, dict[str, list[float]]]) -> None:
+    """Raises if a name is spelt two ways across frames. Similar names within one frame are allowed."""
+    similar: dict[str, dict[str, set[int]]] = {}
+    for frame, in_frame in points.items():
+        for name in in_frame:
+            key = re.sub(r"[ _.]", "", unicodedata.normalize("NFKC", name).casefold())
+            similar.setdefault(key, {}).setdefault(name, set()).add(frame)
+    for (first, frames), *others in (spellings.items() for spellings in similar.values()):
+        for name, other_frames in others:
+            if frames.isdisjoint(other_frames):
                 raise ValueError(
-                    f"{first!r} in frame {min(frames)} and {name!r} in frame {min(its_frames)} look like one "
-                    "keypoint; spell them the same, or give them unlike names"
+                    f"{first!r} in frame {min(frames)} and {name!r} in frame {min(other_frames)} "
+                    "look like one keypoint; spell them the same, or give them distinct names"
                 )
 
 
 def _rows(path: Path) -> tuple[list[tuple[int, dict[str, str]]], str]:
-    """The rows under the header with their line numbers, and the separator. A title may stand above."""
+    """The data rows with their line numbers, and the separator. Lines above the header are skipped."""
     for separator in ",;\t":
         with path.open(newline="", encoding="utf-8-sig") as file:
             reader = csv.reader(file, delimiter=separator, skipinitialspace=True)
@@ -139,10 +139,10 @@ def _by_column(header: list[str], lines: list[tuple[int, list[str]]]) -> list[tu
 def _number(text: str, column: str, line: int, separator: str) -> float:
     if text.casefold() in _MISSING:
         return np.nan
-    if re.fullmatch(r"[1-9],[0-9]{3}", text) and separator != ";":  # semicolons go with decimal commas
-        raise ValueError(f"line {line}: {column} is {text!r}, which reads two ways; write it with no comma")
+    if re.fullmatch(r"[1-9],[0-9]{3}", text) and separator != ";":  # ";" implies decimal commas
+        raise ValueError(f"line {line}: {column} is {text!r}, which is ambiguous; write it with no comma")
     with contextlib.suppress(ValueError):
         value = float(_THOUSANDS.sub("", text).replace(",", ".").replace("−", "-"))
-        if abs(value) < _LARGEST:
+        if abs(value) < _MAX_VALUE:
             return value
     raise ValueError(f"line {line}: {column} is {text!r}, which is not a number under a billion")

@@ -1,35 +1,35 @@
-"""A mask that was made by painting over the objects in the frame itself."""
+"""Recovers a mask from a copy of the frame in which the objects were painted over."""
 
 import numpy as np
 
-from tilefuse.tracking.paint import NOISE, channels, is_inner, packed
+from tilefuse.tracking.mask_colors import COLOR_TOLERANCE, is_flat, pack_rgb, unpack_rgb
 
-_TOUCHED = 16  # decoders and JPEG move a pixel by less
-_FEWEST_COLORS = 64  # of a picture, as against a mask
-_LEAST_PAINT = 9  # pixels within a flat area
-_LEAST_FLAT = 0.15  # of what has changed; the frame's detail shows through a tint
+_CHANGE_THRESHOLD = 16  # larger than the differences that JPEG and its decoders cause
+_MIN_PHOTO_COLORS = 64  # a photograph has more colours than this, and a mask fewer
+_MIN_PAINT_PIXELS = 9  # flat pixels needed for a colour to count as paint
+_MIN_FLAT_FRACTION = 0.15  # of the changed pixels; a translucent tint is not flat
 
 
-def lift_paint(pixels: np.ndarray, frame: np.ndarray) -> np.ndarray | None:
-    """RGBA and RGB -> the flat paint alone, on a transparent layer. None unless `pixels` show the frame.
+def extract_paint_layer(pixels: np.ndarray, frame: np.ndarray) -> np.ndarray | None:
+    """The paint in RGBA `pixels` (H, W, 4) over the RGB `frame` (H, W, 3), as a transparent layer.
 
-    Raises ValueError if they show it with no such paint.
+    Returns None if `pixels` is not a copy of the frame, and raises ValueError if it has no opaque paint.
     """
-    colors = packed(pixels)
-    flat, moved = is_inner(colors), _distance(pixels[..., :3], frame)
-    touched = moved > _TOUCHED
-    if (pixels[..., 3] < 255).any() or not _is_picture(colors, ~flat, touched):
+    colors = pack_rgb(pixels)
+    flat, difference = is_flat(colors), _distance(pixels[..., :3], frame)
+    changed = difference > _CHANGE_THRESHOLD
+    if (pixels[..., 3] < 255).any() or not _is_copy_of_frame(colors, ~flat, changed):
         return None
-    paints = _paints(colors[flat & touched])
-    layer, nearest = np.zeros_like(pixels), moved.copy()
+    paints = _paint_colors(colors[flat & changed])
+    layer, nearest = np.zeros_like(pixels), difference.copy()
     for paint in paints:  # a soft edge is cut halfway between the paint and the frame
         distance = _distance(pixels[..., :3], paint)
-        layer[touched & (distance < nearest)] = *paint, 255
+        layer[changed & (distance < nearest)] = *paint, 255
         nearest = np.minimum(nearest, distance)
     painted = layer[..., 3] > 0
     if np.concatenate([*painted[[0, -1]], *painted.T[[0, -1]]]).mean() > 0.5:
         raise ValueError("most of its border is painted; paint the objects, and not the background")
-    if (painted & flat).sum() <= _LEAST_FLAT * (painted | (moved > NOISE)).sum():
+    if (painted & flat).sum() <= _MIN_FLAT_FRACTION * (painted | (difference > COLOR_TOLERANCE)).sum():
         raise ValueError(
             "it is the first frame, with no flat paint on it; "
             "fill each object with an opaque colour of its own, and save it as a PNG"
@@ -37,19 +37,19 @@ def lift_paint(pixels: np.ndarray, frame: np.ndarray) -> np.ndarray | None:
     return layer
 
 
-def _is_picture(colors: np.ndarray, detailed: np.ndarray, touched: np.ndarray) -> bool:
-    """Whether most of its detail is the frame's. A mask may match a dark frame too, but has few colours."""
-    same = detailed & ~touched
+def _is_copy_of_frame(colors: np.ndarray, detailed: np.ndarray, changed: np.ndarray) -> bool:
+    """Whether most non-flat pixels match the frame. A mask may match a dark frame, but has few colours."""
+    same = detailed & ~changed
     enough = same.sum() > max(0.6 * detailed.sum(), 0.1 * same.size)
-    return bool(enough) and len(np.unique(colors[same])) > _FEWEST_COLORS
+    return bool(enough) and len(np.unique(colors[same])) > _MIN_PHOTO_COLORS
 
 
-def _paints(colors: np.ndarray) -> list[np.ndarray]:
-    """The commonest first. Their near shades, which JPEG makes, are no paints of their own."""
+def _paint_colors(colors: np.ndarray) -> list[np.ndarray]:
+    """The paint colours, most common first. Near shades of one, which JPEG creates, are dropped."""
     present, counts = np.unique(colors, return_counts=True)
     paints: list[np.ndarray] = []
-    for color in channels(present[np.argsort(-counts)][: (counts >= _LEAST_PAINT).sum()]):
-        if all(_distance(color, paint) > NOISE for paint in paints):
+    for color in unpack_rgb(present[np.argsort(-counts)][: (counts >= _MIN_PAINT_PIXELS).sum()]):
+        if all(_distance(color, paint) > COLOR_TOLERANCE for paint in paints):
             paints.append(color)
     return paints
 

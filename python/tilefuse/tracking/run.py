@@ -1,4 +1,4 @@
-"""A whole clip: its checks, its one pass and its scores."""
+"""`track`: validates the inputs, runs a `Tracker` over a clip, and writes and scores the result."""
 
 import os
 from collections.abc import Callable, Sequence
@@ -8,16 +8,16 @@ from typing import Any
 import numpy as np
 import torch
 
-from tilefuse.data.images import spread
+from tilefuse.data.images import evenly_spaced
 from tilefuse.data.video import open_clip
 from tilefuse.data.video_folder import FrameFolder
 from tilefuse.tracking.encoders import Encoder, find_encoder, untrained_copy
 from tilefuse.tracking.features import FeatureMaps
 from tilefuse.tracking.masks import Mask
 from tilefuse.tracking.output import check_output, replacing
-from tilefuse.tracking.start import first_mask, first_points
+from tilefuse.tracking.start import first_keypoints, first_mask
 from tilefuse.tracking.tracker import Tracked, Tracker, check_settings
-from tilefuse.tracking.truth import open_truths
+from tilefuse.tracking.truth import open_scorers
 from tilefuse.tracking.writing import file_names, frame_writer
 from tilefuse.utils.devices import find_device
 
@@ -44,9 +44,56 @@ def track(
     device: str | torch.device = "auto",
     on_frame: Callable[[int, int], None] | None = None,
 ) -> dict[str, Any]:
-    """The `tilefuse track` command, whose `--json` is what it returns. See `Tracker` for the settings.
+    """Tracks a mask, keypoints or both through a clip, and writes the result. This is `tilefuse track`.
 
-    `on_frame` gets how many frames are done, and how many there are. After an error, `out` is as it was.
+    It runs a `Tracker`, which describes the method. Memory does not grow with the clip's length, and after
+    an error `out` is unchanged.
+
+    Args:
+        encoder: As for `Tracker`.
+        frames: A video file, or a folder of frames.
+        out: The output folder. It gets a PNG mask per frame, `keypoints.csv` and `overlay.mp4`, as they
+            apply. These replace an earlier result there.
+        mask: An image of the first frame's objects, of the frame's size.
+        keypoints: The first frame's keypoints: a CSV file with columns x and y, or JHMDB's .mat file.
+        truth: The ground truth to score against: a folder of masks, a file of keypoints, or both.
+        untrained: Also score the same encoder untrained. Requires `truth`.
+        overlay: Whether to write `overlay.mp4`.
+        layer: As for `Tracker`.
+        size: As for `Tracker`.
+        context: As for `Tracker`.
+        temperature: As for `Tracker`.
+        top_k: As for `Tracker`.
+        radius: As for `Tracker`.
+        device: As for `Tracker`.
+        on_frame: Called after each frame with (frames done, total frames).
+
+    Returns:
+        The dict that `tilefuse track --json` prints: `"frames"`, `"objects"`, `"keypoints"`, `"grid"` and
+        `"settings"`. With `truth`, it adds percentages: `"J"` and `"F"` for masks (Perazzi et al., 2016, "A
+        Benchmark Dataset and Evaluation Methodology for Video Object Segmentation") and `"PCK"` for
+        keypoints. `"copy"` has the scores of repeating the first frame's labels, and `"untrained"` those of
+        the untrained encoder.
+
+    Example:
+        >>> from pathlib import Path
+        >>> from PIL import Image
+        >>> from tilefuse.encoders import create_encoder
+        >>> from tilefuse.tracking import track
+        >>> Path("frames").mkdir()
+        >>> for t in range(3):  # a square that moves to the right
+        ...     frame = Image.new("RGB", (32, 32))
+        ...     frame.paste("red", (4 * t, 8, 4 * t + 16, 24))
+        ...     frame.save(f"frames/{t}.png")
+        >>> mask = Image.new("L", (32, 32))
+        >>> mask.paste(1, (0, 8, 16, 24))
+        >>> mask.save("mask.png")
+        >>> encoder = create_encoder("resnet_32px", 32)  # untrained: use a run or a pretrained model
+        >>> result = track(encoder, "frames", "out", mask="mask.png", layer=1, size=32)
+        >>> result["frames"], result["objects"]
+        (3, [1])
+        >>> sorted(path.name for path in Path("out").glob("[!.]*"))
+        ['0.png', '1.png', '2.png', 'overlay.mp4']
     """
     given = {"frames": frames, "mask": mask, "keypoints": keypoints, "truth": truth}
     inputs = {argument: _paths(value) for argument, value in given.items()}
@@ -57,46 +104,50 @@ def track(
         raise ValueError("the untrained encoder is only scored, so it needs the truth")
     check_settings(context, temperature, top_k, radius)
     device = find_device(device)
-    clip = open_clip(frames, without=inputs["mask"])
+    clip = open_clip(frames, exclude=inputs["mask"])
     if isinstance(clip, FrameFolder):
         clip.check_sizes()
-    painted = None if mask is None else first_mask(inputs["mask"][0], clip)
-    points = None if keypoints is None else first_points(inputs["keypoints"][0], clip)
-    truths = open_truths(inputs["truth"], painted, points, clip)
-    check_output(folder, file_names(clip, painted, points, overlay), inputs)
+    initial_mask = None if mask is None else first_mask(inputs["mask"][0], clip)
+    points = None if keypoints is None else first_keypoints(inputs["keypoints"][0], clip)
+    scorers = open_scorers(inputs["truth"], initial_mask, points, clip)
+    check_output(folder, file_names(clip, initial_mask, points, overlay), inputs)
 
-    start = Tracked(painted.numbers if painted else None, points.places if points else None)
+    start = Tracked(initial_mask.ids if initial_mask else None, points.xy if points else None)
     settings: dict[str, Any] = {
         "context": context,
         "temperature": temperature,
         "top_k": top_k,
         "radius": radius,
     }
-    with replacing(folder) as stage, frame_writer(stage, clip, painted, points, overlay) as write:
+    with replacing(folder) as stage, frame_writer(stage, clip, initial_mask, points, overlay) as write:
         model, seed = find_encoder(encoder)
         models = {"tracked": model} | ({"untrained": untrained_copy(model, seed)} if untrained else {})
         maps = {name: FeatureMaps(x, clip.size, layer, size, device) for name, x in models.items()}
         if untrained:
-            maps["untrained"].calibrate(clip.read(spread(len(clip), _CALIBRATION_FRAMES)))
+            maps["untrained"].calibrate(clip.read(evenly_spaced(len(clip), _CALIBRATION_FRAMES)))
         (first,) = clip.read([0])
-        numbers = _without_void(painted) if painted else None
+        ids = _without_void(initial_mask) if initial_mask else None
         trackers = {
-            name: Tracker(x, first, mask=numbers, keypoints=start.keypoints, **settings)
+            name: Tracker(x, first, mask=ids, keypoints=start.keypoints, **settings)
             for name, x in maps.items()
         }
-        for row, frame in enumerate(clip):
-            guesses = {name: tracker.step(frame) if row else start for name, tracker in trackers.items()}
-            write(row, frame, guesses["tracked"])
-            for scorer in truths:
-                scorer.add(row, guesses | {"copy": start})
+        for index, frame in enumerate(clip):
+            predictions = {
+                name: tracker.step(frame) if index else start for name, tracker in trackers.items()
+            }
+            write(index, frame, predictions["tracked"])
+            for scorer in scorers:
+                scorer.add(index, predictions | {"copy": start})
             if on_frame:
-                on_frame(row + 1, len(clip))
+                on_frame(index + 1, len(clip))
 
-    scores = {name: {k: v for x in truths for k, v in x.scores(name).items()} for name in (*trackers, "copy")}
+    scores = {
+        name: {k: v for x in scorers for k, v in x.scores(name).items()} for name in (*trackers, "copy")
+    }
     used = maps["tracked"]
     return {
         "frames": len(clip),
-        "objects": painted.objects if painted else [],
+        "objects": initial_mask.objects if initial_mask else [],
         "keypoints": points.names if points else [],
         "grid": list(trackers["tracked"].grid),
         "settings": {"layer": used.layer, "size": min(used.size), **settings},
@@ -112,4 +163,4 @@ def _paths(given: _Path | Sequence[_Path] | None) -> list[Path]:
 
 
 def _without_void(mask: Mask) -> np.ndarray:
-    return np.where(np.isin(mask.numbers, mask.objects), mask.numbers, 0)
+    return np.where(np.isin(mask.ids, mask.objects), mask.ids, 0)

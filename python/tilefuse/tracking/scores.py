@@ -1,4 +1,4 @@
-"""DAVIS's J and F, and JHMDB's PCK."""
+"""Tracking metrics: DAVIS's region similarity J and boundary accuracy F, and JHMDB's PCK."""
 
 import math
 
@@ -10,33 +10,33 @@ _BOUNDARY_TOLERANCE = 0.008  # of the frame's diagonal
 _BODY_SIZE = 0.6  # of the diagonal of the box around the true keypoints
 
 
-def region_similarity(found: np.ndarray, true: np.ndarray) -> float:
+def region_similarity(predicted: np.ndarray, true: np.ndarray) -> float:
     """J: the intersection of two boolean masks over their union, and 1 if both are empty."""
-    union = np.count_nonzero(found | true)
-    return np.count_nonzero(found & true) / union if union else 1.0
+    union = np.count_nonzero(predicted | true)
+    return np.count_nonzero(predicted & true) / union if union else 1.0
 
 
-def boundary_accuracy(found: np.ndarray, true: np.ndarray) -> float:
-    """F: the harmonic mean of the shares of each mask's outline that lie near the other's."""
-    ours, theirs = _outline(found), _outline(true)
-    if not len(ours) or not len(theirs):
-        return float(len(ours) == len(theirs))
-    reach = math.ceil(_BOUNDARY_TOLERANCE * math.hypot(*true.shape))
+def boundary_accuracy(predicted: np.ndarray, true: np.ndarray) -> float:
+    """F: the harmonic mean of boundary precision and recall, within a tolerance in pixels."""
+    predicted_edge, true_edge = _boundary(predicted), _boundary(true)
+    if not len(predicted_edge) or not len(true_edge):
+        return float(len(predicted_edge) == len(true_edge))
+    tolerance = math.ceil(_BOUNDARY_TOLERANCE * math.hypot(*true.shape))
     precision, recall = (
-        float(np.mean(KDTree(other).query(points, distance_upper_bound=reach + 1)[0] <= reach))
-        for points, other in ((ours, theirs), (theirs, ours))
+        float(np.mean(KDTree(other).query(points, distance_upper_bound=tolerance + 1)[0] <= tolerance))
+        for points, other in ((predicted_edge, true_edge), (true_edge, predicted_edge))
     )
     return 2 * precision * recall / (precision + recall) if precision else 0.0
 
 
-def _outline(mask: np.ndarray) -> np.ndarray:
-    """The places (N, 2) of the pixels that differ from the one to their right, below, or between those."""
+def _boundary(mask: np.ndarray) -> np.ndarray:
+    """The (row, column) pairs (N, 2) of pixels that differ from their right, lower or diagonal neighbour."""
     padded = np.pad(mask, ((0, 1), (0, 1)), mode="edge")
     return np.argwhere((mask != padded[:-1, 1:]) | (mask != padded[1:, :-1]) | (mask != padded[1:, 1:]))
 
 
-def keypoint_errors(found: np.ndarray, true: np.ndarray) -> np.ndarray:
-    """Each distance between two sets of points (K, 2), in body sizes. NaN where the truth gives none."""
+def keypoint_errors(predicted: np.ndarray, true: np.ndarray) -> np.ndarray:
+    """The distances (K,) between two sets of keypoints (K, 2) over the body size. NaN without truth."""
     known = true[~np.isnan(true).any(1)]
     size = _BODY_SIZE * np.linalg.norm(np.ptp(known, axis=0)) if len(known) else 0
-    return np.linalg.norm(found - true, axis=1) / (size or np.nan)
+    return np.linalg.norm(predicted - true, axis=1) / (size or np.nan)

@@ -1,4 +1,4 @@
-"""What the first frame is labelled with, checked against the clip."""
+"""The first frame: saving it for annotation, and reading and validating its mask and keypoints."""
 
 import dataclasses
 import os
@@ -6,24 +6,41 @@ from pathlib import Path
 
 import numpy as np
 
-from tilefuse.data.pixels import reason_of
+from tilefuse.data.pixels import error_text
 from tilefuse.data.video import open_clip
 from tilefuse.data.video_base import Clip
 from tilefuse.tracking.keypoints import read_keypoints
 from tilefuse.tracking.masks import Mask, read_mask
 from tilefuse.utils.printing import printable
 
-_MOST_KEYPOINTS = 1024
+_MAX_KEYPOINTS = 1024
 
 
 @dataclasses.dataclass(frozen=True)
-class Points:
+class InitialKeypoints:
     names: list[str]
-    places: np.ndarray  # (K, 2)
+    xy: np.ndarray  # (K, 2), in pixels
 
 
 def save_first_frame(frames: str | os.PathLike[str], path: str | os.PathLike[str]) -> None:
-    """As `track` sees it, to paint a mask on or to read keypoints from. It never replaces a file."""
+    """Saves a clip's first frame exactly as `track` decodes it, to draw a mask or pick keypoints on.
+
+    Args:
+        frames: A video file, or a folder of frames.
+        path: The PNG file to create. An existing file is never overwritten.
+
+    Example:
+        >>> from pathlib import Path
+        >>> from PIL import Image
+        >>> from tilefuse.tracking import save_first_frame
+        >>> Path("frames").mkdir()
+        >>> Image.new("RGB", (48, 32), "red").save("frames/frame2.png")
+        >>> Image.new("RGB", (48, 32), "blue").save("frames/frame10.png")
+        >>> save_first_frame("frames", "first.png")
+        >>> with Image.open("first.png") as image:
+        ...     image.size, image.getpixel((0, 0))
+        ((48, 32), (255, 0, 0))
+    """
     path = Path(os.path.expanduser(path))
     if path.suffix.lower() != ".png":
         raise ValueError(
@@ -34,7 +51,7 @@ def save_first_frame(frames: str | os.PathLike[str], path: str | os.PathLike[str
         with path.open("xb") as file:
             frame.save(file, "PNG")
     except OSError as error:
-        raise ValueError(f"cannot write {printable(path)}: {reason_of(error)}") from error
+        raise ValueError(f"cannot write {printable(path)}: {error_text(error)}") from error
 
 
 def first_mask(path: Path, clip: Clip) -> Mask:
@@ -53,23 +70,23 @@ def require_size(path: Path, size: tuple[int, int], clip: Clip) -> None:
         )
 
 
-def first_points(path: Path, clip: Clip) -> Points:
-    """The keypoints that frame 0 gives a place."""
+def first_keypoints(path: Path, clip: Clip) -> InitialKeypoints:
+    """The keypoints that have a position in frame 0."""
     keypoints, file = read_keypoints(path), printable(path)
     if 0 not in keypoints.frames or np.isnan(keypoints.frames[0]).any(1).all():
         raise ValueError(f"{file} has no keypoint in frame 0; frames are counted from 0")
     given = ~np.isnan(keypoints.frames[0]).any(1)
     names = [name for name, known in zip(keypoints.names, given, strict=True) if known]
-    places = keypoints.frames[0][given]
-    if len(names) > _MOST_KEYPOINTS:
-        raise ValueError(f"{file} has {len(names)} keypoints, and the limit is {_MOST_KEYPOINTS}")
-    if places.min() >= 0 and places.max() <= 1 and (places % 1).any():
+    xy = keypoints.frames[0][given]
+    if len(names) > _MAX_KEYPOINTS:
+        raise ValueError(f"{file} has {len(names)} keypoints, and the limit is {_MAX_KEYPOINTS}")
+    if xy.min() >= 0 and xy.max() <= 1 and (xy % 1).any():
         raise ValueError(f"the keypoints in {file} all lie between 0 and 1; give them in pixels")
     size = np.array(clip.size)
-    margin = size if path.suffix.lower() == ".mat" else 1  # JHMDB's puppet reaches out of the frame
-    for name, (x, y), place in zip(names, places.tolist(), places, strict=True):
-        if (place < -margin).any() or (place > size - 1 + margin).any():
+    margin = size if path.suffix.lower() == ".mat" else 1  # JHMDB's joints may lie outside the frame
+    for name, (x, y), point in zip(names, xy.tolist(), xy, strict=True):
+        if (point < -margin).any() or (point > size - 1 + margin).any():
             raise ValueError(
                 f"the keypoint {name!r} in {file} is at ({x:g}, {y:g}), outside frames of {size[0]}×{size[1]}"
             )
-    return Points(names, places)
+    return InitialKeypoints(names, xy)

@@ -1,4 +1,4 @@
-"""The true masks and keypoints of a clip, and the running scores against them."""
+"""Scores tracked masks and keypoints against a clip's ground truth, one frame at a time."""
 
 import os
 from pathlib import Path
@@ -11,21 +11,21 @@ from tilefuse.data.video_folder import FrameFolder, list_frames
 from tilefuse.tracking.keypoints import read_keypoints
 from tilefuse.tracking.masks import VOID, Mask, read_mask
 from tilefuse.tracking.scores import PCK_THRESHOLDS, boundary_accuracy, keypoint_errors, region_similarity
-from tilefuse.tracking.start import Points, require_size
+from tilefuse.tracking.start import InitialKeypoints, require_size
 from tilefuse.tracking.tracker import Tracked
 from tilefuse.utils.printing import printable
 
 
-class MaskTruth:
-    """As in DAVIS, the first and the last frame are left out, and each object counts alike."""
+class MaskScorer:
+    """Accumulates J and F. As in DAVIS, the first and last frames are excluded, and objects weigh equally."""
 
     def __init__(self, folder: Path, mask: Mask, clip: Clip) -> None:
-        files = _files_by_row(folder, clip)
+        files = _files_by_frame(folder, clip)
         self.first = read_mask(files[0])
         require_size(files[0], self.first.size, clip)
         self.pairs = _pair_objects(mask, self.first, files[0])
         self.has_void = VOID not in self.first.objects
-        self.files = {row: file for row, file in files.items() if 0 < row < len(clip) - 1}
+        self.files = {index: file for index, file in files.items() if 0 < index < len(clip) - 1}
         if not self.files:
             raise ValueError(
                 f"{printable(folder)} has no mask to score: the first and last frames are left out"
@@ -34,16 +34,16 @@ class MaskTruth:
             require_size(file, read_mask(file, self.first).size, clip)
         self.sums: dict[str, np.ndarray] = {}
 
-    def add(self, row: int, guesses: dict[str, Tracked]) -> None:
-        if row not in self.files:
+    def add(self, index: int, predictions: dict[str, Tracked]) -> None:
+        if index not in self.files:
             return
-        true = read_mask(self.files[row], self.first).numbers
+        true = read_mask(self.files[index], self.first).ids
         counted = (true != VOID) | (not self.has_void)
-        for name, guess in guesses.items():
+        for name, prediction in predictions.items():
             sums = self.sums.setdefault(name, np.zeros((len(self.pairs), 2)))
-            for place, (ours, theirs) in enumerate(self.pairs.items()):
-                masks = (guess.mask == ours) & counted, true == theirs
-                sums[place] += region_similarity(*masks), boundary_accuracy(*masks)
+            for position, (tracked_id, true_id) in enumerate(self.pairs.items()):
+                masks = (prediction.mask == tracked_id) & counted, true == true_id
+                sums[position] += region_similarity(*masks), boundary_accuracy(*masks)
 
     def scores(self, name: str) -> dict[str, Any]:
         means = 100 * self.sums[name] / len(self.files)
@@ -52,15 +52,15 @@ class MaskTruth:
         return {"J": j, "F": f, "by_object": by_object}
 
 
-class PointTruth:
-    """As on JHMDB, the first frame is left out, and each keypoint counts alike."""
+class KeypointScorer:
+    """Accumulates PCK. As on JHMDB, the first frame is excluded, and keypoints weigh equally."""
 
-    def __init__(self, path: Path, points: Points, clip: Clip) -> None:
+    def __init__(self, path: Path, points: InitialKeypoints, clip: Clip) -> None:
         truth = read_keypoints(path)
         if missing := [name for name in points.names if name not in truth.names]:
             raise ValueError(f"the truth {printable(path)} has no keypoint {missing[0]!r}")
         self.columns = [truth.names.index(name) for name in points.names]
-        self.frames = {row: true for row, true in truth.frames.items() if row > 0}
+        self.frames = {index: true for index, true in truth.frames.items() if index > 0}
         if 0 not in truth.frames and max(truth.frames) == len(clip):
             raise ValueError(f"{printable(path)} seems to count frames from 1; count them from 0")
         if max(truth.frames) >= len(clip):
@@ -78,64 +78,64 @@ class PointTruth:
             )
         self.hits: dict[str, np.ndarray] = {}
 
-    def add(self, row: int, guesses: dict[str, Tracked]) -> None:
-        if row not in self.frames:
+    def add(self, index: int, predictions: dict[str, Tracked]) -> None:
+        if index not in self.frames:
             return
-        for name, guess in guesses.items():
-            found = np.full_like(self.frames[row], np.nan)
-            found[self.columns] = guess.keypoints
-            errors = keypoint_errors(found, self.frames[row])[self.columns]
+        for name, prediction in predictions.items():
+            predicted = np.full_like(self.frames[index], np.nan)
+            predicted[self.columns] = prediction.keypoints
+            errors = keypoint_errors(predicted, self.frames[index])[self.columns]
             hits = self.hits.setdefault(name, np.zeros((len(errors), len(PCK_THRESHOLDS))))
             hits += errors[:, None] <= PCK_THRESHOLDS
 
     def scores(self, name: str) -> dict[str, Any]:
         seen = self.counts > 0
-        shares = 100 * (self.hits[name][seen] / self.counts[seen, None]).mean(0)
-        return {"PCK": dict(zip(map(str, PCK_THRESHOLDS), shares.tolist(), strict=True))}
+        pck = 100 * (self.hits[name][seen] / self.counts[seen, None]).mean(0)
+        return {"PCK": dict(zip(map(str, PCK_THRESHOLDS), pck.tolist(), strict=True))}
 
 
-def open_truths(
-    paths: list[Path], mask: Mask | None, points: Points | None, clip: Clip
-) -> list[MaskTruth | PointTruth]:
-    """A folder is the truth for masks, and a file for keypoints."""
-    truths: list[MaskTruth | PointTruth] = []
+def open_scorers(
+    paths: list[Path], mask: Mask | None, points: InitialKeypoints | None, clip: Clip
+) -> list[MaskScorer | KeypointScorer]:
+    """A scorer for each path: a folder holds masks, and a file holds keypoints."""
+    scorers: list[MaskScorer | KeypointScorer] = []
     for path in paths:
         if not path.exists():
             raise ValueError(f"the truth {printable(path)} does not exist")
         if path.is_dir() and mask is not None:
-            truths.append(MaskTruth(path, mask, clip))
+            scorers.append(MaskScorer(path, mask, clip))
         elif not path.is_dir() and points is not None:
-            truths.append(PointTruth(path, points, clip))
+            scorers.append(KeypointScorer(path, points, clip))
         else:
             wanted = "a file of keypoints" if path.is_dir() else "a folder with a mask for each frame"
             raise ValueError(f"the truth {printable(path)} must be {wanted}")
-    if len(set(map(type, truths))) < len(truths):
+    if len(set(map(type, scorers))) < len(scorers):
         raise ValueError("give at most one truth for the masks, and one for the keypoints")
-    return truths
+    return scorers
 
 
 def _pair_objects(mask: Mask, truth: Mask, file: Path) -> dict[int, int]:
-    """By their overlap, since a mask saved as black and white or as colours has lost its numbers."""
+    """Tracked id -> true id, by overlap: a mask saved in black and white or in colours has lost its ids."""
     pairs: dict[int, int] = {}
-    for ours in mask.objects:
-        covered = np.bincount(truth.numbers[mask.numbers == ours], minlength=256)
+    for tracked_id in mask.objects:
+        covered = np.bincount(truth.ids[mask.ids == tracked_id], minlength=256)
         free = [x for x in truth.objects if covered[x] and x not in pairs.values()]
         if not free:
             raise ValueError(
-                f"the mask's object {ours} lies on no object of its own in {printable(file)}, "
+                f"the mask's object {tracked_id} lies on no object of its own in {printable(file)}, "
                 f"which has {truth.objects}; is it the truth of another clip?"
             )
-        pairs[ours] = max(free, key=lambda x: covered[x])
+        pairs[tracked_id] = max(free, key=lambda x: covered[x])
     return pairs
 
 
-def _files_by_row(folder: Path, clip: Clip) -> dict[int, Path]:
-    """By name, with gaps allowed, or else in order."""
+def _files_by_frame(folder: Path, clip: Clip) -> dict[int, Path]:
+    """Frame index -> mask file. Matched by name, with gaps allowed, or else in order."""
     files = {os.path.splitext(file)[0]: folder / file for file in list_frames(folder)}
     names = clip.names
     if names[0] in files:
-        return {row: files[name] for row, name in enumerate(names) if name in files}
-    # A video's frames have no names of their own, so its masks may be numbered from 1.
+        return {index: files[name] for index, name in enumerate(names) if name in files}
+    # A video's frames have no file names, so its masks may be numbered from 1.
     if len(files) == len(names) and not (isinstance(clip, FrameFolder) and files.keys() & names):
         return dict(enumerate(files.values()))
     raise ValueError(

@@ -1,1 +1,1 @@
-"""Segmentation and detection: torchvision's heads on an encoder, trained on VOC's or COCO's layout."""
+"""Segmentation and detection: torchvision's heads on an encoder, trained on VOC- or COCO-format data."""

@@ -1,4 +1,4 @@
-"""Object detection: torchvision's Faster R-CNN on the pyramid, scored by pycocotools."""
+"""Object detection: torchvision's Faster R-CNN on the feature pyramid, scored by pycocotools."""
 
 import contextlib
 import io
@@ -16,65 +16,67 @@ from torchvision.models.detection.faster_rcnn import FasterRCNN, FastRCNNPredict
 from torchvision.ops import MultiScaleRoIAlign
 
 from tilefuse.data.scenes import Scene
-from tilefuse.evaluation.dense.canvas import Canvas, Placement
+from tilefuse.evaluation.dense.letterbox import Letterbox, Placement
 from tilefuse.evaluation.dense.pyramid import Pyramid
 from tilefuse.evaluation.dense.task import Task
 
-_ANCHOR_SIZES = 8  # at least, over all levels
-_POOLED = 7
+_ANCHOR_SIZES = 8  # the minimum number of anchor sizes, over all levels
+_ROI_SIZE = 7
 
 
 class Detection(Task):
-    """Anchors and proposals follow the images' size, and the head's width the encoder's."""
+    """Faster R-CNN. Anchors and proposal counts scale with the image size, and the head with the encoder."""
 
-    measures = ("map", "map50")
+    metrics = ("map", "map50")
 
-    def __init__(self, pyramid: Pyramid, canvas: Canvas, classes: list[str]) -> None:
-        super().__init__(pyramid, canvas, classes)
-        self.numbers = {name: number for number, name in enumerate(classes, 1)}
-        levels, side, width = len(pyramid.levels), canvas.side, pyramid.out_channels
+    def __init__(self, pyramid: Pyramid, letterbox: Letterbox, classes: list[str]) -> None:
+        super().__init__(pyramid, letterbox, classes)
+        self.class_ids = {name: number for number, name in enumerate(classes, 1)}
+        levels, side, width = len(pyramid.levels), letterbox.side, pyramid.out_channels
         sizes = np.geomspace(side / 24, side * 0.75, levels * math.ceil(_ANCHOR_SIZES / levels)).clip(min=2)
         proposals = min(max(side, 64), 1000)
         self.detector = FasterRCNN(
             pyramid,
-            # The images arrive normalised and at their size.
+            # The images are already normalised and resized.
             image_mean=(0, 0, 0),
             image_std=(1, 1, 1),
-            fixed_size=canvas.size[::-1],
+            fixed_size=letterbox.size[::-1],
             rpn_anchor_generator=AnchorGenerator(sizes.reshape(levels, -1).tolist(), [(0.5, 1, 2)] * levels),
             rpn_pre_nms_top_n_train=2 * proposals,
             rpn_post_nms_top_n_train=2 * proposals,
             rpn_pre_nms_top_n_test=proposals,
             rpn_post_nms_top_n_test=proposals,
-            box_roi_pool=MultiScaleRoIAlign(list(map(str, pyramid.levels)), _POOLED, sampling_ratio=2),
-            box_head=TwoMLPHead(width * _POOLED**2, 4 * width),
+            box_roi_pool=MultiScaleRoIAlign(list(map(str, pyramid.levels)), _ROI_SIZE, sampling_ratio=2),
+            box_head=TwoMLPHead(width * _ROI_SIZE**2, 4 * width),
             box_predictor=FastRCNNPredictor(4 * width, 1 + len(classes)),
             box_batch_size_per_image=proposals // 2,
         )
 
-    def target(self, scene: Scene, place: Placement) -> Tensor:
-        """(N, 5): corners and class number. A crowd is no object to find."""
-        objects = [(*box.corners, self.numbers[box.name]) for box in scene.boxes if not box.crowd]
+    def target(self, sample: Scene, placement: Placement) -> Tensor:
+        """(N, 5): x1, y1, x2, y2 and class id. Crowds are left out."""
+        objects = [(*box.corners, self.class_ids[box.name]) for box in sample.boxes if not box.crowd]
         rows = torch.tensor(objects, dtype=torch.float32).reshape(-1, 5)
-        corners, shown = self.canvas.boxes(rows[:, :4], scene, place)
-        return torch.cat([corners, rows[:, 4:]], 1)[shown]
+        corners, visible = self.letterbox.boxes(rows[:, :4], sample, placement)
+        return torch.cat([corners, rows[:, 4:]], 1)[visible]
 
-    def normed(self) -> nn.Module:
+    def calibration_module(self) -> nn.Module:
         return self.pyramid
 
     def forward(self, images: Tensor, *objects: Tensor) -> Tensor:
         targets = [{"boxes": rows[:, :4], "labels": rows[:, 4].long()} for rows in objects]
         return torch.stack(list(self.detector(list(images), targets).values())).sum()
 
-    def predict(self, images: Tensor, scenes: list[Scene]) -> Iterator[Tensor]:
-        """(N, 6): corners, class number from 1, and confidence."""
-        # torchvision would drop boxes that are not finite, and a broken model would pass for a poor one.
+    def predict(self, images: Tensor, samples: list[Scene]) -> Iterator[Tensor]:
+        """(N, 6) for each image: x1, y1, x2, y2, class id from 1, and confidence."""
+        # torchvision silently drops non-finite boxes, so a diverged model would just score badly.
         with self.detector.roi_heads.box_predictor.register_forward_hook(_require_finite):
-            found = self.detector(list(images))
-        for own, scene in zip(found, scenes, strict=True):
-            limits, placed = (torch.tensor(x[::-1] * 2) for x in (scene.size, self.canvas.plain(scene).size))
-            corners = (own["boxes"].cpu() * limits / placed).minimum(limits)
-            rows = torch.column_stack([corners, own["labels"].cpu(), own["scores"].cpu()])
+            detections = self.detector(list(images))
+        for output, sample in zip(detections, samples, strict=True):
+            limits, placed = (
+                torch.tensor(x[::-1] * 2) for x in (sample.size, self.letterbox.eval_placement(sample).size)
+            )
+            corners = (output["boxes"].cpu() * limits / placed).minimum(limits)
+            rows = torch.column_stack([corners, output["labels"].cpu(), output["scores"].cpu()])
             yield rows[(corners[:, 2:] > corners[:, :2]).all(1)]
 
     def score(self, predictions: Iterable[tuple[Scene, Tensor]]) -> dict[str, Any]:
@@ -87,27 +89,27 @@ def _require_finite(_: nn.Module, __: object, outputs: tuple[Tensor, Tensor]) ->
 
 
 def mean_average_precision(predictions: Iterable[tuple[Scene, Tensor]], classes: list[str]) -> dict[str, Any]:
-    """COCO's, of up to 100 boxes an image, over the classes in the truth."""
-    numbers = {name: number for number, name in enumerate(classes, 1)}
-    images, truths, found = [], [], []
-    for image, (scene, rows) in enumerate(predictions):
+    """COCO mAP with up to 100 detections per image, over the classes that have ground truth."""
+    class_ids = {name: number for number, name in enumerate(classes, 1)}
+    images, ground_truth, detections = [], [], []
+    for image, (sample, rows) in enumerate(predictions):
         images.append({"id": image})
-        for box in scene.boxes:
-            # COCOeval ignores an object whose area is out of range, and what matches it: VOC's `difficult`.
+        for box in sample.boxes:
+            # COCOeval ignores objects whose area is out of range, which implements VOC's `difficult`.
             flags = {"iscrowd": int(box.crowd)} | ({"area": -1} if box.difficult else {})
-            truths.append(_annotation(image, box.corners, numbers[box.name]) | flags)
-        found += [_annotation(image, row[:4], int(row[4])) | {"score": row[5]} for row in rows.tolist()]
+            ground_truth.append(_annotation(image, box.corners, class_ids[box.name]) | flags)
+        detections += [_annotation(image, row[:4], int(row[4])) | {"score": row[5]} for row in rows.tolist()]
     with contextlib.redirect_stdout(io.StringIO()):
-        scorer = COCOeval(*(_indexed(images, x, len(classes)) for x in (truths, found)), "bbox")
+        scorer = COCOeval(*(_to_coco(images, x, len(classes)) for x in (ground_truth, detections)), "bbox")
         scorer.params.areaRng, scorer.params.maxDets = [[0, math.inf]], [100]
         scorer.evaluate()
         scorer.accumulate()
-    averages = 100 * scorer.eval["precision"][..., 0, 0].mean(1)  # (overlaps from 0.5 to 0.95, classes)
+    averages = 100 * scorer.eval["precision"][..., 0, 0].mean(1)  # (IoU from 0.5 to 0.95, classes)
     scored = np.flatnonzero(averages[0] >= 0)
     return {
         "map": float(averages[:, scored].mean()),
         "map50": float(averages[0, scored].mean()),
-        "per_class": {classes[at]: float(averages[:, at].mean()) for at in scored},
+        "per_class": {classes[index]: float(averages[:, index].mean()) for index in scored},
     }
 
 
@@ -117,12 +119,13 @@ def _annotation(image: int, corners: Sequence[float], number: int) -> dict[str, 
     return {"image_id": image, "category_id": number, "bbox": box, "area": box[2] * box[3]}
 
 
-def _indexed(images: list[dict[str, int]], annotations: list[dict[str, Any]], classes: int) -> Any:
+def _to_coco(images: list[dict[str, int]], annotations: list[dict[str, Any]], classes: int) -> Any:
     index = COCO()
     index.dataset = {
         "images": images,
         "categories": [{"id": number} for number in range(1, classes + 1)],
-        "annotations": [x | {"id": number} for number, x in enumerate(annotations, 1)],  # 0 means no match
+        # Ids start at 1, as COCOeval uses 0 for "unmatched".
+        "annotations": [x | {"id": number} for number, x in enumerate(annotations, 1)],
     }
     index.createIndex()
     return index

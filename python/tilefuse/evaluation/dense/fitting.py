@@ -1,4 +1,4 @@
-"""Training a task's head and encoder, at a learning rate that validation chooses."""
+"""Trains an encoder with a segmentation or detection head, at a learning rate chosen on validation."""
 
 import copy
 import itertools
@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from tilefuse.data.scenes import Scene
 from tilefuse.evaluation.blocks import Block, freeze_blocks
-from tilefuse.evaluation.dense.canvas import Canvas, Placement, read_ahead
+from tilefuse.evaluation.dense.letterbox import Letterbox, Placement, read_ahead
 from tilefuse.evaluation.dense.pyramid import Pyramid
 from tilefuse.evaluation.dense.task import Task
 from tilefuse.evaluation.encoding import calibrate
@@ -21,20 +21,20 @@ from tilefuse.evaluation.tuning import DIVERGED, climb, recipe, seeded, trial_st
 from tilefuse.methods.base import Batch
 from tilefuse.training import train
 
-EPOCHS, LEAST_STEPS = 12, 100  # unless epochs are given
+EPOCHS, MIN_STEPS = 12, 100  # unless epochs are given
 BATCH_SIZE = 8
 _CALIBRATION_BATCHES = 4
 
 
 @dataclass(frozen=True)
-class Fitting:
-    """One encoder on one task. The encoder is left as it is."""
+class DenseTrainer:
+    """Trains copies of one encoder on one task. The encoder itself is not modified."""
 
     task: type[Task]
     encoder: nn.Module
     blocks: list[Block]
     freeze: int
-    canvas: Canvas
+    letterbox: Letterbox
     classes: list[str]
     device: torch.device
     seed: int
@@ -43,57 +43,63 @@ class Fitting:
 
     def steps(self, count: int) -> int:
         steps = (self.epochs or EPOCHS) * math.ceil(count / BATCH_SIZE)
-        return steps if self.epochs else max(steps, LEAST_STEPS)
+        return steps if self.epochs else max(steps, MIN_STEPS)
 
-    def choose(self, fit: list[Scene], held: list[Scene]) -> float:
-        def merit(rate: float) -> tuple[float, ...]:
+    def tune(self, train_samples: list[Scene], val_samples: list[Scene]) -> float:
+        """The learning rate whose short trial on `train_samples` scores best on `val_samples`."""
+
+        def trial_score(rate: float) -> tuple[float, ...]:
             try:
-                task = self.train(fit, rate, trial_steps(self.steps(len(fit))))
-                scores = task.score(self.predict(task, held))
+                task = self.train(train_samples, rate, trial_steps(self.steps(len(train_samples))))
+                scores = task.score(self.predict(task, val_samples))
             except FloatingPointError:
                 return DIVERGED
-            return tuple(scores[key] for key in task.measures)
+            return tuple(scores[key] for key in task.metrics)
 
-        return climb(merit)
+        return climb(trial_score)
 
     def build(self) -> Task:
         encoder = copy.deepcopy(self.encoder)
-        pyramid = Pyramid(encoder, self.blocks, self.canvas.size, self.device)
-        task = self.task(pyramid, self.canvas, self.classes).requires_grad_()
+        pyramid = Pyramid(encoder, self.blocks, self.letterbox.size, self.device)
+        task = self.task(pyramid, self.letterbox, self.classes).requires_grad_()
         freeze_blocks(encoder, self.blocks[: self.freeze])
         return task.to(self.device).to(memory_format=torch.channels_last)
 
-    def train(self, scenes: list[Scene], rate: float, steps: int) -> Task:
+    def train(self, samples: list[Scene], rate: float, steps: int) -> Task:
         with seeded(self.seed, self.device):
             task = self.build().train()
-            batches = self._batches(task, scenes, steps + _CALIBRATION_BATCHES)
+            batches = self._batches(task, samples, steps + _CALIBRATION_BATCHES)
             training = train(task, batches, recipe(steps, rate), torch.Generator(self.device))
             for step, _ in enumerate(training, 1):
                 self.on_stage(f"learning rate {rate:g}, step {step} of {steps}")
-            # After a short training, the running statistics lag behind the weights. Those of plain images
-            # would not suit them either, since zooming changes the share of padding.
-            calibrate(task.normed(), (torch.cat([images for images, *_ in batches]),))
+            # Recompute the BatchNorm statistics, which lag behind the weights after a short run. Use
+            # augmented batches, because random scaling changes the fraction of padding.
+            calibrate(task.calibration_module(), (torch.cat([images for images, *_ in batches]),))
         return task.eval()
 
     @torch.no_grad()
-    def predict(self, task: Task, scenes: list[Scene]) -> Iterator[tuple[Scene, Any]]:
-        self.on_stage(f"scoring {len(scenes)} images")
-        for batch in read_ahead(self._plain, scenes, BATCH_SIZE):
-            own, images = [scene for scene, _ in batch], torch.stack([pixels for _, pixels in batch])
-            yield from zip(own, task.predict(images.to(self.device), own), strict=True)
+    def predict(self, task: Task, samples: list[Scene]) -> Iterator[tuple[Scene, Any]]:
+        self.on_stage(f"scoring {len(samples)} images")
+        for batch in read_ahead(self._load_for_eval, samples, BATCH_SIZE):
+            batch_samples = [sample for sample, _ in batch]
+            images = torch.stack([pixels for _, pixels in batch])
+            yield from zip(batch_samples, task.predict(images.to(self.device), batch_samples), strict=True)
 
-    def _plain(self, scene: Scene) -> tuple[Scene, Tensor]:
-        return scene, self.canvas.pixels(scene, self.canvas.plain(scene))
+    def _load_for_eval(self, sample: Scene) -> tuple[Scene, Tensor]:
+        return sample, self.letterbox.pixels(sample, self.letterbox.eval_placement(sample))
 
-    def _batches(self, task: Task, scenes: list[Scene], steps: int) -> Iterator[Batch]:
+    def _batches(self, task: Task, samples: list[Scene], steps: int) -> Iterator[Batch]:
         generator = np.random.default_rng(self.seed)
-        shuffled = (scenes[row] for _ in itertools.count() for row in generator.permutation(len(scenes)))
+        shuffled = (
+            samples[index] for _ in itertools.count() for index in generator.permutation(len(samples))
+        )
         placed = (
-            (x, self.canvas.random(x, generator)) for x in itertools.islice(shuffled, steps * BATCH_SIZE)
+            (x, self.letterbox.random_placement(x, generator))
+            for x in itertools.islice(shuffled, steps * BATCH_SIZE)
         )
 
         def read(pair: tuple[Scene, Placement]) -> tuple[Tensor, Tensor]:
-            return self.canvas.pixels(*pair), task.target(*pair)
+            return self.letterbox.pixels(*pair), task.target(*pair)
 
         for batch in read_ahead(read, placed, BATCH_SIZE):
             images, targets = zip(*batch, strict=True)

@@ -1,4 +1,4 @@
-"""A dense task over both encoders and each fraction of the labelled images."""
+"""Runs segmentation or detection on the trained and untrained encoders, at each label fraction."""
 
 import math
 import os
@@ -9,88 +9,90 @@ from typing import Any
 import torch
 from torch import nn
 
-from tilefuse.data.layouts import open_scenes
-from tilefuse.data.scenes import Scene, Scenes, size_text
+from tilefuse.data.layouts import open_annotated_dataset
+from tilefuse.data.scenes import AnnotatedDataset, Scene, size_text
 from tilefuse.evaluation import results
 from tilefuse.evaluation.blocks import Block, find_blocks, first_blocks
-from tilefuse.evaluation.dense.canvas import MULTIPLE, Canvas
-from tilefuse.evaluation.dense.fitting import Fitting
-from tilefuse.evaluation.dense.parts import (
-    SceneParts,
+from tilefuse.evaluation.dense.fitting import DenseTrainer
+from tilefuse.evaluation.dense.letterbox import MULTIPLE, Letterbox
+from tilefuse.evaluation.dense.partition import (
+    DensePartition,
     check_images,
-    divide_scenes,
-    protect,
-    share_of,
+    check_not_in_dataset,
+    partition_dataset,
+    sample_fraction,
     validation_split,
 )
-from tilefuse.evaluation.dense.pyramid import is_plain, nominal_stride
+from tilefuse.evaluation.dense.pyramid import is_single_scale, nominal_stride
 from tilefuse.evaluation.dense.task import Task
 from tilefuse.evaluation.drawing import save_curve
-from tilefuse.evaluation.encoding import Input, feature_width, taking
+from tilefuse.evaluation.encoding import Preprocessing, explain_input_errors, feature_width
 from tilefuse.evaluation.options import Options
-from tilefuse.evaluation.sources import Source, open_encoders
-from tilefuse.evaluation.splits import random_rows
-from tilefuse.evaluation.tuning import DEFAULT_RATE, seeded
+from tilefuse.evaluation.sources import PathLike, open_encoders
+from tilefuse.evaluation.splits import random_indices
+from tilefuse.evaluation.tuning import DEFAULT_LEARNING_RATE, seeded
 from tilefuse.utils.extras import train_extra
 
-_USUAL_SIDE, _LONGEST_SIDE = 512, 2048
-_USUAL_PATCHES = 40  # along a side; attention costs their fourth power
-_DRAWN = 6
+_MAX_DEFAULT_SIDE, _MAX_SIDE = 512, 2048
+_MAX_DEFAULT_PATCHES = 40  # per side, for a ViT: attention costs the fourth power of this
+_IMAGES_IN_FIGURE = 6
 
 
-def evaluate_dense(encoder: nn.Module | Source, data: Any, options: Options) -> dict[str, Any]:
+def evaluate_dense(encoder: nn.Module | PathLike, data: Any, options: Options) -> dict[str, Any]:
     protocol, side, device, seed = options.protocol, options.image_size, options.device, options.seed
     if not isinstance(data, (str, os.PathLike)):
         raise ValueError(f"{protocol} reads a folder in VOC's or COCO's layout; got {type(data).__name__}")
-    if side is not None and side > _LONGEST_SIDE:
-        raise ValueError(f"{protocol} takes an image_size of up to {_LONGEST_SIDE}; got {side}")
+    if side is not None and side > _MAX_SIDE:
+        raise ValueError(f"{protocol} takes an image_size of up to {_MAX_SIDE}; got {side}")
     options.on_stage("loading the encoder")
     encoders = open_encoders(encoder, options.untrained, seed, device)
     trained = encoders["trained"]
-    inputs = Input.of(trained, None if "input_size" in getattr(trained, "pretrained_cfg", {}) else side)
-    feature_width(trained, inputs.size, device)
-    blocks = {name: find_blocks(model, inputs.size) for name, model in encoders.items()}
+    preprocessing = Preprocessing.from_encoder(
+        trained, None if "input_size" in getattr(trained, "pretrained_cfg", {}) else side
+    )
+    feature_width(trained, preprocessing.size, device)
+    blocks = {name: find_blocks(model, preprocessing.size) for name, model in encoders.items()}
     frozen = first_blocks(blocks["trained"], options.freeze)
 
     options.on_stage("reading the annotations")
     masks = protocol == "segmentation"
-    scenes = open_scenes(data, masks=masks, with_test=not options.validation)
+    dataset = open_annotated_dataset(data, masks=masks, with_test=not options.validation)
     for path in filter(None, (options.predictions, options.curve)):
-        protect(scenes, path)
-    parts = divide_scenes(scenes, masks, options.validation, seed)
-    shares = [share_of(parts.train, share, seed) for share in options.fractions]
+        check_not_in_dataset(dataset, path)
+    splits = partition_dataset(dataset, masks, options.validation, seed)
+    subsets = [sample_fraction(splits.train, fraction, seed) for fraction in options.fractions]
     options.on_stage("reading the images")
-    check_images(shares[-1] + parts.scored)
-    canvas = _canvas(parts.train, blocks["trained"], inputs, side)
+    check_images(subsets[-1] + splits.scored)
+    letterbox = _choose_letterbox(splits.train, blocks["trained"], preprocessing, side)
 
     points = results.new_points(options.fractions)
-    drawn = [parts.scored[row] for row in random_rows(len(parts.scored), _DRAWN, seed)]
-    found = {}
+    drawn = [splits.scored[index] for index in random_indices(len(splits.scored), _IMAGES_IN_FIGURE, seed)]
+    predictions = {}
     for name, model in encoders.items():
-        for point, labelled in zip(points, shares, strict=True):
-            fitting = Fitting(
+        for point, labelled in zip(points, subsets, strict=True):
+            trainer = DenseTrainer(
                 _task(masks),
                 model,
                 blocks[name],
                 options.freeze if name == "trained" else 0,
-                canvas,
-                scenes.classes,
+                letterbox,
+                dataset.classes,
                 device,
                 seed,
                 options.epochs,
                 _prefixed(options.on_stage, f"{name} encoder, {len(labelled)} images: "),
             )
-            task, held, score = _score(fitting, labelled, parts.scored)
+            task, val_size, score = _score(trainer, labelled, splits.scored)
             results.record(point, name, score)
-            sizes = {"labelled": len(labelled), "validation": held, "scored": len(parts.scored)}
-            point["sizes"] = {"train": len(parts.train), **sizes}
+            sizes = {"labelled": len(labelled), "validation": val_size, "scored": len(splits.scored)}
+            point["sizes"] = {"train": len(splits.train), **sizes}
         if options.predictions is not None:
-            found[name] = [own for _, own in fitting.predict(task, drawn)]
+            predictions[name] = [prediction for _, prediction in trainer.predict(task, drawn)]
 
-    result = results.summary(options, points, len(scenes.classes), parts.scored_on)
-    result |= {"freeze": options.freeze, "layout": scenes.layout}
-    result |= {"image_size": canvas.side, "skipped": scenes.skipped}
-    result["notes"] = _notes(scenes, parts, shares[-1], points)
+    result = results.summary(options, points, len(dataset.classes), splits.scored_on)
+    result |= {"freeze": options.freeze, "layout": dataset.layout}
+    result |= {"image_size": letterbox.side, "skipped": dataset.skipped}
+    result["notes"] = _notes(dataset, splits, subsets[-1], points)
     result["notes"] += results.freezing_note(frozen, "untrained" in encoders)
     if options.curve is not None:
         save_curve(result, options.curve)
@@ -98,7 +100,7 @@ def evaluate_dense(encoder: nn.Module | Source, data: Any, options: Options) -> 
         with train_extra():
             from tilefuse.pictures.predictions import predictions_figure
 
-        predictions_figure(drawn, found, scenes.classes).savefig(options.predictions, dpi=150)
+        predictions_figure(drawn, predictions, dataset.classes).savefig(options.predictions, dpi=150)
     return result
 
 
@@ -107,7 +109,7 @@ def _prefixed(on_stage: Callable[[str], object], prefix: str) -> Callable[[str],
 
 
 def _task(masks: bool) -> type[Task]:
-    """Each imports its own library of metrics."""
+    """Imported lazily, as each task needs its own metrics library."""
     if masks:
         with train_extra():
             from tilefuse.evaluation.dense.segmentation import Segmentation
@@ -119,53 +121,59 @@ def _task(masks: bool) -> type[Task]:
     return Detection
 
 
-def _canvas(scenes: list[Scene], blocks: list[Block], inputs: Input, side: int | None) -> Canvas:
+def _choose_letterbox(
+    samples: list[Scene], blocks: list[Block], preprocessing: Preprocessing, side: int | None
+) -> Letterbox:
     stride = nominal_stride(blocks[-1])
     if side is None:
-        side = min(statistics.median_high(max(scene.size) for scene in scenes), _USUAL_SIDE)
-        side = min(side, _USUAL_PATCHES * stride) if is_plain(blocks) else side
-    multiple = math.lcm(MULTIPLE, 2 * stride if is_plain(blocks) else stride)
-    return Canvas(Canvas.size_for(scenes, side, multiple), side, inputs.mean, inputs.std)
+        side = min(statistics.median_high(max(sample.size) for sample in samples), _MAX_DEFAULT_SIDE)
+        side = min(side, _MAX_DEFAULT_PATCHES * stride) if is_single_scale(blocks) else side
+    multiple = math.lcm(MULTIPLE, 2 * stride if is_single_scale(blocks) else stride)
+    return Letterbox(Letterbox.size_for(samples, side, multiple), side, preprocessing.mean, preprocessing.std)
 
 
-def _score(fitting: Fitting, labelled: list[Scene], scored: list[Scene]) -> tuple[Task, int, dict[str, Any]]:
-    """Chooses the rate within the labelled scenes, learns from all of them, and only then meets `scored`."""
-    _check_size(fitting)
-    fit, held = validation_split(labelled, fitting.seed)
-    rate = fitting.choose(fit, held) if held else DEFAULT_RATE
-    steps = fitting.steps(len(labelled))
+def _score(
+    trainer: DenseTrainer, labelled: list[Scene], scored: list[Scene]
+) -> tuple[Task, int, dict[str, Any]]:
+    """Tunes the learning rate within `labelled`, trains on all of it, and only then scores `scored`."""
+    _check_size(trainer)
+    train_samples, val_samples = validation_split(labelled, trainer.seed)
+    rate = trainer.tune(train_samples, val_samples) if val_samples else DEFAULT_LEARNING_RATE
+    steps = trainer.steps(len(labelled))
     try:
-        task = fitting.train(labelled, rate, steps)
-        score = task.score(fitting.predict(task, scored))
+        task = trainer.train(labelled, rate, steps)
+        score = task.score(trainer.predict(task, scored))
     except FloatingPointError as error:
         raise ValueError(f"training diverged at the learning rate {rate:g}: {error}") from error
-    return task, len(held), score | {"settings": {"learning_rate": rate, "steps": steps}}
+    return task, len(val_samples), score | {"settings": {"learning_rate": rate, "steps": steps}}
 
 
 @torch.no_grad()
-def _check_size(fitting: Fitting) -> None:
-    size = fitting.canvas.size
-    with taking(f"images of {size_text(size)} pixels"), seeded(fitting.seed, fitting.device):
-        fitting.build().eval().pyramid(torch.zeros(1, 3, *size, device=fitting.device))
+def _check_size(trainer: DenseTrainer) -> None:
+    size = trainer.letterbox.size
+    with explain_input_errors(f"images of {size_text(size)} pixels"), seeded(trainer.seed, trainer.device):
+        trainer.build().eval().pyramid(torch.zeros(1, 3, *size, device=trainer.device))
 
 
 def _notes(
-    scenes: Scenes, parts: SceneParts, labelled: list[Scene], points: list[results.Point]
+    dataset: AnnotatedDataset, splits: DensePartition, labelled: list[Scene], points: list[results.Point]
 ) -> list[str]:
-    if parts.scored_on == "test":
-        notes = [f"{scenes.sources[0]} gave the training images, and {scenes.sources[1]} the scored ones."]
+    if splits.scored_on == "test":
+        notes = [f"{dataset.sources[0]} gave the training images, and {dataset.sources[1]} the scored ones."]
     else:
-        reason = results.reason_to_hold_out(parts.scored_on)
+        reason = results.reason_to_hold_out(splits.scored_on)
         notes = [
-            f"{reason} a random fifth of {scenes.sources[0]} is held out and scored. "
+            f"{reason} a random fifth of {dataset.sources[0]} is held out and scored. "
             "Where images are frames of the same clips, that flatters the scores."
         ]
-    learnt, asked = (set().union(*(scene.names for scene in part)) for part in (labelled, parts.scored))
-    if unseen := sorted(asked - learnt):
+    train_classes, scored_classes = (
+        set().union(*(sample.scored_classes for sample in split)) for split in (labelled, splits.scored)
+    )
+    if unseen := sorted(scored_classes - train_classes):
         more = f" and {len(unseen) - 3} more" if len(unseen) > 3 else ""
         notes.append(f"Scored, but in no labelled image: {', '.join(map(repr, unseen[:3]))}{more}.")
-    if bare := results.unvalidated(points):
-        notes.append(f"At {bare}, no object is left for validation, so the rate is the default.")
-    if scenes.skipped:
-        notes.append(f"Annotations with no area skipped: {len(scenes.skipped)}.")
+    if fractions := results.unvalidated(points):
+        notes.append(f"At {fractions}, no object is left for validation, so the rate is the default.")
+    if dataset.skipped:
+        notes.append(f"Annotations with no area skipped: {len(dataset.skipped)}.")
     return notes

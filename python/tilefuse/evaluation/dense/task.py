@@ -1,4 +1,4 @@
-"""What segmentation and detection each supply."""
+"""The interface that segmentation and detection implement."""
 
 import abc
 from collections.abc import Iterable
@@ -7,32 +7,32 @@ from typing import Any, ClassVar
 from torch import Tensor
 
 from tilefuse.data.scenes import Scene
-from tilefuse.evaluation.dense.canvas import Canvas, Placement
+from tilefuse.evaluation.dense.letterbox import Letterbox, Placement
 from tilefuse.evaluation.dense.pyramid import Pyramid
 from tilefuse.methods.base import Method
 
 
 class Task(Method, abc.ABC):
-    """A head on a pyramid. `task(images, *targets)` is the loss, with a target for each image."""
+    """A head on a feature pyramid. `task(images, *targets)` returns the loss, given one target per image."""
 
-    measures: ClassVar[tuple[str, ...]]  # the keys of its scores; the first chooses the learning rate
+    metrics: ClassVar[tuple[str, ...]]  # the keys of `score`; the first one selects the learning rate
 
-    def __init__(self, pyramid: Pyramid, canvas: Canvas, classes: list[str]) -> None:
+    def __init__(self, pyramid: Pyramid, letterbox: Letterbox, classes: list[str]) -> None:
         super().__init__()
-        self.pyramid, self.canvas, self.classes = pyramid, canvas, classes
+        self.pyramid, self.letterbox, self.classes = pyramid, letterbox, classes
 
     @abc.abstractmethod
-    def target(self, scene: Scene, place: Placement) -> Tensor:
-        """The scene's truth on the canvas."""
+    def target(self, sample: Scene, placement: Placement) -> Tensor:
+        """The sample's training target, in input coordinates."""
 
     @abc.abstractmethod
-    def normed(self) -> Any:
-        """A module that takes images and holds all the BatchNorms."""
+    def calibration_module(self) -> Any:
+        """A module that takes images and contains all the BatchNorms, for `calibrate`."""
 
     @abc.abstractmethod
-    def predict(self, images: Tensor, scenes: list[Scene]) -> Iterable[Any]:
-        """For each plainly placed scene, at the scene's own size. Raises FloatingPointError if not finite."""
+    def predict(self, images: Tensor, samples: list[Scene]) -> Iterable[Any]:
+        """A prediction for each sample, at its original size. Raises FloatingPointError if not finite."""
 
     @abc.abstractmethod
     def score(self, predictions: Iterable[tuple[Scene, Any]]) -> dict[str, Any]:
-        """The `measures`, and the first of them `per_class`, in percent."""
+        """The `metrics` in percent, and the first of them by class under "per_class"."""

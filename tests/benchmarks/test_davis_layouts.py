@@ -2,12 +2,12 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from benchmarks.clip_scenes import compare_layouts, write_layouts
+from benchmarks.davis_layouts import compare_layouts, write_layouts
 from tests.support.shapes import HEIGHT, shapes
-from tilefuse.data.layouts import open_scenes
+from tilefuse.data.layouts import open_annotated_dataset
 
 
-def test_clips_stay_whole_and_a_difference_between_the_layouts_shows(tmp_path):
+def test_clips_are_not_split_and_layout_differences_are_detected(tmp_path):
     for seed, clip in enumerate("abc"):
         for folder in ("JPEGImages", "Annotations"):
             (tmp_path / folder / clip).mkdir(parents=True)
@@ -17,12 +17,12 @@ def test_clips_stay_whole_and_a_difference_between_the_layouts_shows(tmp_path):
     voc, coco = tmp_path / "voc", tmp_path / "coco"
     write_layouts(tmp_path, ["b"], HEIGHT, voc, coco)
     assert compare_layouts(voc, coco) == {"images": 9, "boxes": 6}
-    scenes = open_scenes(coco, masks=False)
-    assert ["".join(x.image.name[0] for x in part) for part in (scenes.train, scenes.test)] == [
+    dataset = open_annotated_dataset(coco, masks=False)
+    assert ["".join(x.image.name[0] for x in split) for split in (dataset.train, dataset.test)] == [
         "aaaccc",
         "bbb",
     ]
-    assert scenes.test[0].boxes[0].corners == next(shapes(3, 1))[3]
+    assert dataset.test[0].boxes[0].corners == next(shapes(3, 1))[3]
     path = voc / "SegmentationClass/b-0.png"
     Image.fromarray(np.roll(Image.open(path), 1)).save(path)
     with pytest.raises(ValueError, match="differ at b-0"):

@@ -1,4 +1,4 @@
-"""Clips in DAVIS's layout as a small data set of masks and boxes, in Pascal VOC's layout and in COCO's."""
+"""Converts DAVIS clips to a small segmentation and detection data set, in VOC's and COCO's layouts."""
 
 import json
 import shutil
@@ -9,13 +9,13 @@ import numpy as np
 from PIL import Image
 from pycocotools import mask as rle
 
-from tilefuse.data.layouts import open_scenes
+from tilefuse.data.layouts import open_annotated_dataset
 
 NAME, CATEGORY = "object", 5  # DAVIS names no classes
 
 
 def write_layouts(clips: Path, held_out: list[str], height: int, voc: Path, coco: Path) -> None:
-    """Each clip goes wholly to one part. Both folders must be new."""
+    """Writes the `held_out` clips as the val split and the rest as train. Both folders must be new."""
     names = sorted(x.name for x in (clips / "Annotations").iterdir() if x.is_dir())
     if not set() < set(held_out) < set(names):
         raise ValueError(f"hold out some, but not all, of the clips {', '.join(names)}")
@@ -29,11 +29,11 @@ def write_layouts(clips: Path, held_out: list[str], height: int, voc: Path, coco
         (voc / folder).mkdir(parents=True)
     (voc / "class_names.txt").write_text(f"background\n{NAME}\n")
     (coco / "annotations").mkdir(parents=True)
-    for part, own in {"train": [x for x in names if x not in held_out], "val": held_out}.items():
-        (coco / part).mkdir()
+    for split, split_clips in {"train": [x for x in names if x not in held_out], "val": held_out}.items():
+        (coco / split).mkdir()
         record = {"images": [], "annotations": [], "categories": [{"id": CATEGORY, "name": NAME}]}
         stems = []
-        for clip in own:
+        for clip in split_clips:
             for path in sorted((clips / "Annotations" / clip).glob("*.png")):
                 stems.append(stem := f"{clip}-{path.stem}")
                 with (
@@ -45,20 +45,20 @@ def write_layouts(clips: Path, held_out: list[str], height: int, voc: Path, coco
                         voc / f"JPEGImages/{stem}.jpg", quality=95
                     )
                     objects = np.array(mask.resize(size, Image.Resampling.NEAREST))
-                shutil.copy(voc / f"JPEGImages/{stem}.jpg", coco / part)
+                shutil.copy(voc / f"JPEGImages/{stem}.jpg", coco / split)
                 _write_voc(voc, stem, objects)
                 _add_coco(record, stem, objects)
         for task in ("Main", "Segmentation"):
-            (voc / f"ImageSets/{task}/{part}.txt").write_text("\n".join(stems) + "\n")
-        (coco / f"annotations/instances_{part}.json").write_text(json.dumps(record))
+            (voc / f"ImageSets/{task}/{split}.txt").write_text("\n".join(stems) + "\n")
+        (coco / f"annotations/instances_{split}.json").write_text(json.dumps(record))
 
 
 def _write_voc(root: Path, stem: str, objects: np.ndarray) -> None:
     Image.fromarray((objects > 0).astype(np.uint8)).save(root / f"SegmentationClass/{stem}.png")
     record = ElementTree.Element("annotation")
     _add_fields(record, "size", height=objects.shape[0], width=objects.shape[1])
-    for number in np.unique(objects[objects > 0]):
-        rows, columns = (x + 1 for x in np.nonzero(objects == number))
+    for object_id in np.unique(objects[objects > 0]):
+        rows, columns = (x + 1 for x in np.nonzero(objects == object_id))
         element = _add_fields(record, "object", name=NAME, difficult=0)
         _add_fields(
             element, "bndbox", xmin=columns.min(), ymin=rows.min(), xmax=columns.max(), ymax=rows.max()
@@ -74,11 +74,11 @@ def _add_fields(parent: ElementTree.Element, tag: str, **fields: object) -> Elem
 
 
 def _add_coco(record: dict, stem: str, objects: np.ndarray) -> None:
-    """The boxes are pycocotools' own, so that they check the 1-based ones of the other layout."""
+    """The boxes come from pycocotools, as an independent check of the 1-based VOC boxes."""
     image, (height, width) = len(record["images"]) + 1, objects.shape
     record["images"].append({"id": image, "file_name": f"{stem}.jpg", "height": height, "width": width})
-    for number in np.unique(objects[objects > 0]):
-        runs = rle.encode(np.asfortranarray(objects == number, np.uint8))
+    for object_id in np.unique(objects[objects > 0]):
+        runs = rle.encode(np.asfortranarray(objects == object_id, np.uint8))
         record["annotations"].append(
             {
                 "id": len(record["annotations"]) + 1,
@@ -93,9 +93,9 @@ def _add_coco(record: dict, stem: str, objects: np.ndarray) -> None:
 
 
 def compare_layouts(voc: Path, coco: Path) -> dict[str, int]:
-    """Raises unless both read as the same classes, pixels, masks and boxes. Returns what was compared."""
+    """Raises unless both layouts give the same classes, pixels, masks and boxes. Returns the counts."""
     for masks in (True, False):
-        first, second = (open_scenes(root, masks=masks) for root in (voc, coco))
+        first, second = (open_annotated_dataset(root, masks=masks) for root in (voc, coco))
         if first.classes != second.classes:
             raise ValueError(f"the layouts' classes differ: {first.classes} and {second.classes}")
         pairs = [*zip(first.train, second.train, strict=True), *zip(first.test, second.test, strict=True)]
