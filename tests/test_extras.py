@@ -36,12 +36,12 @@ def test_a_missing_package_names_the_extra(monkeypatch):
 
 
 @pytest.mark.parametrize("module", ["absent", "rich.absent"])
-def test_what_the_extra_would_not_mend_keeps_its_error(module):
+def test_an_import_error_unrelated_to_the_extra_is_unchanged(module):
     with pytest.raises(ModuleNotFoundError, match=f"^No module named '{module}'$"), train_extra():
         importlib.import_module(module)
 
 
-def test_the_modules_are_those_of_the_extra():
+def test_train_modules_matches_the_extra_in_pyproject():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
     packages = {re.match(r"[\w-]+", line)[0] for line in project["optional-dependencies"]["train"]}
     modules = {"pillow": "PIL", "scikit-learn": "sklearn", "xgboost-cpu": "xgboost"}

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from benchmarks.replication import corruptions, figures, heads
-from benchmarks.replication.command import parser_for, positive, run, say
+from benchmarks.replication.command import create_parser, log, positive, run
 from benchmarks.replication.images import cached_features, read_images
 from tilefuse.encoders import load_encoder
 from tilefuse.evaluation.splits import hold_out
@@ -27,22 +27,22 @@ def measure(arguments: argparse.Namespace) -> dict:
         corrupted = corruptions.official(arguments.corrupted)
     encoder = load_encoder(arguments.encoder).to(arguments.device)
 
-    def encoded(name: str, pixels: np.ndarray, labels: np.ndarray) -> heads.Part:
-        say(f"features of {len(pixels)} images: {name}")
+    def encoded(name: str, pixels: np.ndarray, labels: np.ndarray) -> heads.Split:
+        log(f"features of {len(pixels)} images: {name}")
         return cached_features(encoder, pixels, arguments.image_size, arguments.cache), labels
 
     rows, _ = encoded("training", pixels, labels)
     train, dev = ((rows[x.numpy()], labels[x.numpy()]) for x in hold_out(torch.from_numpy(labels), seed=0))
     clean = encoded("test", *test)
     severities = collections.defaultdict(list)
-    for name, *part in corrupted:
-        severities[name].append(encoded(name, *part))
+    for name, *split in corrupted:
+        severities[name].append(encoded(name, *split))
 
     def score(model: Any) -> dict[str, float]:
-        def accuracy(part: heads.Part) -> float:
-            return figures.percent_right(model.predict(part[0]), part[1])
+        def accuracy(split: heads.Split) -> float:
+            return figures.accuracy_percent(model.predict(split[0]), split[1])
 
-        grid = np.array([[accuracy(part) for part in parts] for parts in severities.values()])
+        grid = np.array([[accuracy(split) for split in splits] for splits in severities.values()])
         return {
             "clean": accuracy(clean),
             "corrupted": grid.mean(),
@@ -69,7 +69,7 @@ def markdown(results: dict) -> str:
 
 
 def main(command_line: Sequence[str] | None = None) -> None:
-    parser = parser_for("cifar10c", __doc__, data="clean CIFAR-10: the binary version's folder", seeds=5)
+    parser = create_parser("cifar10c", __doc__, data="clean CIFAR-10: the binary version's folder", seeds=5)
     parser.add_argument("--corrupted", type=Path, help="CIFAR-10-C's folder; without it, noise and blur")
     parser.add_argument("--encoder", default="hf-hub:timm/resnet18.a1_in1k", help="a timm name or a folder")
     parser.add_argument("--image-size", type=positive(int), default=224, help="the encoder's input")

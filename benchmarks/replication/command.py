@@ -1,4 +1,4 @@
-"""What the recipes' command lines share."""
+"""Command-line options and result handling that the replication scripts share."""
 
 import argparse
 import json
@@ -22,7 +22,7 @@ def positive(kind: type) -> Callable[[str], float]:
     return number
 
 
-def parser_for(name: str, doc: str, *, data: str, seeds: int) -> argparse.ArgumentParser:
+def create_parser(name: str, doc: str, *, data: str, seeds: int) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog=f"python -m benchmarks.replication.{name}", description=doc.splitlines()[0]
     )
@@ -30,8 +30,10 @@ def parser_for(name: str, doc: str, *, data: str, seeds: int) -> argparse.Argume
     parser.add_argument(
         "--device", default="auto", help="cpu, cuda or cuda:N; by default a GPU if there is one"
     )
-    parser.add_argument("--seeds", type=positive(int), default=seeds, help=f"how many; by default {seeds}")
-    parser.add_argument("--json", type=Path, default=RESULTS / f"{name}.json", help="where the results go")
+    parser.add_argument(
+        "--seeds", type=positive(int), default=seeds, help=f"the number of seeds; by default {seeds}"
+    )
+    parser.add_argument("--json", type=Path, default=RESULTS / f"{name}.json", help="the results file")
     return parser
 
 
@@ -55,5 +57,5 @@ def run(
     print(markdown(results))
 
 
-def say(message: str) -> None:
+def log(message: str) -> None:
     print(message, file=sys.stderr, flush=True)

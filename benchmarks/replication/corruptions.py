@@ -14,7 +14,7 @@ BENCHMARK = (
     *("snow", "frost", "fog", "brightness"),
     *("contrast", "elastic_transform", "pixelate", "jpeg_compression"),
 )
-# CIFAR-10-C's deviations: of the noise for pixels from 0 to 1, and of the blur in pixels.
+# CIFAR-10-C's sigmas by severity: noise on a [0, 1] pixel scale, and blur in pixels.
 NOISE = (0.04, 0.06, 0.08, 0.09, 0.10)
 BLUR = (0.4, 0.6, 0.7, 0.8, 1.0)
 
@@ -25,18 +25,18 @@ Corrupted = Iterator[tuple[str, np.ndarray, np.ndarray]]
 def noise_and_blur(pixels: np.ndarray, labels: np.ndarray) -> Corrupted:
     generator = np.random.default_rng(0)
     for deviation in NOISE:
-        yield "gaussian_noise", _bytes(pixels + generator.normal(0, 255 * deviation, pixels.shape)), labels
+        yield "gaussian_noise", _to_uint8(pixels + generator.normal(0, 255 * deviation, pixels.shape)), labels
     for deviation in BLUR:
         blurred = gaussian_filter(pixels.astype(float), deviation, mode="nearest", axes=(1, 2))
-        yield "gaussian_blur", _bytes(blurred), labels
+        yield "gaussian_blur", _to_uint8(blurred), labels
 
 
-def _bytes(pixels: np.ndarray) -> np.ndarray:
+def _to_uint8(pixels: np.ndarray) -> np.ndarray:
     return pixels.clip(0, 255).round().astype(np.uint8)
 
 
 def official(folder: Path) -> Corrupted:
-    """Those of the benchmark's files that are in `folder`. All are checked before the first is given."""
+    """Yields the benchmark's corruptions that are in `folder`. All files are validated first."""
     labels = _load(folder / "labels.npy")
     if labels.ndim != 1 or labels.dtype.kind not in "iu" or not len(labels) or len(labels) % SEVERITIES:
         raise ValueError(
@@ -53,9 +53,11 @@ def official(folder: Path) -> Corrupted:
                 f"it holds {pixels.dtype} {pixels.shape}"
             )
     return (
-        (name, np.array(part), truth.astype(np.int64))
+        (name, np.array(images), split_labels.astype(np.int64))
         for name, pixels in files.items()
-        for part, truth in zip(np.split(pixels, SEVERITIES), np.split(labels, SEVERITIES), strict=True)
+        for images, split_labels in zip(
+            np.split(pixels, SEVERITIES), np.split(labels, SEVERITIES), strict=True
+        )
     )
 
 

@@ -1,4 +1,4 @@
-"""Scores over seeds, and their tables."""
+"""Summary statistics over seeds, and their Markdown tables."""
 
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -6,7 +6,7 @@ import numpy as np
 from scipy import stats
 
 
-def percent_right(predicted: np.ndarray, labels: np.ndarray) -> float:
+def accuracy_percent(predicted: np.ndarray, labels: np.ndarray) -> float:
     return 100 * float(np.mean(predicted == labels))
 
 
@@ -31,8 +31,8 @@ def with_interval(values: Iterable[float]) -> dict:
     return result | {"half_interval": half}
 
 
-def paired_gain(ours: dict, theirs: dict) -> dict:
-    """One `summary` less another, seed by seed. A model that has no seed stands for all seeds."""
+def paired_difference(ours: dict, theirs: dict) -> dict:
+    """The per-seed difference of two summaries. A deterministic model's one value is broadcast."""
     return with_interval(np.subtract(ours["values"], theirs["values"]))
 
 

@@ -1,4 +1,4 @@
-"""Heads on frozen features. Each family chooses its setting on the dev part, and never sees the test part."""
+"""Heads on frozen features. Each family selects one hyperparameter on the dev set, never the test set."""
 
 import argparse
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -11,7 +11,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 from benchmarks.replication import figures
-from benchmarks.replication.command import positive, say
+from benchmarks.replication.command import log, positive
 from tilefuse.chainzrule import ChainzRuleClassifier
 from tilefuse.chainzrule.base import DREG_STRENGTH
 from tilefuse.chainzrule.baselines import MLPClassifier
@@ -19,7 +19,7 @@ from tilefuse.chainzrule.baselines import MLPClassifier
 OURS = "ChainzRule"
 STRENGTHS = (DREG_STRENGTH, 10**-1.5, 10**-0.5)
 
-Part = tuple[np.ndarray, np.ndarray]
+Split = tuple[np.ndarray, np.ndarray]
 
 
 class Family(NamedTuple):
@@ -39,22 +39,24 @@ CLASSIFIERS = {
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--max-epochs", type=positive(int), default=200, help="unless a head stops early")
+    parser.add_argument(
+        "--max-epochs", type=positive(int), default=200, help="the limit before early stopping"
+    )
 
 
 def compare(
     families: Mapping[str, Family],
-    train: Part,
-    dev: Part,
+    train: Split,
+    dev: Split,
     score: Callable[[Any], dict[str, float]],
     arguments: argparse.Namespace,
 ) -> dict[str, dict]:
-    """Each family's choice, by the dev loss at seed 0, and `score` of that choice over the seeds."""
+    """Selects each family's hyperparameter by dev loss at seed 0, then runs `score` on it for every seed."""
     fitted: dict[tuple, Any] = {}  # families share some candidates
 
     def fit(family: Family, value: float, seed: int) -> Any:
         if (key := (family.estimator, family.setting, value, seed)) not in fitted:
-            say(f"{family.estimator.__name__}, {family.setting} {value:.3g}, seed {seed}")
+            log(f"{family.estimator.__name__}, {family.setting} {value:.3g}, seed {seed}")
             model = family.estimator(**{family.setting: value}, random_state=seed)
             if family.estimator is LogisticRegression:
                 fitted[key] = make_pipeline(StandardScaler(), model.set_params(max_iter=1000)).fit(*train)
@@ -68,7 +70,7 @@ def compare(
         trials = [fit(family, value, 0) for value in family.candidates]
         losses = [log_loss(dev[1], x.predict_proba(dev[0]), labels=x.classes_) for x in trials]
         chosen = family.candidates[int(np.argmin(losses))]
-        count = 1 if family.estimator is LogisticRegression else arguments.seeds  # it draws nothing
+        count = 1 if family.estimator is LogisticRegression else arguments.seeds  # deterministic
         results[name] = {
             "setting": family.setting,
             "candidates": list(family.candidates),
@@ -80,9 +82,12 @@ def compare(
 
 
 def gains(models: Mapping[str, dict], score: str) -> dict[str, dict]:
-    """The first model's score less each other's."""
+    """The first model's score minus each other model's."""
     ours, *others = models
-    return {x: figures.paired_gain(models[ours]["scores"][score], models[x]["scores"][score]) for x in others}
+    return {
+        x: figures.paired_difference(models[ours]["scores"][score], models[x]["scores"][score])
+        for x in others
+    }
 
 
 def markdown(results: dict, columns: Mapping[str, tuple[str, int]]) -> str:

@@ -11,24 +11,24 @@ from tilefuse.data import Images, open_data, ordered_batches
 from tilefuse.evaluation.encoding import features
 from tilefuse.utils.files import staged
 
-Part = tuple[np.ndarray, np.ndarray]
+Split = tuple[np.ndarray, np.ndarray]
 
 
-def read_images(path: Path, side: int) -> tuple[Part, Part]:
-    """The training and the test part: uint8 pixels (N, H, W, 3), and labels."""
+def read_images(path: Path, side: int) -> tuple[Split, Split]:
+    """Returns the training and test sets, each as uint8 pixels (N, H, W, 3) and labels."""
     train, test = open_data(path)
     if test is None or train.labels is None or test.labels is None:
         raise ValueError(f"{path} must hold training and test images, both with labels")
     return _arrays(train, side), _arrays(test, side)
 
 
-def _arrays(images: Images, side: int) -> Part:
+def _arrays(images: Images, side: int) -> Split:
     pixels, _, rows = map(torch.cat, zip(*ordered_batches(images, 1024, side=side), strict=True))
     return pixels.permute(0, 2, 3, 1).contiguous().numpy(), images.labels[rows].numpy()
 
 
 def cached_features(encoder: nn.Module, pixels: np.ndarray, size: int, cache: Path) -> np.ndarray:
-    """(N, D). The file's name depends on the weights, the size and the pixels, so it is never stale."""
+    """Returns (N, D) features. The cache key hashes the weights, the size and the pixels."""
     digest = hashlib.sha256(f"{size} {pixels.shape}".encode())
     for values in (*(x.numpy(force=True) for x in encoder.state_dict().values()), pixels):
         digest.update(values.tobytes())

@@ -17,10 +17,10 @@ import torch
 from torch import Tensor, nn
 
 from benchmarks.replication import figures
-from benchmarks.replication.command import parser_for, positive, run, say
+from benchmarks.replication.command import create_parser, log, positive, run
 from benchmarks.replication.images import read_images
 from tilefuse.chainzrule.base import DREG_STRENGTH
-from tilefuse.chainzrule.tails import gradient_norms, ratio_of
+from tilefuse.chainzrule.tails import gradient_norms, tail_ratio_from_norms
 from tilefuse.methods.chainzrule import DREG
 from tilefuse.nn import ChainzRule
 from tilefuse.training import Recipe, shuffled_batches, train
@@ -30,11 +30,11 @@ STRENGTHS = {OURS: DREG_STRENGTH, ABLATION: 0.0, MLP: 0.0}
 WIDTHS = (64, 64)
 BATCH_SIZE = 128
 
-Part = tuple[Tensor, Tensor]
+Split = tuple[Tensor, Tensor]
 
 
-def fitted(name: str, part: Part, epochs: int, seed: int) -> nn.Module:
-    rows, labels = part
+def train_model(name: str, split: Split, epochs: int, seed: int) -> nn.Module:
+    rows, labels = split
     inputs, classes = rows.shape[1], int(labels.max()) + 1
     torch.manual_seed(seed)
     if name == MLP:
@@ -42,42 +42,44 @@ def fitted(name: str, part: Part, epochs: int, seed: int) -> nn.Module:
         network = nn.Sequential(*hidden, nn.Linear(WIDTHS[-1], classes))
     else:
         network = ChainzRule(inputs, WIDTHS, classes)
-    size = min(BATCH_SIZE, len(rows))
-    recipe = Recipe(epochs * (len(rows) // size), 1e-3, weight_decay=0.0)
+    batch_size = min(BATCH_SIZE, len(rows))
+    recipe = Recipe(epochs * (len(rows) // batch_size), 1e-3, weight_decay=0.0)
     generator = torch.Generator().manual_seed(seed)
     method = DREG(network.to(rows.device), strength=STRENGTHS[name])
-    collections.deque(train(method, shuffled_batches(part, size, generator), recipe, generator), maxlen=0)
+    collections.deque(
+        train(method, shuffled_batches(split, batch_size, generator), recipe, generator), maxlen=0
+    )
     return network
 
 
 def scores(network: nn.Module, rows: Tensor, labels: Tensor) -> dict[str, float]:
     norms = gradient_norms(network, rows)
     return {
-        "accuracy": figures.percent_right(
+        "accuracy": figures.accuracy_percent(
             network(rows).argmax(1).numpy(force=True), labels.numpy(force=True)
         ),
         "peak": norms.max().item(),
         "mean": norms.mean().item(),
-        "tail_ratio": ratio_of(norms),
+        "tail_ratio": tail_ratio_from_norms(norms),
     }
 
 
 def measure(arguments: argparse.Namespace) -> dict:
-    parts = [
+    splits = [
         (torch.from_numpy(pixels[..., 0]).flatten(1).float(), torch.from_numpy(labels))
         for pixels, labels in read_images(arguments.data, side=28)
     ]
-    deviation, mean = torch.std_mean(parts[0][0])  # one for all pixels, since the border's barely vary
+    deviation, mean = torch.std_mean(splits[0][0])  # global, since border pixels barely vary
     training, test = (
         (((rows - mean) / deviation).to(arguments.device), labels.to(arguments.device))
-        for rows, labels in parts
+        for rows, labels in splits
     )
     models = {}
     for name in STRENGTHS:
         runs = []
         for seed in range(arguments.seeds):
-            runs.append(scores(fitted(name, training, arguments.epochs, seed), *test))
-            say(f"{name}, seed {seed}: {runs[-1]}")
+            runs.append(scores(train_model(name, training, arguments.epochs, seed), *test))
+            log(f"{name}, seed {seed}: {runs[-1]}")
         models[name] = figures.summaries(runs)
     peaks = {name: np.array(model["peak"]["values"]) for name, model in models.items()}
     return {
@@ -102,7 +104,7 @@ def markdown(results: dict) -> str:
 
 
 def main(command_line: Sequence[str] | None = None) -> None:
-    parser = parser_for("mnist", __doc__, data="a folder with the four IDX files", seeds=5)
+    parser = create_parser("mnist", __doc__, data="a folder with the four IDX files", seeds=5)
     parser.add_argument("--epochs", type=positive(int), default=10)
     run(parser, command_line, measure, markdown)
 

@@ -1,4 +1,4 @@
-"""Pima Indians Diabetes: the study of twelve models, and what two kinds of leak would add to a score.
+"""Pima Indians Diabetes: a study of twelve models, and how much two kinds of data leakage inflate a score.
 
 python -m benchmarks.replication.pima --data pima.csv
 """
@@ -13,7 +13,7 @@ import pandas as pd
 from sklearn.ensemble import RandomForestClassifier
 
 from benchmarks.replication import figures
-from benchmarks.replication.command import parser_for, positive, run, say
+from benchmarks.replication.command import create_parser, log, positive, run
 from tilefuse.chainzrule import ChainzRuleClassifier
 from tilefuse.chainzrule.study import MODELS, Study, study
 from tilefuse.chainzrule.study.splits import split
@@ -21,11 +21,11 @@ from tilefuse.chainzrule.study.splits import split
 COLUMNS = ["pregnancies", "glucose", "pressure", "skin", "insulin", "bmi", "pedigree", "age", "outcome"]
 NEVER_ZERO = ["glucose", "pressure", "skin", "insulin", "bmi"]
 OURS = "chainzrule", "chainzrule-no-dreg"
-SCARCE = 0.1
+SMALL_FRACTION = 0.1
 
 
 def read_pima(path: Path) -> tuple[pd.DataFrame, np.ndarray]:
-    """With or without a header. A zero that no living person measures becomes a gap, whatever the label."""
+    """Reads the CSV, with or without a header. Physiologically impossible zeros become NaN."""
     cells = pd.read_csv(path, header=None, dtype=str)
     if cells.shape[1] != len(COLUMNS):
         raise ValueError(f"{path} must have Pima's {len(COLUMNS)} columns; got {cells.shape[1]}")
@@ -38,29 +38,31 @@ def read_pima(path: Path) -> tuple[pd.DataFrame, np.ndarray]:
     return table, labels.to_numpy(int)
 
 
-def leaks(table: pd.DataFrame, labels: np.ndarray, seeds: int, device: str) -> dict[str, dict]:
-    """Untuned models on the study's splits. Only the first entry is a fair score."""
-    by_class = table.fillna(table.groupby(labels).transform("median"))  # writes each label into its row
+def leakage_scores(table: pd.DataFrame, labels: np.ndarray, seeds: int, device: str) -> dict[str, dict]:
+    """Scores untuned models on the study's splits. Only the first entry is free of leakage."""
+    by_class = table.fillna(table.groupby(labels).transform("median"))  # leaks each row's label
     scores: dict[str, list[float]] = {}
     for seed in range(seeds):
         training, validation, test = split(labels, seed, 1.0)
         predicted = {}
-        for (filling, rows), (stopping, watched) in itertools.product(
+        for (imputation, rows), (stopping, stop_rows) in itertools.product(
             {"gaps filled without labels": table, "gaps filled by class": by_class}.items(),
             {"epoch picked on validation rows": validation, "epoch picked on test rows": test}.items(),
         ):
             model = ChainzRuleClassifier(device=device, random_state=seed)
-            model.fit(rows.iloc[training], labels[training], X_val=rows.iloc[watched], y_val=labels[watched])
-            predicted[f"ChainzRule, {filling}, {stopping}"] = model.predict(rows.iloc[test])
+            model.fit(
+                rows.iloc[training], labels[training], X_val=rows.iloc[stop_rows], y_val=labels[stop_rows]
+            )
+            predicted[f"ChainzRule, {imputation}, {stopping}"] = model.predict(rows.iloc[test])
         forest = RandomForestClassifier(random_state=seed).fit(by_class.iloc[training], labels[training])
         predicted["Random forest, gaps filled by class"] = forest.predict(by_class.iloc[test])
-        for name, guesses in predicted.items():
-            scores.setdefault(name, []).append(figures.percent_right(guesses, labels[test]))
+        for name, predictions in predicted.items():
+            scores.setdefault(name, []).append(figures.accuracy_percent(predictions, labels[test]))
     return {name: figures.summary(values) for name, values in scores.items()}
 
 
 def scores_of(result: Study) -> dict[str, dict]:
-    """By fraction and model. The times are left out: they belong to the machine."""
+    """Scores by fraction and model. Times are omitted, as they depend on the machine."""
     tests = result.summary.set_index(["fraction", "model"])[
         ["p_t", "p_t_bonferroni", "p_wilcoxon_bonferroni"]
     ]
@@ -82,17 +84,20 @@ def measure(arguments: argparse.Namespace) -> dict:
         trials=arguments.trials,
         device=arguments.device,
         out=arguments.out,
-        progress=lambda done, total: None if done % 60 else say(f"{done} of {total} models"),
+        progress=lambda done, total: None if done % 60 else log(f"{done} of {total} models"),
     )
     scores = scores_of(result)
-    scarce = {name: entry["accuracy"] for name, entry in scores[f"{SCARCE:g}"].items()}
-    best = max((name for name in scarce if name not in OURS), key=lambda name: scarce[name]["mean"])
+    small_data = {name: entry["accuracy"] for name, entry in scores[f"{SMALL_FRACTION:g}"].items()}
+    best = max((name for name in small_data if name not in OURS), key=lambda name: small_data[name]["mean"])
     return {
         "seeds": arguments.seeds,
         "trials": arguments.trials,
         "notes": result.notes,
-        "margin_at_10_percent": {"over": best, **figures.paired_gain(scarce[OURS[0]], scarce[best])},
-        "leaks": leaks(table, labels, arguments.seeds, arguments.device),
+        "margin_at_10_percent": {
+            "over": best,
+            **figures.paired_difference(small_data[OURS[0]], small_data[best]),
+        },
+        "leaks": leakage_scores(table, labels, arguments.seeds, arguments.device),
         "scores": scores,
     }
 
@@ -119,9 +124,9 @@ def markdown(results: dict) -> str:
 
 
 def main(command_line: Sequence[str] | None = None) -> None:
-    parser = parser_for("pima", __doc__, data="the CSV file, with the outcome last", seeds=12)
+    parser = create_parser("pima", __doc__, data="the CSV file, with the outcome last", seeds=12)
     parser.add_argument(
-        "--trials", type=positive(int), default=3, help="settings for each model; by default 3"
+        "--trials", type=positive(int), default=3, help="tuning trials per model; by default 3"
     )
     parser.add_argument("--out", type=Path, help="a folder for the study's own tables and plots")
     run(parser, command_line, measure, markdown)

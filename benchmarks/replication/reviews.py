@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 CLASSES = 5
-_YELP_DEV_SHARE = 0.05
+_YELP_DEV_FRACTION = 0.05
 
 
 class Reviews(NamedTuple):
@@ -19,15 +19,15 @@ class Reviews(NamedTuple):
 
 
 def read_sst5(folder: Path) -> dict[str, Reviews]:
-    return {part: read_sst5_file(folder / f"{part}.tsv") for part in ("train", "dev", "test")}
+    return {split: read_sst5_file(folder / f"{split}.tsv") for split in ("train", "dev", "test")}
 
 
 def read_yelp(folder: Path) -> dict[str, Reviews]:
-    """Yelp Full has no dev part, so a fixed random share of its training part stands in."""
-    train, test = (read_yelp_file(folder / f"{part}.csv") for part in ("train", "test"))
+    """Yelp Full has no dev set, so a fixed random 5% of its training set is used as one."""
+    train, test = (read_yelp_file(folder / f"{split}.csv") for split in ("train", "test"))
     order = np.random.default_rng(0).permutation(len(train.texts))
-    held = max(1, round(_YELP_DEV_SHARE * len(order)))
-    return {"train": train.subset(order[held:]), "dev": train.subset(order[:held]), "test": test}
+    n_dev = max(1, round(_YELP_DEV_FRACTION * len(order)))
+    return {"train": train.subset(order[n_dev:]), "dev": train.subset(order[:n_dev]), "test": test}
 
 
 def read_sst5_file(file: Path) -> Reviews:

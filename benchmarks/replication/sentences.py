@@ -1,10 +1,10 @@
-"""Reviews as a frozen sentence encoder's vectors."""
+"""Embeds reviews with a frozen sentence encoder."""
 
 import argparse
 from pathlib import Path
 
-from benchmarks.replication.command import say
-from benchmarks.replication.heads import Part
+from benchmarks.replication.command import log
+from benchmarks.replication.heads import Split
 from benchmarks.replication.reviews import Reviews
 from tilefuse.chainzrule.text import embed
 
@@ -15,12 +15,12 @@ def add_encoder_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--cache", type=Path, help="a folder for the vectors; by default the user's cache")
 
 
-def embedded(part: Reviews, arguments: argparse.Namespace) -> Part:
+def embedded(split: Reviews, arguments: argparse.Namespace) -> Split:
     vectors = embed(
-        part.texts,
+        split.texts,
         arguments.encoder,
         device=arguments.device,
         cache=arguments.cache or True,
-        progress=lambda done, total: say(f"embedded {done} of {total} texts"),
+        progress=lambda done, total: log(f"embedded {done} of {total} texts"),
     )
-    return vectors, part.labels
+    return vectors, split.labels

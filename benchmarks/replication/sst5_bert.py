@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from transformers import AutoModel, AutoTokenizer
 
 from benchmarks.replication import figures
-from benchmarks.replication.command import parser_for, positive, run, say
+from benchmarks.replication.command import create_parser, log, positive, run
 from benchmarks.replication.reviews import CLASSES, Reviews, read_sst5
 from tilefuse.chainzrule.base import DREG_STRENGTH
 from tilefuse.cli.heap import freed_memory_kept
@@ -24,16 +24,16 @@ from tilefuse.nn import ChainzRule
 from tilefuse.training import Recipe
 from tilefuse.training.recipe import create_optimizer
 
-HEADS = {"ChainzRule": DREG_STRENGTH, "linear": 0.0}  # with DREG's strength
+HEADS = {"ChainzRule": DREG_STRENGTH, "linear": 0.0}  # each head's DREG strength
 PAPER = {"ChainzRule": "55.79", "linear": "54.9"}
 WIDTHS = (128, 128)
-HEAD_RATE = 10  # times the backbone's, since a head starts from nothing
-_MOST_TOKENS = 128
-_POOL = 20  # batches whose texts are sorted by length together, to save padding
+HEAD_LR_MULTIPLIER = 10  # the head is randomly initialised, unlike the backbone
+_MAX_TOKENS = 128
+_BUCKET_BATCHES = 20  # texts are sorted by length within this many batches, to reduce padding
 
 
 class Classifier(nn.Module):
-    """A head on the standardised [CLS] state. The raw state is mostly its mean, which slows a head."""
+    """A head on the standardised [CLS] state. The raw state has a large mean, which slows training."""
 
     def __init__(self, backbone: str, head: str) -> None:
         super().__init__()
@@ -49,7 +49,7 @@ class Classifier(nn.Module):
 
     def features(self, texts: list[str]) -> Tensor:
         tokens = self.tokenizer(
-            texts, padding=True, truncation=True, max_length=_MOST_TOKENS, return_tensors="pt"
+            texts, padding=True, truncation=True, max_length=_MAX_TOKENS, return_tensors="pt"
         )
         states = self.backbone(**tokens.to(self.backbone.device)).last_hidden_state
         return F.dropout(self.standardise(states[:, 0]), 0.1, self.training)
@@ -58,33 +58,39 @@ class Classifier(nn.Module):
         return self.head(self.features(batch.texts), torch.from_numpy(batch.labels).to(self.backbone.device))
 
     @torch.no_grad()
-    def accuracy(self, part: Reviews) -> float:
+    def accuracy(self, split: Reviews) -> float:
         self.eval()
-        texts, labels = part.subset(self.lengths(part.texts).argsort())
+        texts, labels = split.subset(self.lengths(split.texts).argsort())
         logits = [self.head.network(self.features(texts[at : at + 32])) for at in range(0, len(texts), 32)]
-        return figures.percent_right(torch.cat(logits).argmax(1).numpy(force=True), labels)
+        return figures.accuracy_percent(torch.cat(logits).argmax(1).numpy(force=True), labels)
 
 
 def batches(lengths: np.ndarray, size: int, seed: int) -> Iterator[np.ndarray]:
-    """Whole batches of rows of like lengths, epoch after epoch."""
+    """Yields full batches of row indices with similar text lengths, endlessly."""
     generator = np.random.default_rng(seed)
     while True:
         rows = generator.permutation(len(lengths))[len(lengths) % size :]
-        pools = np.split(rows, range(_POOL * size, len(rows), _POOL * size))
-        order = np.concatenate([pool[lengths[pool].argsort(kind="stable")] for pool in pools])
+        buckets = np.split(rows, range(_BUCKET_BATCHES * size, len(rows), _BUCKET_BATCHES * size))
+        order = np.concatenate([bucket[lengths[bucket].argsort(kind="stable")] for bucket in buckets])
         for start in generator.permutation(range(0, len(order), size)):
             yield order[start : start + size]
 
 
 def fine_tune(
-    model: Classifier, train: Reviews, dev: Reviews, steps: int, batch_size: int, rate: float, seed: int
+    model: Classifier,
+    train: Reviews,
+    dev: Reviews,
+    steps: int,
+    batch_size: int,
+    learning_rate: float,
+    seed: int,
 ) -> list[float]:
-    """Keeps the epoch that is best on `dev`, and returns each one's accuracy. One epoch leaves no choice."""
+    """Restores the best epoch on `dev`, and returns each epoch's accuracy. A single epoch is not scored."""
     optimizers = {}
-    for part, factor in ((model.backbone, 1), (model.head, HEAD_RATE)):
-        recipe = Recipe(steps, factor * rate, weight_decay=0.01, warmup=0.1)
-        optimizers[recipe] = create_optimizer(part, recipe)
-    epoch = len(train.texts) // batch_size
+    for module, factor in ((model.backbone, 1), (model.head, HEAD_LR_MULTIPLIER)):
+        recipe = Recipe(steps, factor * learning_rate, weight_decay=0.01, warmup=0.1)
+        optimizers[recipe] = create_optimizer(module, recipe)
+    steps_per_epoch = len(train.texts) // batch_size
     scores, best = [], None
     torch.manual_seed(seed)  # so that both heads get the same dropout
     stream = batches(model.lengths(train.texts), batch_size, seed)
@@ -100,8 +106,8 @@ def fine_tune(
             optimizer.step()
             optimizer.zero_grad()
         if step % 10 == 0:
-            say(f"step {step} of {steps}: loss {loss.item():.3f}")
-        if steps > epoch and (step % epoch == 0 or step == steps):
+            log(f"step {step} of {steps}: loss {loss.item():.3f}")
+        if steps > steps_per_epoch and (step % steps_per_epoch == 0 or step == steps):
             scores.append(model.accuracy(dev))
             if scores[-1] > max(scores[:-1], default=-1):
                 best = copy.deepcopy(model.state_dict())
@@ -127,7 +133,7 @@ def measure(arguments: argparse.Namespace) -> dict:
                     fine_tune(model, train, dev, steps, arguments.batch_size, arguments.learning_rate, seed)
                 )
                 scores.append(model.accuracy(test))
-            say(f"{head} head, seed {seed}: {scores[-1]:.2f}")
+            log(f"{head} head, seed {seed}: {scores[-1]:.2f}")
         models[head] = {"accuracy": figures.summary(scores), "dev_by_epoch": by_epoch}
     return {
         "backbone": arguments.backbone,
@@ -136,9 +142,9 @@ def measure(arguments: argparse.Namespace) -> dict:
         "batch_size": arguments.batch_size,
         "learning_rate": arguments.learning_rate,
         "rows": {"train": len(train.texts), "test": len(test.texts)},
-        "commonest_class": figures.percent_right(np.bincount(train.labels).argmax(), test.labels),
+        "commonest_class": figures.accuracy_percent(np.bincount(train.labels).argmax(), test.labels),
         "models": models,
-        "gain": figures.paired_gain(*(models[head]["accuracy"] for head in HEADS)),
+        "gain": figures.paired_difference(*(models[head]["accuracy"] for head in HEADS)),
     }
 
 
@@ -150,12 +156,14 @@ def markdown(results: dict) -> str:
 
 
 def main(command_line: Sequence[str] | None = None) -> None:
-    parser = parser_for("sst5_bert", __doc__, data="a folder with train.tsv, dev.tsv and test.tsv", seeds=4)
+    parser = create_parser(
+        "sst5_bert", __doc__, data="a folder with train.tsv, dev.tsv and test.tsv", seeds=4
+    )
     parser.add_argument("--backbone", default="google-bert/bert-base-uncased", help="a hub name or a folder")
     parser.add_argument("--epochs", type=positive(int), default=4)
     parser.add_argument("--batch-size", type=positive(int), default=32)
-    parser.add_argument("--learning-rate", type=positive(float), default=2e-5, help="the backbone's")
-    parser.add_argument("--steps", type=positive(int), help="for a short run: in place of --epochs")
+    parser.add_argument("--learning-rate", type=positive(float), default=2e-5, help="for the backbone")
+    parser.add_argument("--steps", type=positive(int), help="for a short run: overrides --epochs")
     parser.add_argument("--test-rows", type=positive(int), help="for a short run: score a random sample")
     run(parser, command_line, measure, markdown)
 

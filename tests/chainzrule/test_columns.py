@@ -10,27 +10,27 @@ from tilefuse.chainzrule.scaling import LIMIT
 
 pytestmark = pytest.mark.filterwarnings("error")
 VALUES = np.random.default_rng(0).uniform(-1, 1, 100)
-SCORES = ((VALUES - VALUES.mean()) / VALUES.std())[:, None]
+Z_SCORES = ((VALUES - VALUES.mean()) / VALUES.std())[:, None]
 
 
-def encoded(training, later=None):
-    columns = Columns.of(pd.DataFrame({"x": training}))
-    return columns.encode(pd.DataFrame({"x": training if later is None else later}))
+def encoded(training, new=None):
+    columns = Columns.fit(pd.DataFrame({"x": training}))
+    return columns.encode(pd.DataFrame({"x": training if new is None else new}))
 
 
 @pytest.mark.parametrize("scale", [1e-300, 1, 1e300, 1.7e308])
 def test_numbers_of_any_scale_are_standardised(scale):
-    assert_allclose(encoded(VALUES * scale), SCORES, atol=1e-6)
+    assert_allclose(encoded(VALUES * scale), Z_SCORES, atol=1e-6)
 
 
 @pytest.mark.parametrize("values", [VALUES, VALUES[:5]], ids=["many", "few"])
-def test_one_outlier_does_not_crush_the_rest(values):
+def test_one_outlier_does_not_shrink_the_other_values(values):
     scores = encoded(np.append(values, 1e308))
     assert scores[:-1].std() > 0.4
     assert scores[-1] == LIMIT
 
 
-def test_a_rare_value_still_shows():
+def test_a_rare_value_in_a_nearly_constant_column_is_not_clipped():
     assert np.ptp(encoded([0] * 199 + [1e-9])) > 3
 
 
@@ -38,19 +38,19 @@ floats = st.lists(st.floats(allow_infinity=False), min_size=1, max_size=30)
 
 
 @given(floats, floats)
-def test_inputs_are_bounded_and_keep_their_order(training, later):
-    later = np.sort(later)
-    scores = encoded(training, later)
+def test_inputs_are_bounded_and_keep_their_order(training, new):
+    new = np.sort(new)
+    scores = encoded(training, new)
     assert (np.abs(scores) <= LIMIT).all()
-    assert (np.diff(scores[~np.isnan(later), 0]) >= 0).all()
+    assert (np.diff(scores[~np.isnan(new), 0]) >= 0).all()
 
 
 @pytest.mark.parametrize("value", [0.1, 1e308, np.nan, None])
-def test_a_constant_column_never_counts(value):
+def test_a_constant_column_encodes_to_zero(value):
     assert not encoded([value] * 30, [5, -1e308, np.nan]).any()
 
 
-def test_a_gap_is_the_mean_and_is_marked_if_training_had_gaps():
+def test_missing_values_are_mean_imputed_with_an_indicator_if_seen_in_training():
     assert_array_equal(encoded([1, 3, np.nan]), [[-1, 0], [1, 0], [0, 1]])
     assert_array_equal(encoded([1, 3], [np.nan, 3]), [[0], [1]])
 
@@ -76,9 +76,9 @@ def test_each_kind_of_number(column):
 
 
 @pytest.mark.parametrize("dtype", ["object", "string", "category"])
-def test_categories_with_a_gap_and_an_unknown_one(dtype):
-    training, later = pd.Series(["b", "a", None], dtype=dtype), ["a", "b", np.nan, "new"]
-    assert_array_equal(encoded(training, later), [[0, 1, 0], [0, 0, 1], [1, 0, 0], [0, 0, 0]])
+def test_missing_and_unseen_categories(dtype):
+    training, new = pd.Series(["b", "a", None], dtype=dtype), ["a", "b", np.nan, "new"]
+    assert_array_equal(encoded(training, new), [[0, 1, 0], [0, 0, 1], [1, 0, 0], [0, 0, 0]])
 
 
 def test_numbered_categories_survive_becoming_floats():
@@ -93,7 +93,7 @@ def test_an_identifier_is_ignored_with_a_warning():
 def test_text_among_numbers():
     with pytest.raises(ValueError, match=r"column 'x' held numbers in training.*'many'"):
         encoded([1, 3], ["many"])
-    with pytest.warns(UserWarning, match="count as gaps"):
+    with pytest.warns(UserWarning, match="count as missing"):
         assert_array_equal(encoded(["1", "3"], ["3", "4+"]), [[1], [0]])
 
 
@@ -104,44 +104,44 @@ def test_infinity_is_refused():
 
 def test_a_list_of_mixed_rows():
     table = as_table([[1, "a"], [3, "b"], [np.nan, np.nan]])
-    assert_array_equal(Columns.of(table).encode(table), [[-1, 0, 0, 1, 0], [1, 0, 0, 0, 1], [0, 1, 1, 0, 0]])
+    assert_array_equal(Columns.fit(table).encode(table), [[-1, 0, 0, 1, 0], [1, 0, 0, 0, 1], [0, 1, 1, 0, 0]])
 
 
 def test_too_large_a_table_is_refused(monkeypatch):
-    monkeypatch.setattr("tilefuse.chainzrule.columns.MOST_CELLS", 8)
+    monkeypatch.setattr("tilefuse.chainzrule.columns.MAX_CELLS", 8)
     with pytest.raises(ValueError, match="3 rows of 3 inputs are too many"):
         encoded(["a", "b", "c"])
 
 
 def test_numbers_that_a_stray_word_turns_into_categories_get_a_warning():
     with pytest.warns(UserWarning, match=r"'bmi' is mostly numbers.*'\?'"):
-        Columns.of(pd.DataFrame({"bmi": [*map(str, range(15)), "?"] * 3}))
+        Columns.fit(pd.DataFrame({"bmi": [*map(str, range(15)), "?"] * 3}))
 
 
-def test_a_column_with_none_of_its_categories_gets_a_warning():
-    columns = Columns.of(pd.DataFrame({"smokes": pd.Categorical([True, False])}))
-    with pytest.warns(UserWarning, match="no cell of column 'smokes' is a category of training"):
+def test_a_column_of_only_unseen_categories_gets_a_warning():
+    columns = Columns.fit(pd.DataFrame({"smokes": pd.Categorical([True, False])}))
+    with pytest.warns(UserWarning, match="no cell of column 'smokes' is a category seen in training"):
         columns.encode(pd.DataFrame({"smokes": [0, 1] * 5}))
 
 
-def test_dates_may_come_back_as_text_and_never_as_numbers():
+def test_a_date_column_accepts_iso_strings_but_not_numbers():
     dates = pd.DataFrame({"day": pd.date_range("2024-01-01", periods=4)})
-    columns = Columns.from_json(Columns.of(dates).to_json())
+    columns = Columns.from_json(Columns.fit(dates).to_json())
     assert_array_equal(columns.encode(dates.astype(str)), columns.encode(dates))
     with pytest.raises(ValueError, match="'day' held dates in training"):
         columns.encode(dates.astype("int64"))
     with pytest.raises(ValueError, match="'day' held no dates in training"):
-        Columns.of(dates.astype("int64")).encode(dates)
+        Columns.fit(dates.astype("int64")).encode(dates)
 
 
-def test_beside_other_columns_a_vector_has_the_variance_of_four():
+def test_an_embedding_among_other_columns_has_a_total_variance_of_four():
     table = pd.DataFrame(np.random.default_rng(0).uniform(size=(100, 19)))
-    variances = Columns.of(table, [range(1, 17), [17, 18]]).encode(table).var(0)
+    variances = Columns.fit(table, [range(1, 17), [17, 18]]).encode(table).var(0)
     assert_allclose(variances, [1, *[0.25] * 16, 1, 1], rtol=1e-5)
-    assert Columns.of(table, [range(19)]) == Columns.of(table)
+    assert Columns.fit(table, [range(19)]) == Columns.fit(table)
 
 
 @pytest.mark.parametrize("vectors", [[0, 1], [[0, 2]], [[0, 3]], [[0], [0]], [["x"]], None, iter([[0, 1]])])
 def test_vectors_must_list_columns_of_numbers(vectors):
     with pytest.raises(ValueError, match="vectors must"):
-        Columns.of(pd.DataFrame({"x": [1, 2], "y": [3, 4], "z": ["a", "b"]}), vectors)
+        Columns.fit(pd.DataFrame({"x": [1, 2], "y": [3, 4], "z": ["a", "b"]}), vectors)

@@ -20,7 +20,7 @@ from tests.support.calls import Launches
 from tilefuse.chainzrule import ChainzRuleClassifier, ChainzRuleOrdinalClassifier, ChainzRuleRegressor
 from tilefuse.chainzrule.state import from_state, to_state
 
-KINDS = [ChainzRuleClassifier, ChainzRuleOrdinalClassifier, ChainzRuleRegressor]
+ESTIMATORS = [ChainzRuleClassifier, ChainzRuleOrdinalClassifier, ChainzRuleRegressor]
 QUICK = {"hidden_layer_sizes": (8, 8), "max_epochs": 4, "learning_rate": 0.03, "random_state": 0}
 LARGEST = np.finfo(float).max
 
@@ -35,14 +35,16 @@ def scores(model, X):
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("kind", KINDS)
-def test_scikit_learns_checks(kind):
-    model = kind((16, 16), max_epochs=6, learning_rate=0.05, batch_size=40)  # the defaults take too long
+@pytest.mark.parametrize("estimator_class", ESTIMATORS)
+def test_scikit_learns_checks(estimator_class):
+    model = estimator_class(
+        (16, 16), max_epochs=6, learning_rate=0.05, batch_size=40
+    )  # the defaults take too long
     check_estimator(model)
-    check_dataframe_column_names_consistency(kind.__name__, model)
+    check_dataframe_column_names_consistency(estimator_class.__name__, model)
 
 
-def test_the_defaults_learn_what_no_line_can():
+def test_the_defaults_learn_xor():
     X = np.random.default_rng(0).normal(size=(500, 2))
     y = np.where(X.prod(1) > 0, "same", "different")
     assert (
@@ -68,19 +70,19 @@ def test_a_grid_search_over_a_pipeline_with_sparse_output():
     assert search.best_score_ > 0.95
 
 
-@pytest.mark.parametrize("kind", KINDS)
-def test_a_seed_fixes_the_model_and_leaves_the_global_generators_alone(kind):
+@pytest.mark.parametrize("estimator_class", ESTIMATORS)
+def test_a_seed_fixes_the_model_and_leaves_the_global_generators_alone(estimator_class):
     def states():
         return pickle.dumps((random.getstate(), np.random.get_state(), torch.get_rng_state().tolist()))
 
     X, y = linear()
-    before, first = states(), scores(kind(**QUICK).fit(X, y), X)
+    before, first = states(), scores(estimator_class(**QUICK).fit(X, y), X)
     assert states() == before
     torch.rand(1)
     with torch.inference_mode(), torch.autocast("cpu"):
-        again = kind(**QUICK).fit(X, y)
+        again = estimator_class(**QUICK).fit(X, y)
     assert_array_equal(scores(again, X), first)
-    assert not np.allclose(scores(kind(**QUICK | {"random_state": 1}).fit(X, y), X), first)
+    assert not np.allclose(scores(estimator_class(**QUICK | {"random_state": 1}).fit(X, y), X), first)
 
 
 def test_training_runs_the_fused_stream_and_prediction_does_not(unforced):
@@ -93,11 +95,11 @@ def test_training_runs_the_fused_stream_and_prediction_does_not(unforced):
     assert not prediction.seen
 
 
-def test_the_penalty_flattens_the_network():
+def test_dreg_reduces_the_jacobian_norm():
     X, y = linear()
     models = [ChainzRuleClassifier(**QUICK, dreg=dreg).fit(X, y) for dreg in (0, 1)]
-    loose, tight = (model.network_(torch.tensor(X), return_penalty=True)[1] for model in models)
-    assert tight < loose / 5
+    unpenalised, penalised = (model.network_(torch.tensor(X), return_penalty=True)[1] for model in models)
+    assert penalised < unpenalised / 5
 
 
 def test_early_stopping_keeps_the_best_epoch():
@@ -112,23 +114,23 @@ def test_early_stopping_keeps_the_best_epoch():
     )
 
 
-def test_the_held_out_rows_are_a_share_of_each_class_and_spare_a_class_of_one():
+def test_the_validation_split_is_stratified_and_skips_singleton_classes():
     classes = torch.tensor([0] * 80 + [1] * 40 + list(range(2, 12)))
-    held = ChainzRuleClassifier(validation_fraction=0.25)._held_out(classes, torch.Generator())
-    assert classes[held].bincount().tolist() == [20, 10]
+    is_val = ChainzRuleClassifier(validation_fraction=0.25)._validation_mask(classes, torch.Generator())
+    assert classes[is_val].bincount().tolist() == [20, 10]
 
 
-@pytest.mark.parametrize("kind", KINDS)
-def test_two_rows_are_enough(kind):
-    model = kind(**QUICK | {"max_epochs": 40}).fit([[0], [1]], [0, 1])
+@pytest.mark.parametrize("estimator_class", ESTIMATORS)
+def test_two_rows_are_enough(estimator_class):
+    model = estimator_class(**QUICK | {"max_epochs": 40}).fit([[0], [1]], [0, 1])
     assert_array_equal(model.predict([[0], [1]]).round(), [0, 1])
     assert model.validation_curve_ == []
 
 
-@pytest.mark.parametrize("kind", KINDS)
-def test_any_finite_row_has_a_finite_prediction_at_depth_16(kind):
+@pytest.mark.parametrize("estimator_class", ESTIMATORS)
+def test_any_finite_row_has_a_finite_prediction_at_depth_16(estimator_class):
     X, y = linear(60)
-    model = kind((8,) * 16, max_epochs=2, random_state=0).fit(X, y)
+    model = estimator_class((8,) * 16, max_epochs=2, random_state=0).fit(X, y)
     rows = np.random.default_rng(0).choice([-LARGEST, -1e30, -100, 0, 5e-324, 100, LARGEST], (200, 4))
     assert np.isfinite(scores(model, rows)).all()
     assert np.isfinite(model.tail_ratio(rows))
@@ -138,10 +140,10 @@ def test_any_finite_row_has_a_finite_prediction_at_depth_16(kind):
     assert np.isfinite(scores(model, rows)).all()
 
 
-def test_the_bounds_leave_the_training_rows_alone():
+def test_the_bounds_do_not_clamp_the_training_rows():
     X, y = linear()
     model = ChainzRuleClassifier(**QUICK).fit(X, y)
-    rows = model._rows(X).double()
+    rows = model._encode(X).double()
     torch.testing.assert_close(model.network_(rows), model.network_.with_norms(rows)[0])
 
 
@@ -189,7 +191,7 @@ def test_an_order_comes_from_the_argument_or_the_categorical():
 
 
 @pytest.mark.parametrize("dtype", ["bool", "boolean", "Int64", "category", "string", "object"])
-def test_labels_of_each_pandas_type_come_back(dtype):
+def test_labels_of_each_pandas_dtype_round_trip(dtype):
     X, _ = linear()
     y = pd.Series((X[:, 0] > 0).astype(int)).astype(dtype)
     predicted = ChainzRuleClassifier(**QUICK).fit(X, y).predict(X)
@@ -214,7 +216,7 @@ def test_labels_of_each_pandas_type_come_back(dtype):
         ({"early_stopping": False}, {"X_val": [[0]], "y_val": [0]}, "early_stopping is False"),
     ],
 )
-def test_refusals(parameters, arguments, message):
+def test_invalid_arguments(parameters, arguments, message):
     with pytest.raises(ValueError, match=message):
         ChainzRuleOrdinalClassifier(**parameters).fit(**{"X": [[0], [1], [2]], "y": [0, 1, 2]} | arguments)
 
@@ -226,20 +228,20 @@ def test_the_tail_ratio_of_new_rows_shows_a_shift_in_some_of_them():
     assert model.tail_ratio(shifted) > 3 * model.tail_ratio(X[200:])
 
 
-def test_the_tail_ratio_of_the_loss_does_not_depend_on_the_chunks(monkeypatch):
+def test_the_tail_ratio_of_the_loss_does_not_depend_on_the_batch_size(monkeypatch):
     X, y = linear()
     model = ChainzRuleClassifier(**QUICK).fit(X, y)
-    expected = tilefuse.chainzrule.tail_ratio(model.network_, model._rows(X).double(), torch.tensor(y))
-    monkeypatch.setattr("tilefuse.chainzrule.networks.CHUNK", 50)
+    expected = tilefuse.chainzrule.tail_ratio(model.network_, model._encode(X).double(), torch.tensor(y))
+    monkeypatch.setattr("tilefuse.chainzrule.networks.PREDICT_BATCH_SIZE", 50)
     assert model.tail_ratio(X, y) == pytest.approx(expected)
 
 
-@pytest.mark.parametrize("kind", KINDS)
-def test_the_state_holds_the_whole_estimator(kind):
+@pytest.mark.parametrize("estimator_class", ESTIMATORS)
+def test_the_state_round_trips(estimator_class):
     X, y = linear()
     table = pd.DataFrame({"a": X[:, 0] * 1e200, "b": np.where(y, X[:, 1], np.nan), "c": np.array(LEVELS)[y]})
-    labels = y if kind is ChainzRuleRegressor else pd.Categorical(table["c"], LEVELS, ordered=True)
-    model = kind(**QUICK).fit(table, labels)
+    labels = y if estimator_class is ChainzRuleRegressor else pd.Categorical(table["c"], LEVELS, ordered=True)
+    model = estimator_class(**QUICK).fit(table, labels)
     description, tensors = to_state(model)
     loaded = from_state(json.loads(json.dumps(description, allow_nan=False)), tensors)
     assert_array_equal(scores(loaded, table), scores(model, table))

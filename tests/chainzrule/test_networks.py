@@ -11,7 +11,7 @@ import tilefuse
 from tilefuse.chainzrule import OrdinalHead
 from tilefuse.chainzrule.baselines import MLPClassifier, MLPOrdinalClassifier
 from tilefuse.chainzrule.fitting import _Supervised
-from tilefuse.chainzrule.networks import initialise
+from tilefuse.chainzrule.networks import init_weights
 from tilefuse.chainzrule.perceptron import Perceptron
 from tilefuse.nn import ChainzRule
 
@@ -25,7 +25,7 @@ def _seed():
 
 def perceptron(inputs=5, **regularisers):
     network = Perceptron(inputs, [6, 4, 5], nn.Linear(5, 3), **PLAIN | regularisers)
-    initialise(network, torch.Generator().manual_seed(0))
+    init_weights(network, torch.Generator().manual_seed(0))
     return network
 
 
@@ -55,7 +55,7 @@ def test_the_ordinal_head_is_a_cumulative_logit_model(classes):
     assert_close(F.cross_entropy(head(x), labels), F.nll_loss(head(x), labels))
 
 
-def test_the_ordinal_head_starts_even_and_stays_finite_far_out():
+def test_the_ordinal_head_starts_uniform_and_is_finite_for_extreme_scores():
     head = OrdinalHead(1, 5)
     head.score = nn.Identity()
     assert_close(head(torch.zeros(1)).exp(), torch.full((5,), 0.2), atol=1e-4, rtol=0)
@@ -70,13 +70,13 @@ def test_relu_dreg_is_the_layers_squared_jacobians(inputs):
     stacks = itertools.accumulate(nn.Sequential(layer, nn.ReLU()) for layer in network.layers)
     jacobians = [torch.autograd.functional.jacobian(stack, x, create_graph=True) for stack in stacks]
     expected = 0.5 * sum(jacobian.square().sum() for jacobian in jacobians) / 4
-    output, penalty = network.penalised(x, None)
+    output, penalty = network.forward_with_penalty(x, None)
     assert_close((output, penalty), (network(x), expected))
     weights = [layer.weight for layer in network.layers]
     assert_close(*(torch.autograd.grad(value, weights) for value in (penalty, expected)))
 
 
-def test_the_gradient_penalty_is_each_samples_own():
+def test_the_gradient_penalty_is_per_sample():
     network, x, y = (
         perceptron(gradient_penalty=1e4),
         torch.randn(4, 5, requires_grad=True),
@@ -91,15 +91,15 @@ def test_the_gradient_penalty_is_each_samples_own():
 def test_the_power_iteration_reaches_the_spectral_norm():
     network, x = perceptron(spectral_norm=True), torch.randn(4, 5)
     for _ in range(100):
-        output, _ = network.penalised(x, None)
+        output, _ = network.forward_with_penalty(x, None)
     assert_close(output, network(x))
     assert not torch.allclose(output, perceptron()(x))
 
 
-def test_dropout_acts_in_training_alone():
+def test_dropout_is_active_only_in_training():
     network, x = perceptron(dropout=0.5), torch.randn(4, 5)
     assert_close(network(x), perceptron()(x))
-    assert not torch.allclose(network.penalised(x, torch.Generator())[0], network(x))
+    assert not torch.allclose(network.forward_with_penalty(x, torch.Generator())[0], network(x))
 
 
 @pytest.mark.parametrize("kind", [MLPClassifier, MLPOrdinalClassifier])

@@ -19,7 +19,7 @@ def ratio(norms):
     return pytest.approx(np.percentile(norms, 99) / np.mean(norms), rel=1e-4)
 
 
-def one_by_one(function, *tensors):
+def per_sample_norms(function, *tensors):
     """Each sample's norm, from its own Jacobian."""
     return [
         torch.autograd.functional.jacobian(lambda x, rest=rest: function(x, *rest), x).norm().item()
@@ -49,7 +49,7 @@ def test_images_through_batchnorm_and_dropout_and_the_model_is_untouched(context
     with context():
         given = x.clone()
         measured = tail_ratio(model, given)
-    assert measured == ratio(one_by_one(lambda x: evaluated(x.clone()), x))
+    assert measured == ratio(per_sample_norms(lambda x: evaluated(x.clone()), x))
     assert [layer.training for layer in model] == [True, False, *[True] * 5]
     torch.testing.assert_close((model.state_dict(), given), (state, x), rtol=0, atol=0)
     torch.testing.assert_close([parameter.grad for parameter in model.parameters()], grads, rtol=0, atol=0)
@@ -64,7 +64,7 @@ def test_a_batchnorm_that_always_mixes_the_samples():
 
 def test_the_fused_modules():
     model, x = ChainzRule(4, [6, 5], 3, noise=0.3), torch.randn(9, 4)
-    expected = ratio(one_by_one(copy.deepcopy(model).double(), x.double()))
+    expected = ratio(per_sample_norms(copy.deepcopy(model).double(), x.double()))
     assert tail_ratio(model, x) == expected
     assert tail_ratio(model.with_norms, x) == expected
 
@@ -79,9 +79,11 @@ def test_the_fused_modules():
     ],
     ids=["classes", "given", "one logit", "floats"],
 )
-def test_of_a_loss(outputs, y, loss, oracle):
+def test_the_tail_ratio_of_a_loss(outputs, y, loss, oracle):
     model, x = ChainzRule(4, [6], outputs, noise=0.3), torch.randn(9, 4)
-    assert tail_ratio(model, x, y, loss=loss) == ratio(one_by_one(lambda x, y: oracle(model(x), y), x, y))
+    assert tail_ratio(model, x, y, loss=loss) == ratio(
+        per_sample_norms(lambda x, y: oracle(model(x), y), x, y)
+    )
 
 
 @pytest.mark.parametrize(
@@ -97,6 +99,6 @@ def test_of_a_loss(outputs, y, loss, oracle):
         (torch.Tensor.detach, {}, "no gradient"),
     ],
 )
-def test_refusals(model, arguments, message):
+def test_invalid_arguments(model, arguments, message):
     with pytest.raises((TypeError, ValueError), match=message):
         tail_ratio(model, **{"x": torch.ones(3, 2)} | arguments)

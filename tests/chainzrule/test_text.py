@@ -21,7 +21,7 @@ def encoded(monkeypatch):
     return seen
 
 
-def test_the_vectors_are_the_encoders_own_in_order(encoder, tmp_path):
+def test_the_embeddings_match_sentence_transformers_in_order(encoder, tmp_path):
     from sentence_transformers import SentenceTransformer
 
     texts = ["very good food", "bad", "", "very good food"]
@@ -31,7 +31,7 @@ def test_the_vectors_are_the_encoders_own_in_order(encoder, tmp_path):
     assert not (tmp_path / "cache").exists()
 
 
-def test_loading_shows_no_bar_and_leaves_the_setting_alone(encoder, capsys):
+def test_loading_hides_the_progress_bar_and_restores_the_setting(encoder, capsys):
     from transformers.utils import logging
 
     before = logging.is_progress_bar_enabled()
@@ -40,7 +40,7 @@ def test_loading_shows_no_bar_and_leaves_the_setting_alone(encoder, capsys):
     assert (capsys.readouterr().err, logging.is_progress_bar_enabled()) == ("", before)
 
 
-def test_only_new_texts_are_encoded_and_a_full_hit_loads_nothing(encoder, encoded, monkeypatch):
+def test_only_new_texts_are_encoded_and_a_full_hit_loads_no_model(encoder, encoded, monkeypatch):
     first = text.embed(["good", "bad"], encoder)
     encoded.clear()
     second = text.embed(["slow", "bad", "slow"], encoder)
@@ -59,14 +59,14 @@ def test_a_changed_folder_gives_new_vectors(encoder):
 
 
 def test_new_weights_under_one_hub_name_are_not_mixed_with_the_old(encoder, monkeypatch):
-    monkeypatch.setattr(text, "_identity", lambda name: "owner/name")
+    monkeypatch.setattr(text, "_cache_key", lambda name: "owner/name")
     text.embed(["good"], encoder)
     save_encoder(encoder, seed=1)
     fresh = text.embed(["good", "bad"], encoder, cache=False)
     assert np.array_equal(text.embed(["good", "bad"], encoder), fresh)
 
 
-def test_an_interruption_keeps_what_was_done(encoder, encoded, monkeypatch):
+def test_an_interruption_keeps_the_finished_chunks(encoder, encoded, monkeypatch):
     def stop(done, total):
         if done == 8:
             raise KeyboardInterrupt
@@ -87,7 +87,7 @@ def test_a_second_writer_may_store_the_same_texts_meanwhile(encoder):
     assert np.array_equal(vectors, other[0])
 
 
-def test_a_damaged_cache_is_named(encoder, tmp_path):
+def test_the_error_for_a_damaged_cache_names_its_file(encoder, tmp_path):
     text.embed(["good"], encoder, cache=tmp_path / "own")
     (file,) = (tmp_path / "own").iterdir()
     file.write_bytes(b"x" * 5000)

@@ -23,7 +23,7 @@ def files():
     return {x: x.read_bytes() for x in Path().rglob("*") if x.is_file()}
 
 
-def test_fit_tells_how_it_read_the_table_and_predict_follows_the_rule(command):
+def test_fit_reports_the_columns_and_predict_is_accurate(command):
     customers(200).assign(id=range(500, 700)).to_csv("a.csv", index=False)
     status, output, _ = command("chainz fit a.csv --target churn --out m --epochs 12 --learning-rate 0.01")
     words = " ".join(output.split())
@@ -33,13 +33,13 @@ def test_fit_tells_how_it_read_the_table_and_predict_follows_the_rule(command):
     assert "on 40 held-out rows" in words
     assert "always the commonest class" in words
     (new := customers(100, seed=1)).to_csv("new.csv", index=False)
-    status, output, told = command("chainz predict m new.csv --keep age")
+    status, output, errors = command("chainz predict m new.csv --keep age")
     result = pd.read_csv(io.StringIO(output))
     assert list(result) == ["age", "prediction", "probability_No", "probability_Yes"]
     assert result.age.equals(new.age)
     assert (right := (result.prediction == new.churn).sum()) >= 90
-    assert f"accuracy {right}.0%" in told
-    assert f"{TableModel.load('m').report['tau']:.2f} in training" in told
+    assert f"accuracy {right}.0%" in errors
+    assert f"{TableModel.load('m').report['tau']:.2f} in training" in errors
 
 
 def test_options_reach_the_model_and_a_seed_repeats_it(command):
@@ -65,7 +65,7 @@ def test_each_kind_of_output_holds_the_same_values(command):
     assert result["tau"] == result["training_tau"]
 
 
-def test_a_users_text_stays_text(command):
+def test_formulas_and_control_characters_are_escaped(command):
     notes = ["=1+1", "@SUM(A1)", "-5", "-", "+a", "\x1b[2J"] * 10
     customers().assign(churn=["=A1", "=B1"] * 30, **{"=note": notes}).to_csv("a.csv", index=False)
     assert "\x1b" not in command(FIT)[1]
@@ -127,7 +127,7 @@ def test_a_study_prints_its_table_and_saves_its_plots(command):
         (f"{STUDY} --out a.csv", "must name a folder"),
     ],
 )
-def test_a_refusal_names_its_cause_and_changes_nothing(command, line, message):
+def test_a_usage_error_names_its_cause_and_changes_nothing(command, line, message):
     Path("m").write_text("an earlier model")
     Path("link").symlink_to("a.csv")
     before = files()

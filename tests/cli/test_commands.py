@@ -17,7 +17,7 @@ def test_version(command):
     assert command("--version") == (0, f"tilefuse {tilefuse.__version__}\n", "")
 
 
-def test_no_arguments_list_the_commands_and_import_none_of_their_work():
+def test_no_arguments_list_the_commands_and_skip_the_heavy_imports():
     line = [sys.executable, "-X", "importtime", "-m", "tilefuse"]
     run = subprocess.run(line, capture_output=True, text=True, check=True)
     assert all(name in run.stdout for name in ("bench", "check", "demo", "eval", "info", "train"))
@@ -29,7 +29,7 @@ def test_no_arguments_list_the_commands_and_import_none_of_their_work():
     }
 
 
-def test_info_says_what_runs_and_why_the_rest_does_not(command):
+def test_info_lists_the_back_ends_and_why_any_is_unavailable(command):
     machine = json.loads(command("info --json")[1])
     assert machine["threads"] == torch.get_num_threads()
     assert machine["backends"]["native"] is None
@@ -37,11 +37,11 @@ def test_info_says_what_runs_and_why_the_rest_does_not(command):
     status, output, _ = command("info")
     assert status == 0
     assert f"{machine['instruction_set']} in use" in output
-    assert all(obstacle in output for obstacle in machine["backends"].values() if obstacle)
+    assert all(reason in output for reason in machine["backends"].values() if reason)
 
 
 @pytest.mark.parametrize(("passed", "status", "last"), [(True, 0, "2 of 2"), (False, 1, "1 of 2")])
-def test_check_prints_each_check_and_fails_with_any(command, monkeypatch, passed, status, last):
+def test_check_prints_each_check_and_fails_if_any_does(command, monkeypatch, passed, status, last):
     good = Check("poly", "native", "avx2", "cpu", torch.float32, 1e-7, 1e-6, True, "")
     other = replace(good, op="nt_xent", passed=passed, message="weights[0] is off")
     monkeypatch.setattr("tilefuse.check.run_checks", lambda: iter([good, other]))

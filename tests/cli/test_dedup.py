@@ -35,7 +35,7 @@ def test_it_reports_the_groups_and_writes_the_rest(command, tmp_path):
         (". --encoder run --threshold 0", "threshold is a cosine"),
     ],
 )
-def test_a_refusal_is_one_line(command, tmp_path, line, message):
+def test_a_usage_error_is_one_line(command, tmp_path, line, message):
     (tmp_path / "empty").mkdir()
     (tmp_path / "a.png").touch()
     status, output, errors = command(f"dedup {line}")

@@ -21,7 +21,7 @@ def run(command):
     write_folder(Path("images"), *tints(15, seed=0, noise=60))
 
 
-def test_json_is_one_object_and_the_baseline_is_the_runs_start(command, caplog):
+def test_json_is_one_object_and_the_baseline_has_the_runs_initial_weights(command, caplog):
     Path("images/a/broken.png").write_bytes(b"no picture")
     before = {file: file.read_bytes() for file in Path("run").rglob("*.*")}
     status, output, _ = command("eval run --data images --protocol knn --curve curve.svg --json")
@@ -38,7 +38,7 @@ def test_json_is_one_object_and_the_baseline_is_the_runs_start(command, caplog):
     assert before == {file: file.read_bytes() for file in Path("run").rglob("*.*")}
 
 
-def test_the_table_has_the_jsons_figures(command):
+def test_the_table_matches_the_json(command):
     Path("images/a/broken.png").write_bytes(b"no picture")
     line = "eval run/encoder --data images --fraction 0.5 --fraction 1"
     result, (status, output, _) = json.loads(command(f"{line} --json")[1]), command(line)
@@ -73,8 +73,8 @@ def test_layers_has_a_row_and_a_point_for_each_block(command, monkeypatch):
 
 
 @pytest.mark.parametrize(("task", "keys"), [("segmentation", ["miou"]), ("detection", ["map", "map50"])])
-def test_a_dense_task_prints_its_scores_and_draws_names_as_they_are(task, keys, command, monkeypatch):
-    monkeypatch.setattr(fitting, "climb", lambda merit: 1e-3)
+def test_a_dense_task_prints_its_scores_and_shows_class_names_literally(task, keys, command, monkeypatch):
+    monkeypatch.setattr(fitting, "climb", lambda score: 1e-3)
     monkeypatch.setattr(fitting, "BATCH_SIZE", 2)
     for path in write_coco(Path("coco"), 3, 2).glob("annotations/*"):
         path.write_text(path.read_text().replace("green", "$_$[red]"))
@@ -82,10 +82,10 @@ def test_a_dense_task_prints_its_scores_and_draws_names_as_they_are(task, keys, 
     result = json.loads(command(f"{line} --json")[1])
     status, output, _ = command(f"{line} --predictions a.svg --curve b.svg")
     assert (status, result["image_size"], result["freeze"]) == (0, 24, 1)
-    figures = " ".join(f"{result[key]:.1f}%" for key in keys)
-    assert table(output)[3] == f"3 (100%) trained {figures} learning_rate 0.001, steps 2"
-    own, twin = (x["per_class"]["$_$[red]"] for x in (result, result["untrained"]))
-    assert f"$_$[red] {own:.1f}% {twin:.1f}%" in table(output)
+    cells = " ".join(f"{result[key]:.1f}%" for key in keys)
+    assert table(output)[3] == f"3 (100%) trained {cells} learning_rate 0.001, steps 2"
+    trained, untrained = (x["per_class"]["$_$[red]"] for x in (result, result["untrained"]))
+    assert f"$_$[red] {trained:.1f}% {untrained:.1f}%" in table(output)
     assert "$_$[red]" in Path("a.svg").read_text()
     assert "from scratch" in Path("b.svg").read_text()
 
@@ -107,7 +107,7 @@ def test_a_dense_task_prints_its_scores_and_draws_names_as_they_are(task, keys, 
         ("run --data images --protocol finetune --freeze 2", "freeze is 2, but"),
     ],
 )
-def test_a_refusal_is_one_line(line, cause, command):
+def test_a_usage_error_is_one_line(line, cause, command):
     for folder, record in {"early": '{"seed": 0}', "damaged/encoder/..": "{"}.items():
         Path(folder).mkdir(parents=True, exist_ok=True)
         Path(folder, "run.json").write_text(record)

@@ -53,7 +53,7 @@ def test_a_missing_extra_is_named(command, monkeypatch, module, line):
     assert command(line) == (2, "", message)
 
 
-def test_an_extra_that_only_the_work_imports_is_named_too(command, monkeypatch):
+def test_a_missing_extra_that_is_imported_late_is_named_too(command, monkeypatch):
     monkeypatch.setitem(sys.modules, "timm", None)
     monkeypatch.setattr("tilefuse.demo.run", lambda *_: __import__("timm"))
     message = "tilefuse: timm is missing; install the train extra: pip install 'tilefuse[train]'\n"

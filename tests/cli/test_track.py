@@ -26,7 +26,7 @@ def test_the_table_and_the_json_give_each_score_beside_the_baselines(command, tm
     status, output, errors = command(f"{line} --json")
     result = json.loads(output)
     assert (status, errors, result["frames"], result["objects"]) == (0, "", 4, [3, 7])
-    # The run is at its starting weights, so only the calibration sets its twin apart.
+    # The run has its initial weights, so only BatchNorm calibration separates it from the baseline.
     assert result["J"] != result["untrained"]["J"]
     written = sorted(x.name for x in (tmp_path / "out").glob("[!.]*"))
     assert written == ["f10.png", "f11.png", "f8.png", "f9.png", "keypoints.csv", "overlay.mp4"]
@@ -36,7 +36,7 @@ def test_the_table_and_the_json_give_each_score_beside_the_baselines(command, tm
     assert "Tracked 2 objects and 2 keypoints through 4 frames, on 24×32 cells of layer 2." in text
 
 
-def test_with_no_truth_it_says_what_it_did(command, tmp_path):
+def test_without_ground_truth_it_prints_a_one_line_summary(command, tmp_path):
     status, output, _ = command(f"{START} {MASK} --no-overlay --size 48")
     assert (status, output.count("\n"), (tmp_path / "out/overlay.mp4").exists()) == (0, 1, False)
 
@@ -82,16 +82,16 @@ def test_the_first_frame_is_saved_to_paint_on_and_never_replaced(command, tmp_pa
         (f"{MASK} --layer 9", "layer must be from 1 to 3"),
         (f"{MASK} --encoder run/typo", "neither a folder nor"),
         ("--keypoints far.csv", "at (100, 5), outside frames of 65×49"),
-        ("--keypoints shares.csv", "give them in pixels"),
+        ("--keypoints normalised.csv", "give them in pixels"),
         ("--keypoints late.csv", "counted from 0"),
     ],
 )
-def test_a_refusal_is_one_line_and_writes_nothing(command, tmp_path, options, message):
+def test_a_usage_error_is_one_line_and_writes_nothing(command, tmp_path, options, message):
     (tmp_path / "odd").mkdir()
     indexed(squares(0)[1]).save(tmp_path / "odd/f8.png")
     indexed(np.eye(20, 30)).save(tmp_path / "odd/f9.png")
     Image.new("L", (65, 49)).save(tmp_path / "blank.png")
-    for name, row in {"far": "0,100,5", "shares": "0,0.5,0.2", "late": "1,5,5"}.items():
+    for name, row in {"far": "0,100,5", "normalised": "0,0.5,0.2", "late": "1,5,5"}.items():
         (tmp_path / f"{name}.csv").write_text(f"frame,x,y\n{row}\n")
     before = sorted(tmp_path.rglob("*"))
     status, output, errors = command(f"{START} {options}")

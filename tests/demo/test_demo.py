@@ -6,7 +6,7 @@ from PIL import Image
 from rich.progress import Progress
 
 from tilefuse import bench, demo
-from tilefuse.demo.experiment import Comparison, Setting
+from tilefuse.demo.experiment import Comparison, Context
 
 
 def test_a_tiny_demo_prints_its_results_and_saves_its_picture(tmp_path, capsys, monkeypatch):
@@ -31,7 +31,7 @@ def test_a_tiny_demo_prints_its_results_and_saves_its_picture(tmp_path, capsys, 
 def test_a_seed_repeats_its_scores():
     def scores(seed):
         torch.manual_seed(0)
-        return demo.simclr.run(Setting(seed, 0.002, "validation", Progress(disable=True))).comparisons
+        return demo.simclr.run(Context(seed, 0.002, "validation", Progress(disable=True))).comparisons
 
     assert scores(1) == scores(1) != scores(2)
 

@@ -1,4 +1,4 @@
-"""What every estimator does: read a table, hold out some rows, train, and report the tail ratio."""
+"""The estimators' base class: input encoding, the validation split, `fit` and the tail ratio."""
 
 import math
 import numbers
@@ -18,11 +18,11 @@ from tilefuse.utils.checks import check_integer
 from tilefuse.utils.extras import train_extra
 
 DREG_STRENGTH = 10**-2.5
-_LEAST_HELD_OUT = 5  # fewer rows say nothing about when to stop
+_MIN_VALIDATION_SAMPLES = 5  # a smaller validation set is too noisy for early stopping
 
 
 class NetworkEstimator(BaseEstimator):
-    """Subclasses say what the targets are, and may replace the network."""
+    """Base class of the estimators. Subclasses define the target encoding, the head and the loss."""
 
     def __init__(
         self,
@@ -52,14 +52,27 @@ class NetworkEstimator(BaseEstimator):
         self.random_state = random_state
 
     def fit(self, X: Any, y: Any, *, X_val: Any = None, y_val: Any = None, vectors: Vectors = ()) -> Self:
-        """Stops early on `X_val` and `y_val` if they are given, and else on a part of `X`.
+        """Trains the network from scratch.
 
-        `vectors` has the positions of the columns of each embedding in `X`, such as `[range(5, 389)]`.
-        Beside other columns, each then weighs as much as four of them.
+        Args:
+            X: (n_samples, n_features). A DataFrame, array, list of rows or sparse matrix. It may hold
+                unscaled numbers, dates, categories and missing values.
+            y: (n_samples,) targets. The regressor also takes (n_samples, n_targets).
+            X_val: (n_val, n_features) validation samples for early stopping. If given, all of `X` is
+                trained on; otherwise `validation_fraction` of it is held out.
+            y_val: The targets of `X_val`.
+            vectors: The column indices of each embedding in `X`, such as `[range(5, 389)]`. If `X` has
+                other columns too, each embedding is scaled to the total variance of four columns.
+
+        Returns:
+            The fitted estimator.
+
+        Raises:
+            FloatingPointError: If training diverges. The estimator is then left unfitted.
         """
-        # Training's imports take seconds, which prediction is spared.
+        # Imported here because they take seconds, and prediction does not need them.
         with train_extra():
-            from tilefuse.chainzrule.fitting import Schedule, fit_network
+            from tilefuse.chainzrule.fitting import FitConfig, fit_network
             from tilefuse.utils.devices import find_device
 
         self.__dict__.pop("network_", None)  # a failed fit must not leave an old network with new columns
@@ -68,23 +81,25 @@ class NetworkEstimator(BaseEstimator):
         if (X_val is None) != (y_val is None):
             raise ValueError("X_val and y_val must be given together")
         if X_val is not None and not self.early_stopping:
-            raise ValueError("X_val and y_val serve early stopping, but early_stopping is False")
+            raise ValueError("X_val and y_val are for early stopping, but early_stopping is False")
         table = as_table(X)
         validate_data(self, X, y, skip_check_array=True)
-        targets = self._learn_targets(y)
+        targets = self._fit_targets(y)
         check_consistent_length(table, targets)
-        self._columns = Columns.of(table, vectors)
+        self._columns = Columns.fit(table, vectors)
         rows = torch.from_numpy(self._columns.encode(table))
 
         seed = int(check_random_state(self.random_state).randint(2**31 - 1))
         generator = torch.Generator().manual_seed(seed)
         training, validation = (rows, targets), None
         if X_val is not None:
-            validation = self._labelled(X_val, y_val)
-        elif self.early_stopping and (held := self._held_out(targets, generator)).sum() >= _LEAST_HELD_OUT:
-            training, validation = (rows[~held], targets[~held]), (rows[held], targets[held])
+            validation = self._encode_pair(X_val, y_val)
+        elif self.early_stopping:
+            is_val = self._validation_mask(targets, generator)
+            if is_val.sum() >= _MIN_VALIDATION_SAMPLES:
+                training, validation = (rows[~is_val], targets[~is_val]), (rows[is_val], targets[is_val])
 
-        schedule = Schedule(
+        config = FitConfig(
             self._learning_rate(),
             self.weight_decay,
             min(max(len(training[0]) // 8, 8), 128) if self.batch_size == "auto" else int(self.batch_size),
@@ -92,26 +107,33 @@ class NetworkEstimator(BaseEstimator):
             self.patience,
         )
         with torch.inference_mode(False), torch.enable_grad(), torch.autocast(device.type, enabled=False):
-            network = self._network()
-            networks.initialise(network, generator)
-            parts: Any = [part and [x.to(device, copy=True) for x in part] for part in (training, validation)]
-            history = fit_network(network.to(device), self._loss, parts[0], parts[1], schedule, generator)
-            network.cpu().double().eval().tighten([part[0] for part in (training, validation) if part])
+            network = self._build_network()
+            networks.init_weights(network, generator)
+            splits = training, validation
+            copies: Any = [split and [x.to(device, copy=True) for x in split] for split in splits]
+            history = fit_network(network.to(device), self._loss, copies[0], copies[1], config, generator)
+            network.cpu().double().eval().calibrate_bounds([split[0] for split in splits if split])
         self.loss_curve_, self.validation_curve_ = history.training, history.validation
         self.n_iter_, self.best_epoch_ = len(history.training), history.best_epoch
         self.network_ = network
         return self
 
     def tail_ratio(self, X: Any, y: Any = None) -> float:
-        """p99 / mean of the rows' gradient norms by the standardised inputs: the output's, or the loss's."""
+        """Returns p99 / mean of the per-sample gradient norms with respect to the encoded inputs.
+
+        Args:
+            X: (n_samples, n_features).
+            y: Optional targets. With them the gradient is that of the loss. Without, it is the Jacobian of
+                the outputs: logits, ordinal log-probabilities or standardised targets.
+        """
         check_is_fitted(self)
-        parts = (self._rows(X),) if y is None else self._labelled(X, y)
+        tensors = (self._encode(X),) if y is None else self._encode_pair(X, y)
         loss = None if y is None else lambda output, targets: self._loss(output, targets) * len(output)
         norms = [
             tails.gradient_norms(self.network_, rows.double(), *targets, loss=loss)
-            for rows, *targets in zip(*(x.split(networks.CHUNK) for x in parts), strict=True)
+            for rows, *targets in zip(*(x.split(networks.PREDICT_BATCH_SIZE) for x in tensors), strict=True)
         ]
-        return tails.ratio_of(torch.cat(norms))
+        return tails.tail_ratio_from_norms(torch.cat(norms))
 
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "network_")
@@ -121,50 +143,52 @@ class NetworkEstimator(BaseEstimator):
         tags.input_tags.allow_nan = tags.input_tags.sparse = True
         return tags
 
-    def _learn_targets(self, y: Any) -> Tensor:
+    def _fit_targets(self, y: Any) -> Tensor:
         raise NotImplementedError
 
-    def _targets(self, y: Any) -> Tensor:
+    def _encode_targets(self, y: Any) -> Tensor:
         raise NotImplementedError
 
-    def _head(self, width: int) -> nn.Module:
-        """On the meta device."""
+    def _build_head(self, width: int) -> nn.Module:
+        """Returns the output layer, on the meta device."""
         raise NotImplementedError
 
     def _loss(self, output: Tensor, targets: Tensor) -> Tensor:
         raise NotImplementedError
 
-    def _network(self) -> Any:
+    def _build_network(self) -> Any:
         widths = self._widths()
-        return networks.BoundedChainzRule(self._columns.width, widths, self._head(widths[-1]), self.dreg)
+        return networks.BoundedChainzRule(
+            self._columns.width, widths, self._build_head(widths[-1]), self.dreg
+        )
 
-    def _held_out(self, targets: Tensor, generator: torch.Generator) -> Tensor:
-        """A mask. It takes its share of each class, and never a class's last row."""
+    def _validation_mask(self, targets: Tensor, generator: torch.Generator) -> Tensor:
+        """A stratified (n_samples,) mask of `validation_fraction`. Each class keeps a training sample."""
         classes = torch.zeros(len(targets)) if targets.is_floating_point() else targets
         order = torch.randperm(len(targets), generator=generator)
         order = order[classes[order].argsort(stable=True)]
-        shares = (torch.arange(len(targets) + 1, dtype=torch.float64) * self.validation_fraction).floor()
+        quota = (torch.arange(len(targets) + 1, dtype=torch.float64) * self.validation_fraction).floor()
         first_of_class = classes[order].diff(prepend=classes.new_tensor([-1])) != 0
-        return ((shares.diff() > 0) & ~first_of_class)[order.argsort()]
+        return ((quota.diff() > 0) & ~first_of_class)[order.argsort()]
 
-    def _rows(self, X: Any) -> Tensor:
+    def _encode(self, X: Any) -> Tensor:
         table = as_table(X)
         validate_data(self, X, reset=False, skip_check_array=True)
         return torch.from_numpy(self._columns.encode(table))
 
-    def _labelled(self, X: Any, y: Any) -> tuple[Tensor, Tensor]:
-        rows, targets = self._rows(X), self._targets(y)
+    def _encode_pair(self, X: Any, y: Any) -> tuple[Tensor, Tensor]:
+        rows, targets = self._encode(X), self._encode_targets(y)
         check_consistent_length(rows, targets)
         return rows, targets
 
     def _outputs(self, X: Any) -> Tensor:
         check_is_fitted(self)
-        return networks.outputs(self.network_, self._rows(X))
+        return networks.batched_forward(self.network_, self._encode(X))
 
     def _learning_rate(self) -> float:
         if self.learning_rate != "auto":
             return float(self.learning_rate)
-        # Adam moves every weight alike, so a step's effect grows with a layer's inputs and with the depth.
+        # Adam's step is about the same for every weight, so its effect grows with fan-in and depth.
         widths = self._widths()
         return max(1e-2 * min(64 / max(self._columns.width, *widths), 1) * min(2 / len(widths), 1), 1e-3)
 
@@ -185,13 +209,13 @@ class NetworkEstimator(BaseEstimator):
         self._check_number("dreg")
         self._check_number("weight_decay")
         if self.learning_rate != "auto":
-            self._check_number("learning_rate", zero=False)
-        self._check_number("validation_fraction", zero=False, below=1)
+            self._check_number("learning_rate", allow_zero=False)
+        self._check_number("validation_fraction", allow_zero=False, below=1)
 
-    def _check_number(self, name: str, *, zero: bool = True, below: float = math.inf) -> None:
+    def _check_number(self, name: str, *, allow_zero: bool = True, below: float = math.inf) -> None:
         value = getattr(self, name)
         check_scalar(value, name, numbers.Real)
-        if not (0 < value < below or (zero and value == 0)):
+        if not (0 < value < below or (allow_zero and value == 0)):
             raise ValueError(
-                f"{name} must be {'0 or more' if zero else 'above 0'}, and below {below}; got {value}"
+                f"{name} must be {'0 or more' if allow_zero else 'above 0'}, and below {below}; got {value}"
             )

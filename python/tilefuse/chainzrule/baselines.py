@@ -1,9 +1,4 @@
-"""MLPs with the estimators' own preprocessing, training and early stopping, for fair comparisons.
-
->>> MLPClassifier()                        # plain
->>> MLPClassifier(dreg=10**-2.5)           # ReLU with DREG
->>> MLPOrdinalClassifier(dropout=0.2)      # the classes in sorted order
-"""
+"""ReLU baselines that use the estimators' preprocessing, training loop and early stopping."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -17,7 +12,16 @@ from tilefuse.chainzrule.perceptron import Perceptron
 
 
 class MLPClassifier(_Classifier):
-    """`ChainzRuleClassifier` with ReLUs. `gradient_penalty` weighs the loss's squared input gradient."""
+    """`ChainzRuleClassifier` with ReLU activations.
+
+    Args:
+        dreg: The weight of the Jacobian penalty. It is off by default.
+        dropout: The dropout probability after each hidden layer.
+        spectral_norm: Whether to divide each hidden weight matrix by its largest singular value.
+        gradient_penalty: The weight of the mean of ||d loss_i / d x_i||².
+
+    The other arguments are those of `ChainzRuleClassifier`.
+    """
 
     def __init__(
         self,
@@ -52,10 +56,10 @@ class MLPClassifier(_Classifier):
         )
         self.dropout, self.spectral_norm, self.gradient_penalty = dropout, spectral_norm, gradient_penalty
 
-    def _network(self) -> Perceptron:
+    def _build_network(self) -> Perceptron:
         widths = self._widths()
         regularisers = {x: getattr(self, x) for x in ("dreg", "dropout", "spectral_norm", "gradient_penalty")}
-        return Perceptron(self._columns.width, widths, self._head(widths[-1]), **regularisers)
+        return Perceptron(self._columns.width, widths, self._build_head(widths[-1]), **regularisers)
 
     def _check_parameters(self) -> None:
         super()._check_parameters()
@@ -64,5 +68,7 @@ class MLPClassifier(_Classifier):
 
 
 class MLPOrdinalClassifier(MLPClassifier):
-    def _head(self, width: int) -> nn.Module:
+    """`MLPClassifier` with an `OrdinalHead`. The classes are ranked in sorted order."""
+
+    def _build_head(self, width: int) -> nn.Module:
         return OrdinalHead(width, len(self.classes_), device="meta")

@@ -1,4 +1,7 @@
-"""Raw tables as bounded numbers: what is learned of each column in training, and applied ever after."""
+"""Encodes a raw table as bounded float inputs, with statistics that are fitted on the training data.
+
+Pickles and saved models refer to the names and fields of the dataclasses here, so those must not change.
+"""
 
 import contextlib
 import datetime
@@ -15,21 +18,25 @@ from sklearn.utils import check_array
 
 from tilefuse.chainzrule.scaling import Scale, compress
 
-FEW_CATEGORIES, MOST_CATEGORIES = 32, 256
-MOST_CELLS = 2**30
-_TELLING_ROWS = 10  # fewer may all be of new categories by chance
-_VECTOR_VARIANCE = 4  # summed over an embedding's inputs, where a plain column has 1
+FEW_CATEGORIES = 32  # above this many, categories that occur once are dropped
+MAX_CATEGORIES = 256
+MAX_CELLS = 2**30
+_MIN_VALUES_TO_WARN = 10  # fewer values could all be unseen categories by chance
+_VECTOR_VARIANCE = 4  # total over an embedding's columns; an ordinary column has variance 1
 
-Vectors = Sequence[Sequence[int]]  # for each embedding, the positions of its columns
+Vectors = Sequence[Sequence[int]]  # the column indices of each embedding
 
 
 @dataclass(frozen=True)
 class Numbers:
-    """A standardised input, in which a gap is the mean. If training had gaps, a second input marks them."""
+    """A numeric column: standardised, with missing values imputed by the mean.
+
+    If the training column had missing values (`has_gaps`), a missing indicator is added as a second input.
+    """
 
     scale: Scale
     has_gaps: bool
-    may_be_text: bool  # such as "1" and "2" in training, which "3+" may follow
+    may_be_text: bool  # the training column was empty or numeric strings ("1", "2"), so "3+" may follow
     dates: bool = False
 
     @property
@@ -40,19 +47,19 @@ class Numbers:
         if column.notna().any() and self.dates != _holds_dates(column):
             column = self._as_dates(column)
         try:
-            values = _finite(column, _numbers(column))
-        except _NotNumbers as error:
+            values = _check_finite(column, _to_floats(column))
+        except _NotNumericError as error:
             message = f"column {column.name!r} held numbers in training; now: {error}"
             if not self.may_be_text:
                 raise ValueError(message) from None
-            warnings.warn(f"{message}. Such cells count as gaps.", stacklevel=2)
-            values = _finite(column, _numbers(pd.to_numeric(column.astype(object), errors="coerce")))
-        gaps = np.isnan(values)
-        scores = np.where(gaps, 0, compress(self.scale.standardise(values)))
-        return np.stack([scores, gaps][: self.width], axis=1)
+            warnings.warn(f"{message}. Such cells count as missing.", stacklevel=2)
+            values = _check_finite(column, _to_floats(pd.to_numeric(column.astype(object), errors="coerce")))
+        missing = np.isnan(values)
+        z_scores = np.where(missing, 0, compress(self.scale.standardise(values)))
+        return np.stack([z_scores, missing][: self.width], axis=1)
 
     def _as_dates(self, column: pd.Series) -> pd.Series:
-        if not self.dates and self.may_be_text:  # it may have been empty
+        if not self.dates and self.may_be_text:  # the training column may have been empty
             return column
         if not self.dates:
             raise ValueError(f"column {column.name!r} held no dates in training, and now does")
@@ -64,7 +71,7 @@ class Numbers:
 
 @dataclass(frozen=True)
 class Categories:
-    """An input of 0 or 1 for each name. A gap's name is "", and an unknown name sets none."""
+    """A one-hot column. A missing value is the category "", and an unseen category is all zeros."""
 
     names: list[str]
 
@@ -73,11 +80,11 @@ class Categories:
         return max(len(self.names), 1)
 
     def encode(self, column: pd.Series) -> np.ndarray:
-        codes = pd.Index(self.names).get_indexer(_names(column))
-        if self.names and column.notna().sum() >= _TELLING_ROWS and (codes[column.notna()] < 0).all():
+        codes = pd.Index(self.names).get_indexer(_to_strings(column))
+        if self.names and column.notna().sum() >= _MIN_VALUES_TO_WARN and (codes[column.notna()] < 0).all():
             warnings.warn(
-                f"no cell of column {column.name!r} is a category of training, such as {self.names[-1]!r}, "
-                "so the column is ignored. Has its type or spelling changed?",
+                f"no cell of column {column.name!r} is a category seen in training, such as "
+                f"{self.names[-1]!r}, so the column is ignored. Has its type or spelling changed?",
                 stacklevel=2,
             )
         return codes[:, None] == np.arange(self.width)
@@ -85,12 +92,14 @@ class Categories:
 
 @dataclass(frozen=True)
 class Columns:
+    """The fitted encoders of a table, one per column."""
+
     columns: list[Numbers | Categories]
 
     @classmethod
-    def of(cls, table: pd.DataFrame, vectors: Vectors = ()) -> "Columns":
-        columns = [_learn(column) for _, column in table.items()]
-        _shrink_vectors(columns, vectors)
+    def fit(cls, table: pd.DataFrame, vectors: Vectors = ()) -> "Columns":
+        columns = [_fit_column(column) for _, column in table.items()]
+        _downscale_embeddings(columns, vectors)
         return cls(columns)
 
     @property
@@ -98,12 +107,12 @@ class Columns:
         return sum(column.width for column in self.columns)
 
     def encode(self, table: pd.DataFrame) -> np.ndarray:
-        """(rows, width) in float32, within `scaling.LIMIT` of 0."""
+        """Returns float32 (n_samples, width), within ±`scaling.LIMIT`."""
         _check_size(len(table), self.width)
         inputs, start = np.empty((len(table), self.width), np.float32), 0
-        for known, (_, column) in zip(self.columns, table.items(), strict=True):
-            inputs[:, start : start + known.width] = known.encode(column)
-            start += known.width
+        for encoder, (_, column) in zip(self.columns, table.items(), strict=True):
+            inputs[:, start : start + encoder.width] = encoder.encode(column)
+            start += encoder.width
         return inputs
 
     def to_json(self) -> list[dict[str, Any]]:
@@ -115,7 +124,7 @@ class Columns:
 
 
 def as_table(X: Any) -> pd.DataFrame:
-    """Anything that scikit-learn takes as X, with its errors for the wrong shapes."""
+    """Converts any scikit-learn `X` to a DataFrame, with scikit-learn's errors for bad shapes."""
     if isinstance(X, pd.DataFrame):
         if X.empty:
             raise ValueError(f"X must have a row and a column at least; got shape {X.shape}")
@@ -132,32 +141,32 @@ def _numbers_from_json(scale: dict[str, Any], **flags: bool) -> Numbers:
     return Numbers(Scale(**scale), **flags)
 
 
-class _NotNumbers(ValueError):
+class _NotNumericError(ValueError):
     pass
 
 
-def _learn(column: pd.Series) -> Numbers | Categories:
+def _fit_column(column: pd.Series) -> Numbers | Categories:
     if isinstance(column.dtype, pd.CategoricalDtype):
-        return _learn_categories(column)
+        return _fit_categories(column)
     try:
-        values = _finite(column, _numbers(column))
-    except _NotNumbers as error:
+        values = _check_finite(column, _to_floats(column))
+    except _NotNumericError as error:
         distinct = column.dropna().drop_duplicates()
         if pd.to_numeric(distinct.astype(object), errors="coerce").count() > max(
-            len(distinct) / 2, _TELLING_ROWS
+            len(distinct) / 2, _MIN_VALUES_TO_WARN
         ):
             message = f"column {column.name!r} is mostly numbers, but is read as categories: {error}"
             warnings.warn(f"{message}. Write NaN for a value that is not known.", stacklevel=2)
-        return _learn_categories(column)
-    gaps = np.isnan(values)
-    empty = bool(gaps.all())
-    scale = Scale.despite_outliers(values[~gaps])
+        return _fit_categories(column)
+    missing = np.isnan(values)
+    empty = bool(missing.all())
+    scale = Scale.fit_robust(values[~missing])
     may_be_text = empty or column.dtype.kind == "O"
-    return Numbers(scale, bool(gaps.any()) and not empty, may_be_text, dates=_holds_dates(column))
+    return Numbers(scale, bool(missing.any()) and not empty, may_be_text, dates=_holds_dates(column))
 
 
-def _shrink_vectors(columns: list[Any], vectors: Vectors) -> None:
-    """At full size, the hundreds of inputs from one text would drown a table's few other columns."""
+def _downscale_embeddings(columns: list[Any], vectors: Vectors) -> None:
+    """Scales embedding columns down in place, so that hundreds of them do not dominate the other columns."""
     if not isinstance(vectors, Collection) or not all(isinstance(x, Collection) for x in vectors):
         raise ValueError(f"vectors must hold a list of positions for each vector; got {vectors!r}")
     numeric = {position for position, column in enumerate(columns) if isinstance(column, Numbers)}
@@ -169,16 +178,18 @@ def _shrink_vectors(columns: list[Any], vectors: Vectors) -> None:
                     f"vectors must list columns of numbers, each once, by position from 0; got {position!r}"
                 )
             widths[int(position)] = len(vector)
-    if len(widths) < len(columns):  # else there is nothing to drown
+    if len(widths) < len(columns):  # a table of embeddings alone needs no balancing
         for position, width in widths.items():
             scale = columns[position].scale
             deviation = scale.deviation * math.sqrt(max(width / _VECTOR_VARIANCE, 1))
             columns[position] = replace(columns[position], scale=replace(scale, deviation=deviation))
 
 
-def _learn_categories(column: pd.Series) -> Categories:
-    counts = pd.Series(_names(column)).value_counts().sort_index().sort_values(ascending=False, kind="stable")
-    kept = counts if len(counts) <= FEW_CATEGORIES else counts[counts > 1].head(MOST_CATEGORIES)
+def _fit_categories(column: pd.Series) -> Categories:
+    counts = (
+        pd.Series(_to_strings(column)).value_counts().sort_index().sort_values(ascending=False, kind="stable")
+    )
+    kept = counts if len(counts) <= FEW_CATEGORIES else counts[counts > 1].head(MAX_CATEGORIES)
     if kept.sum() < len(column) / 2:
         warnings.warn(
             f"column {column.name!r} is read as categories, but has {len(counts)} values in "
@@ -193,43 +204,41 @@ def _holds_dates(column: pd.Series) -> bool:
     return column.dtype.kind == "M" or pd.api.types.infer_dtype(column) in ("date", "datetime", "period")
 
 
-def _numbers(column: pd.Series) -> np.ndarray:
-    """In float64, with NaN for gaps. Dates and durations are seconds."""
+def _to_floats(column: pd.Series) -> np.ndarray:
+    """Returns float64, with NaN for missing values. Dates and durations become seconds."""
     kind = column.dtype.kind
     if kind == "c":
         raise ValueError(f"Complex data not supported: column {column.name!r}")
     if kind in "biuf":
         return column.to_numpy(np.float64, na_value=np.nan)
     if isinstance(column.dtype, pd.PeriodDtype):
-        return _numbers(column.dt.to_timestamp())
+        return _to_floats(column.dt.to_timestamp())
     if _holds_dates(column):
-        return _numbers(pd.to_datetime(column, utc=True) - pd.Timestamp(0, unit="s", tz=datetime.UTC))
+        return _to_floats(pd.to_datetime(column, utc=True) - pd.Timestamp(0, unit="s", tz=datetime.UTC))
     if kind == "m":
-        return _numbers(column.dt.total_seconds())
+        return _to_floats(column.dt.total_seconds())
     cells = np.where(column.isna(), np.nan, column.to_numpy(object))
     try:
         return np.where(cells == "", np.nan, cells).astype(np.float64)
     except ValueError as error:
-        raise _NotNumbers(error) from None
+        raise _NotNumericError(error) from None
     except TypeError as error:
         raise TypeError(f"column {column.name!r}: {error}") from None
 
 
-def _finite(column: pd.Series, values: np.ndarray) -> np.ndarray:
+def _check_finite(column: pd.Series, values: np.ndarray) -> np.ndarray:
     if np.isinf(values).any():
         raise ValueError(f"column {column.name!r} holds infinity; write NaN for a value that is not known")
     return values
 
 
-def _names(column: pd.Series) -> np.ndarray:
-    """Each cell as text. 2.0 is "2", since one gap turns a column of whole numbers into floats."""
+def _to_strings(column: pd.Series) -> np.ndarray:
+    """Returns each cell as a string. 2.0 becomes "2", as one NaN makes pandas cast integers to floats."""
     codes, values = pd.factorize(column)
     names = [str(int(x)) if isinstance(x, float | np.floating) and x.is_integer() else str(x) for x in values]
     return np.array([*names, ""], dtype=object)[codes]
 
 
 def _check_size(rows: int, inputs: int) -> None:
-    if rows * inputs > MOST_CELLS:
-        raise ValueError(
-            f"{rows:,} rows of {inputs:,} inputs are too many; the limit is {MOST_CELLS:,} cells"
-        )
+    if rows * inputs > MAX_CELLS:
+        raise ValueError(f"{rows:,} rows of {inputs:,} inputs are too many; the limit is {MAX_CELLS:,} cells")

@@ -17,46 +17,51 @@ from tilefuse.chainzrule.base import DREG_STRENGTH, NetworkEstimator
 from tilefuse.chainzrule.ordinal import OrdinalHead
 from tilefuse.chainzrule.scaling import Scale
 
-_FARTHEST_TARGET = 1e15  # in deviations; its square fits float32
+_MAX_TARGET = 1e15  # as a z-score; its square still fits in float32
 
 
 class _Classifier(ClassifierMixin, NetworkEstimator):
     def predict(self, X: Any) -> np.ndarray:
-        """The likeliest class."""
-        likeliest = self.predict_proba(X).argmax(1)
-        return self.classes_[likeliest]
+        """Returns the most probable class of each row of `X`: (n_samples,)."""
+        indices = self.predict_proba(X).argmax(1)
+        return self.classes_[indices]
 
     def predict_proba(self, X: Any) -> np.ndarray:
-        """(rows, classes), in the order of `classes_`."""
+        """Returns the class probabilities: (n_samples, n_classes), in the order of `classes_`."""
         return np.exp(self.predict_log_proba(X))
 
     def predict_log_proba(self, X: Any) -> np.ndarray:
-        return self._outputs(X).log_softmax(1).numpy()[:, pd.Index(self._order()).get_indexer(self.classes_)]
+        """Returns the class log-probabilities: (n_samples, n_classes), in the order of `classes_`."""
+        return (
+            self._outputs(X)
+            .log_softmax(1)
+            .numpy()[:, pd.Index(self._output_classes()).get_indexer(self.classes_)]
+        )
 
-    def _order(self) -> np.ndarray:
+    def _output_classes(self) -> np.ndarray:
         """The class of each of the network's outputs."""
         return self.classes_
 
-    def _learn_targets(self, y: Any) -> Tensor:
+    def _fit_targets(self, y: Any) -> Tensor:
         labels = as_labels(y)
         check_classification_targets(labels)
         self.classes_ = np.unique(labels)
         if len(self.classes_) < 2:
             raise ValueError(f"y must hold two classes or more; got one class, {self.classes_.tolist()[0]!r}")
-        self._learn_order(y)
-        return self._targets(labels)
+        self._fit_order(y)
+        return self._encode_targets(labels)
 
-    def _learn_order(self, y: Any) -> None:
+    def _fit_order(self, y: Any) -> None:
         pass
 
-    def _targets(self, y: Any) -> Tensor:
+    def _encode_targets(self, y: Any) -> Tensor:
         labels = as_labels(y)
-        codes = pd.Index(self._order()).get_indexer(labels)
+        codes = pd.Index(self._output_classes()).get_indexer(labels)
         if (codes < 0).any():
             raise ValueError(f"the class {labels[codes < 0].tolist()[0]!r} is not in the training data")
         return torch.tensor(codes, dtype=torch.int64)
 
-    def _head(self, width: int) -> nn.Module:
+    def _build_head(self, width: int) -> nn.Module:
         return nn.Linear(width, len(self.classes_), device="meta")
 
     def _loss(self, output: Tensor, targets: Tensor) -> Tensor:
@@ -64,42 +69,103 @@ class _Classifier(ClassifierMixin, NetworkEstimator):
 
 
 class ChainzRuleClassifier(_Classifier):
-    """A network of learnable cubics, trained with cross-entropy and DREG. It takes raw tables.
+    """A neural network classifier with learnable cubic activations and a Jacobian penalty (DREG).
 
-    >>> model = ChainzRuleClassifier(random_state=0).fit(table, labels)
-    >>> model.predict_proba(new_rows), model.tail_ratio(new_rows)
+    It takes raw tables: it standardises numbers and dates, one-hot encodes categories and imputes missing
+    values itself. It minimises cross-entropy plus DREG with AdamW, and keeps an EMA of the weights.
+
+    Reference: Martnishn, 2026, "ChainzRule: Sample-Efficient, Robust Deep Learning Across Tabular, NLP, and
+    Vision Tasks" (arXiv 2605.24340).
 
     Args:
-        hidden_layer_sizes: a width for each layer.
-        dreg: the strength of the penalty on the layers' Jacobians. 0 turns it off.
-        learning_rate: AdamW's. "auto" is 1e-2, and falls to 1e-3 for wide or deep networks.
-        weight_decay: AdamW's, on the weight matrices.
-        batch_size: "auto" is an eighth of the rows, from 8 to 128.
-        max_epochs: the most passes over the rows.
-        early_stopping: whether to keep the epoch with the least loss on validation rows.
-        validation_fraction: the share of the rows that is held out, unless `fit` is given `X_val`.
-        patience: how many epochs without a gain end the training.
-        device: where to train: "cpu", "cuda", "cuda:N" or "auto". Prediction runs on the CPU, in float64.
-        random_state: draws the starting weights, the validation rows and the batches.
+        hidden_layer_sizes: The width of each hidden layer.
+        dreg: The weight of DREG, the sum over hidden layers of the squared Frobenius norm of the layer's
+            Jacobian with respect to the input. 0 turns it off.
+        learning_rate: AdamW's constant learning rate. "auto" is 1e-2 for up to 2 layers and 64 inputs or
+            neurons per layer, and falls in proportion for larger networks, to no less than 1e-3.
+        weight_decay: AdamW's weight decay, applied to the weight matrices only.
+        batch_size: Samples per step. "auto" is an eighth of the training samples, clipped to [8, 128].
+        max_epochs: The maximum number of epochs.
+        early_stopping: Whether to stop when the validation loss stops improving, and restore the best epoch.
+        validation_fraction: The fraction of the samples held out for early stopping, stratified if there are
+            classes. Unused if `fit` gets `X_val`. If it gives fewer than 5 samples, none are held out.
+        patience: The number of epochs without improvement after which training stops.
+        device: Where to train: "cpu", "cuda", "cuda:N" or "auto". Prediction runs on the CPU in float64.
+        random_state: An int, `RandomState` or None. It seeds the initial weights, the validation split and
+            the batch order.
 
     Attributes:
-        classes_, n_features_in_, feature_names_in_: as usual.
-        network_: the `tilefuse.nn.ChainzRule`, which takes the encoded rows.
-        loss_curve_, validation_curve_: a loss for each epoch.
-        n_iter_, best_epoch_: the epochs that ran, and the one that was kept.
+        classes_: (n_classes,) sorted class labels.
+        n_features_in_: The number of columns seen in `fit`.
+        feature_names_in_: (n_features_in_,) column names. Defined only if all of `X`'s names are strings.
+        network_: The fitted `tilefuse.nn.ChainzRule`. It takes encoded rows, in float64.
+        loss_curve_: The training loss of each epoch, including the penalty.
+        validation_curve_: The validation loss of each epoch. Empty if there was no validation set.
+        n_iter_: The number of epochs that ran.
+        best_epoch_: The epoch whose weights were kept, counted from 1.
+
+    Example:
+        >>> import pandas as pd
+        >>> from tilefuse.chainzrule import ChainzRuleClassifier
+        >>> X = pd.DataFrame({"age": [25, 32, None, 61, 70, 58] * 10, "city": ["Oslo", "Rome"] * 30})
+        >>> y = ["no", "no", "no", "yes", "yes", "yes"] * 10
+        >>> model = ChainzRuleClassifier((16,), max_epochs=10, random_state=0).fit(X, y)
+        >>> model.predict(pd.DataFrame({"age": [28, 66], "city": ["Rome", "Oslo"]})).tolist()
+        ['no', 'yes']
+        >>> model.predict_proba(X).shape
+        (60, 2)
     """
 
 
 class ChainzRuleOrdinalClassifier(_Classifier):
-    """A classifier for classes with an order, such as ratings: one score, cut by learned thresholds.
+    """A ChainzRule classifier for ordered classes, such as ratings.
+
+    The network outputs one score, and P(class <= k) = sigmoid(t_k - score) with learned thresholds t_k (see
+    `OrdinalHead`). Preprocessing and training are those of `ChainzRuleClassifier`.
+
+    References: Martnishn, 2026, "ChainzRule: Sample-Efficient, Robust Deep Learning Across Tabular, NLP, and
+    Vision Tasks" (arXiv 2605.24340); McCullagh, 1980, "Regression Models for Ordinal Data".
 
     Args:
-        order: the classes from lowest to highest. By default, an ordered categorical's own, or else sorted.
-        The others are `ChainzRuleClassifier`'s.
+        hidden_layer_sizes: The width of each hidden layer.
+        order: The classes from lowest to highest. By default, the categories of `y` if it is an ordered
+            pandas categorical, and otherwise the sorted labels.
+        dreg: The weight of DREG, the sum over hidden layers of the squared Frobenius norm of the layer's
+            Jacobian with respect to the input. 0 turns it off.
+        learning_rate: AdamW's constant learning rate. "auto" is 1e-2 for up to 2 layers and 64 inputs or
+            neurons per layer, and falls in proportion for larger networks, to no less than 1e-3.
+        weight_decay: AdamW's weight decay, applied to the weight matrices only.
+        batch_size: Samples per step. "auto" is an eighth of the training samples, clipped to [8, 128].
+        max_epochs: The maximum number of epochs.
+        early_stopping: Whether to stop when the validation loss stops improving, and restore the best epoch.
+        validation_fraction: The fraction of the samples held out for early stopping, stratified if there are
+            classes. Unused if `fit` gets `X_val`. If it gives fewer than 5 samples, none are held out.
+        patience: The number of epochs without improvement after which training stops.
+        device: Where to train: "cpu", "cuda", "cuda:N" or "auto". Prediction runs on the CPU in float64.
+        random_state: An int, `RandomState` or None. It seeds the initial weights, the validation split and
+            the batch order.
 
     Attributes:
-        order_: the classes from lowest to highest. `classes_` and the columns of `predict_proba` are sorted,
-            as scikit-learn's metrics assume.
+        classes_: (n_classes,) class labels. They and the columns of `predict_proba` are sorted, as
+            scikit-learn's metrics assume, and do not follow `order`.
+        order_: (n_classes,) class labels from lowest to highest.
+        n_features_in_: The number of columns seen in `fit`.
+        feature_names_in_: (n_features_in_,) column names. Defined only if all of `X`'s names are strings.
+        network_: The fitted `tilefuse.nn.ChainzRule`. It takes encoded rows, in float64.
+        loss_curve_: The training loss of each epoch, including the penalty.
+        validation_curve_: The validation loss of each epoch. Empty if there was no validation set.
+        n_iter_: The number of epochs that ran.
+        best_epoch_: The epoch whose weights were kept, counted from 1.
+
+    Example:
+        >>> from tilefuse.chainzrule import ChainzRuleOrdinalClassifier
+        >>> X, y = [[1], [5], [9]] * 20, ["poor", "fair", "good"] * 20
+        >>> order = ["poor", "fair", "good"]
+        >>> model = ChainzRuleOrdinalClassifier((16,), order=order, max_epochs=10, random_state=0).fit(X, y)
+        >>> model.predict([[1], [9]]).tolist()
+        ['poor', 'good']
+        >>> model.order_.tolist(), model.classes_.tolist()
+        (['poor', 'fair', 'good'], ['fair', 'good', 'poor'])
     """
 
     def __init__(
@@ -133,10 +199,10 @@ class ChainzRuleOrdinalClassifier(_Classifier):
         )
         self.order = order
 
-    def _order(self) -> np.ndarray:
+    def _output_classes(self) -> np.ndarray:
         return self.order_
 
-    def _learn_order(self, y: Any) -> None:
+    def _fit_order(self, y: Any) -> None:
         order: Any = self.order
         dtype = y.dtypes.iloc[0] if isinstance(y, pd.DataFrame) else getattr(y, "dtype", None)
         if order is None and isinstance(dtype, pd.CategoricalDtype) and dtype.ordered:
@@ -155,19 +221,62 @@ class ChainzRuleOrdinalClassifier(_Classifier):
             raise ValueError(f"order lacks the classes {self.classes_[ranks < 0].tolist()}")
         self.order_ = self.classes_[ranks.argsort()]
 
-    def _head(self, width: int) -> nn.Module:
+    def _build_head(self, width: int) -> nn.Module:
         return OrdinalHead(width, len(self.classes_), device="meta")
 
 
 class ChainzRuleRegressor(RegressorMixin, NetworkEstimator):
-    """A network of learnable cubics, trained with the squared error of standardised targets and DREG.
+    """A neural network regressor with learnable cubic activations and a Jacobian penalty (DREG).
 
-    `y` is (rows,) or (rows, targets). The arguments and attributes are `ChainzRuleClassifier`'s.
+    It minimises the squared error of the standardised targets plus DREG. `y` is (n_samples,) or
+    (n_samples, n_targets), at any scale. Preprocessing and training are those of `ChainzRuleClassifier`.
+    Activations are clamped at prediction, so predictions level off outside the range of the training data.
+
+    Reference: Martnishn, 2026, "ChainzRule: Sample-Efficient, Robust Deep Learning Across Tabular, NLP, and
+    Vision Tasks" (arXiv 2605.24340).
+
+    Args:
+        hidden_layer_sizes: The width of each hidden layer.
+        dreg: The weight of DREG, the sum over hidden layers of the squared Frobenius norm of the layer's
+            Jacobian with respect to the input. 0 turns it off.
+        learning_rate: AdamW's constant learning rate. "auto" is 1e-2 for up to 2 layers and 64 inputs or
+            neurons per layer, and falls in proportion for larger networks, to no less than 1e-3.
+        weight_decay: AdamW's weight decay, applied to the weight matrices only.
+        batch_size: Samples per step. "auto" is an eighth of the training samples, clipped to [8, 128].
+        max_epochs: The maximum number of epochs.
+        early_stopping: Whether to stop when the validation loss stops improving, and restore the best epoch.
+        validation_fraction: The fraction of the samples held out for early stopping, stratified if there are
+            classes. Unused if `fit` gets `X_val`. If it gives fewer than 5 samples, none are held out.
+        patience: The number of epochs without improvement after which training stops.
+        device: Where to train: "cpu", "cuda", "cuda:N" or "auto". Prediction runs on the CPU in float64.
+        random_state: An int, `RandomState` or None. It seeds the initial weights, the validation split and
+            the batch order.
+
+    Attributes:
+        n_features_in_: The number of columns seen in `fit`.
+        feature_names_in_: (n_features_in_,) column names. Defined only if all of `X`'s names are strings.
+        network_: The fitted `tilefuse.nn.ChainzRule`. It takes encoded rows, in float64.
+        loss_curve_: The training loss of each epoch, including the penalty.
+        validation_curve_: The validation loss of each epoch. Empty if there was no validation set.
+        n_iter_: The number of epochs that ran.
+        best_epoch_: The epoch whose weights were kept, counted from 1.
+
+    Example:
+        >>> import numpy as np
+        >>> from tilefuse.chainzrule import ChainzRuleRegressor
+        >>> X = np.random.default_rng(0).normal(size=(100, 2))
+        >>> y = 1000 * X[:, 0] + 50
+        >>> model = ChainzRuleRegressor((16,), max_epochs=10, random_state=0).fit(X, y)
+        >>> model.predict(X).shape, model.score(X, y) > 0.9
+        ((100,), True)
     """
 
     def predict(self, X: Any) -> np.ndarray:
-        scores = self._outputs(X).numpy()
-        values = np.stack([scale.restore(x) for scale, x in zip(self._scales, scores.T, strict=True)], axis=1)
+        """Returns (n_samples,) for one target or (n_samples, n_targets) for several, in the units of `y`."""
+        z_scores = self._outputs(X).numpy()
+        values = np.stack(
+            [scale.restore(x) for scale, x in zip(self._scales, z_scores.T, strict=True)], axis=1
+        )
         return values[:, 0] if len(self._scales) == 1 else values
 
     def __sklearn_tags__(self) -> Any:
@@ -175,20 +284,20 @@ class ChainzRuleRegressor(RegressorMixin, NetworkEstimator):
         tags.target_tags.multi_output = True
         return tags
 
-    def _learn_targets(self, y: Any) -> Tensor:
-        self._scales = [Scale.of(column) for column in _values(y).T]
-        return self._targets(y)
+    def _fit_targets(self, y: Any) -> Tensor:
+        self._scales = [Scale.fit(column) for column in _as_target_matrix(y).T]
+        return self._encode_targets(y)
 
-    def _targets(self, y: Any) -> Tensor:
-        values = _values(y)
+    def _encode_targets(self, y: Any) -> Tensor:
+        values = _as_target_matrix(y)
         if values.shape[1] != len(self._scales):
             raise ValueError(f"y has {values.shape[1]} columns, but had {len(self._scales)} in training")
-        scores = np.stack(
+        z_scores = np.stack(
             [scale.standardise(x) for scale, x in zip(self._scales, values.T, strict=True)], axis=1
         )
-        return torch.from_numpy(scores.clip(-_FARTHEST_TARGET, _FARTHEST_TARGET)).float()
+        return torch.from_numpy(z_scores.clip(-_MAX_TARGET, _MAX_TARGET)).float()
 
-    def _head(self, width: int) -> nn.Module:
+    def _build_head(self, width: int) -> nn.Module:
         return nn.Linear(width, len(self._scales), device="meta")
 
     def _loss(self, output: Tensor, targets: Tensor) -> Tensor:
@@ -196,20 +305,20 @@ class ChainzRuleRegressor(RegressorMixin, NetworkEstimator):
 
 
 def as_labels(y: Any) -> np.ndarray:
+    """Validates `y` and returns it as a 1-D array."""
     if isinstance(y, pd.Series) and not y.hasnans:
-        y = np.asarray(
-            y.astype(object).infer_objects()
-        )  # scikit-learn would make floats of nullable integers
+        # scikit-learn would cast nullable integers to floats.
+        y = np.asarray(y.astype(object).infer_objects())
     labels = column_or_1d(y, warn=True)
-    if gaps := pd.isna(labels).sum():
+    if missing := pd.isna(labels).sum():
         raise ValueError(
-            f"y is NaN or empty in {gaps} of {len(labels)} rows; drop the rows that have no label"
+            f"y is NaN or empty in {missing} of {len(labels)} rows; drop the rows that have no label"
         )
     assert_all_finite(labels, input_name="y")
     return labels
 
 
-def _values(y: Any) -> np.ndarray:
-    with np.errstate(over="ignore", invalid="ignore"):  # the check starts by summing them
+def _as_target_matrix(y: Any) -> np.ndarray:
+    with np.errstate(over="ignore", invalid="ignore"):  # check_array sums the values, which may overflow
         values = check_array(y, dtype=np.float64, ensure_2d=False, input_name="y")
     return values.reshape(len(values), -1)

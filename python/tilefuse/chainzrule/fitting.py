@@ -1,4 +1,4 @@
-"""Training by epochs, with early stopping, on the library's one training step."""
+"""Trains an estimator's network by epochs, with an EMA of the weights and early stopping."""
 
 import copy
 import math
@@ -9,19 +9,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tilefuse.chainzrule.networks import outputs
+from tilefuse.chainzrule.networks import batched_forward
 from tilefuse.methods.base import Batch, Method
 from tilefuse.ops.ema_update import ema_update_
 from tilefuse.training import Recipe, shuffled_batches, train
 
 Loss = Callable[[Tensor, Tensor], Tensor]
-_LEAST_GAIN = 1e-4  # in the validation loss, to count against the patience
-_BLOWN_UP = 10  # times the untrained network's loss
-_MOMENTUM = 0.95  # of the weights' average
+_MIN_DELTA = 1e-4  # a smaller drop in the validation loss does not reset the patience
+_DIVERGENCE_FACTOR = 10  # training has diverged if its loss ends above this multiple of the initial loss
+_EMA_MOMENTUM = 0.95
 
 
 @dataclass(frozen=True)
-class Schedule:
+class FitConfig:
     learning_rate: float
     weight_decay: float
     batch_size: int
@@ -31,7 +31,7 @@ class Schedule:
 
 @dataclass
 class History:
-    """A loss for each epoch. The training losses include the penalty."""
+    """The loss of each epoch. Training losses include the penalty; `best_epoch` counts from 1."""
 
     training: list[float] = field(default_factory=list)
     validation: list[float] = field(default_factory=list)
@@ -47,10 +47,11 @@ class _Supervised(Method):
         strength = self.network.gradient_penalty
         if strength:
             rows.requires_grad_()
-        output, penalty = self.network.penalised(rows, self.generator)
+        output, penalty = self.network.forward_with_penalty(rows, self.generator)
         loss = self.loss(output, targets)
         if strength:
-            (grad,) = torch.autograd.grad(loss, rows, create_graph=True)  # each sample's own, over len(rows)
+            # The loss is a mean, so grad[i] = (d loss_i / d x_i) / B.
+            (grad,) = torch.autograd.grad(loss, rows, create_graph=True)
             penalty = penalty + strength * len(rows) * grad.square().sum()
         return loss + penalty
 
@@ -60,73 +61,74 @@ def fit_network(
     loss: Loss,
     training: Batch,
     validation: Batch | None,
-    schedule: Schedule,
+    config: FitConfig,
     generator: torch.Generator,
 ) -> History:
-    """Trains a copy, while `network` follows as the running average of its weights.
+    """Trains a copy of `network`, and updates `network` in place as the EMA of that copy.
 
-    `network` is left at the epoch with the least validation loss, or with no validation at the last.
+    On return `network` has the weights of the epoch with the lowest validation loss, or those of the last
+    epoch if `validation` is None.
     """
 
-    def loss_on(part: Batch) -> float:
-        return loss(outputs(network, part[0]), part[1]).item()
+    def evaluate(split: Batch) -> float:
+        return loss(batched_forward(network, split[0]), split[1]).item()
 
-    untrained = loss_on(training)
-    history, best, waited = History(), None, 0
-    for epoch, training_loss in enumerate(_epochs(network, loss, training, schedule, generator), start=1):
+    initial_loss = evaluate(training)
+    history, best_state, bad_epochs = History(), None, 0
+    for epoch, training_loss in enumerate(_train_epochs(network, loss, training, config, generator), start=1):
         history.training.append(training_loss)
         if validation is None:
             history.best_epoch = epoch
             continue
-        score, least = loss_on(validation), min(history.validation, default=math.inf)
-        history.validation.append(score)
-        if score < least:
-            best, history.best_epoch = copy.deepcopy(network.state_dict()), epoch
-        waited = 0 if score < least - _LEAST_GAIN else waited + 1
-        if waited >= schedule.patience:
+        val_loss, best_loss = evaluate(validation), min(history.validation, default=math.inf)
+        history.validation.append(val_loss)
+        if val_loss < best_loss:
+            best_state, history.best_epoch = copy.deepcopy(network.state_dict()), epoch
+        bad_epochs = 0 if val_loss < best_loss - _MIN_DELTA else bad_epochs + 1
+        if bad_epochs >= config.patience:
             break
-    if best is not None:
-        network.load_state_dict(best)
-    if not (trained := loss_on(training)) <= _BLOWN_UP * max(untrained, 1):
-        raise _diverged(network, schedule, f"the loss rose from {untrained:.3g} to {trained:.3g}")
+    if best_state is not None:
+        network.load_state_dict(best_state)
+    if not (final_loss := evaluate(training)) <= _DIVERGENCE_FACTOR * max(initial_loss, 1):
+        raise _divergence_error(network, config, f"the loss rose from {initial_loss:.3g} to {final_loss:.3g}")
     return history
 
 
-def _epochs(
-    network: Any, loss: Loss, training: Batch, schedule: Schedule, generator: torch.Generator
+def _train_epochs(
+    network: Any, loss: Loss, training: Batch, config: FitConfig, generator: torch.Generator
 ) -> Iterator[float]:
-    batch_size = min(schedule.batch_size, len(training[0]))
-    steps = len(training[0]) // batch_size
+    """Yields the mean training loss after each epoch."""
+    batch_size = min(config.batch_size, len(training[0]))
+    steps_per_epoch = len(training[0]) // batch_size
     recipe = Recipe(
-        steps * schedule.max_epochs,
-        schedule.learning_rate,
-        schedule.weight_decay,
+        steps_per_epoch * config.max_epochs,
+        config.learning_rate,
+        config.weight_decay,
         warmup=0,
         max_gradient_norm=1.0,
-        final_learning_rate=schedule.learning_rate,
+        final_learning_rate=config.learning_rate,
     )
     method = _Supervised(copy.deepcopy(network), loss, generator)
-    averages, parameters = list(network.parameters()), list(method.parameters())
+    ema_parameters, parameters = list(network.parameters()), list(method.parameters())
     total = 0.0
     try:
         batches = shuffled_batches(training, batch_size, generator)
         for step, value in enumerate(train(method, batches, recipe, generator)):
-            ema_update_(
-                averages, parameters, min(_MOMENTUM, step / (step + 4))
-            )  # the start is soon forgotten
+            # The momentum warms up from 0, so that the initial weights do not linger in the average.
+            ema_update_(ema_parameters, parameters, min(_EMA_MOMENTUM, step / (step + 4)))
             total += value
-            if (step + 1) % steps == 0:
-                yield total / steps
+            if (step + 1) % steps_per_epoch == 0:
+                yield total / steps_per_epoch
                 total = 0.0
     except FloatingPointError:
-        raise _diverged(network, schedule, "the loss overflowed") from None
+        raise _divergence_error(network, config, "the loss overflowed") from None
 
 
-def _diverged(network: Any, schedule: Schedule, symptom: str) -> FloatingPointError:
-    causes = f"learning_rate={schedule.learning_rate:g} is too high for {len(network.layers)} hidden layers"
+def _divergence_error(network: Any, config: FitConfig, symptom: str) -> FloatingPointError:
+    causes = f"learning_rate={config.learning_rate:g} is too high for {len(network.layers)} hidden layers"
     if network.dreg == 0:
         causes += " with dreg=0"
-    for name, value in (("dreg", network.dreg), ("weight_decay", schedule.weight_decay)):
+    for name, value in (("dreg", network.dreg), ("weight_decay", config.weight_decay)):
         if value > 1:
-            causes += f", or {name}={value:g} is"
+            causes += f", or {name}={value:g} is too high"
     return FloatingPointError(f"training diverged: {symptom}. The inputs are bounded, so {causes}.")

@@ -1,4 +1,4 @@
-"""The estimators' networks. `penalised` is the training pass, and `forward` is prediction."""
+"""The estimators' network. Training calls `forward_with_penalty`, and prediction calls `forward`."""
 
 import math
 from collections.abc import Sequence
@@ -12,12 +12,12 @@ from tilefuse import reference
 from tilefuse.chainzrule.ordinal import OrdinalHead
 from tilefuse.nn import ChainzRule, PolyLayer
 
-CHUNK = 4096  # rows at a time, outside training
-_WIDEST = 1e4  # its cube, summed over any layer, is far inside float32
+PREDICT_BATCH_SIZE = 4096
+_MAX_BOUND = 1e4  # its cube, summed over any layer's width, stays far below the float32 maximum
 
 
 class BoundedChainzRule(ChainzRule):
-    """In prediction each cubic's argument is held within `bounds`, so that no depth can overflow."""
+    """A `ChainzRule` whose `forward` clamps each pre-activation to `bounds`, so that no depth overflows."""
 
     gradient_penalty = 0.0
 
@@ -27,7 +27,8 @@ class BoundedChainzRule(ChainzRule):
         for layer, width in zip(self.layers, widths, strict=True):
             layer.register_buffer("bounds", torch.empty(2, width, device="meta"))
 
-    def penalised(self, x: Tensor, generator: torch.Generator) -> tuple[Tensor, Tensor | float]:
+    def forward_with_penalty(self, x: Tensor, generator: torch.Generator) -> tuple[Tensor, Tensor | float]:
+        """Returns the output and the weighted DREG penalty. Nothing is clamped."""
         if self.dreg == 0:
             return super().forward(x), 0.0  # type: ignore[return-value]
         output, norms = self.with_norms(x)
@@ -36,35 +37,36 @@ class BoundedChainzRule(ChainzRule):
     def forward(self, x: Tensor, return_penalty: bool = False) -> Any:
         if return_penalty:
             return super().forward(x, return_penalty)
-        return self.head(self._pass(x)[0])
+        return self.head(self._clamped_forward(x)[0])
 
     @torch.no_grad()
-    def tighten(self, parts: list[Tensor]) -> None:
-        """Sets the bounds to the range that these rows reach, and half as much again on each side."""
-        chunks = (x.double() for rows in parts for x in rows.split(CHUNK))
-        reached = [[torch.stack(z.aminmax(dim=0)) for z in self._pass(x)[1]] for x in chunks]
+    def calibrate_bounds(self, splits: list[Tensor]) -> None:
+        """Sets each neuron's bounds to its range on `splits`, widened by half that range on each side."""
+        chunks = (x.double() for rows in splits for x in rows.split(PREDICT_BATCH_SIZE))
+        chunk_ranges = [[torch.stack(z.aminmax(dim=0)) for z in self._clamped_forward(x)[1]] for x in chunks]
         layer: Any
-        for layer, ranges in zip(self.layers, zip(*reached, strict=True), strict=True):
+        for layer, ranges in zip(self.layers, zip(*chunk_ranges, strict=True), strict=True):
             low, high = torch.cat(ranges).aminmax(dim=0)
             margin = (high - low) / 2
-            layer.bounds.copy_(torch.stack([low - margin, high + margin]).clamp(-_WIDEST, _WIDEST))
+            layer.bounds.copy_(torch.stack([low - margin, high + margin]).clamp(-_MAX_BOUND, _MAX_BOUND))
 
-    def _pass(self, x: Tensor) -> tuple[Tensor, list[Tensor]]:
-        arguments = []
+    def _clamped_forward(self, x: Tensor) -> tuple[Tensor, list[Tensor]]:
+        preactivations = []
         layer: Any
         for layer in self.layers:
             z = F.linear(x, layer.weight, layer.bias)
-            held = z.detach().clamp(*layer.bounds)
-            if z.requires_grad:  # the slope at the bound, or the tail ratio would be blind to the worst rows
-                held = held + (z - z.detach())
-            arguments.append(held)
-            x = reference.poly(held, layer.coefficients)
-        return x, arguments
+            clamped = z.detach().clamp(*layer.bounds)
+            # Straight-through clamp: a zero gradient would hide the most extreme rows from the tail ratio.
+            if z.requires_grad:
+                clamped = clamped + (z - z.detach())
+            preactivations.append(clamped)
+            x = reference.poly(clamped, layer.coefficients)
+        return x, preactivations
 
 
 @torch.no_grad()
-def initialise(network: nn.Module, generator: torch.Generator) -> None:
-    """Brings a network from the meta device to the CPU, as its layers start, but drawn from `generator`."""
+def init_weights(network: nn.Module, generator: torch.Generator) -> None:
+    """Moves `network` from the meta device to the CPU, with the layers' default init from `generator`."""
     network.to_empty(device="cpu").float()
     layer: Any
     for layer in network.modules():
@@ -74,12 +76,12 @@ def initialise(network: nn.Module, generator: torch.Generator) -> None:
                 parameter.uniform_(-bound, bound, generator=generator)  # type: ignore[union-attr]
         if isinstance(layer, PolyLayer):
             layer.coefficients.normal_(0, layer.noise, generator=generator)[:, 1] += 1
-            layer.get_buffer("bounds").copy_(torch.tensor([[-_WIDEST], [_WIDEST]]))
+            layer.get_buffer("bounds").copy_(torch.tensor([[-_MAX_BOUND], [_MAX_BOUND]]))
         if isinstance(layer, OrdinalHead):
             layer.reset_parameters()
 
 
 @torch.no_grad()
-def outputs(network: nn.Module, rows: Tensor) -> Tensor:
+def batched_forward(network: nn.Module, rows: Tensor) -> Tensor:
     dtype = next(network.parameters()).dtype
-    return torch.cat([network(x.to(dtype)) for x in rows.split(CHUNK)])
+    return torch.cat([network(x.to(dtype)) for x in rows.split(PREDICT_BATCH_SIZE)])

@@ -1,4 +1,4 @@
-"""The ReLU network that ChainzRule is compared with, and each rival way to calm it."""
+"""The ReLU baseline network, with the regularisers that DREG is compared against."""
 
 import itertools
 from collections.abc import Sequence
@@ -10,7 +10,10 @@ from torch import Tensor, nn
 
 
 class Perceptron(nn.Module):
-    """It trains as `BoundedChainzRule` does. Spectral normalisation spares the head, which sets the scale."""
+    """An MLP with the training interface of `BoundedChainzRule`.
+
+    Spectral normalisation skips the head, which has to set the scale of the logits.
+    """
 
     def __init__(
         self,
@@ -29,14 +32,14 @@ class Perceptron(nn.Module):
         )
         self.head, self.dreg, self.dropout = head, dreg, dropout
         self.spectral_norm, self.gradient_penalty = spectral_norm, gradient_penalty
-        self._directions: dict[nn.Module, Tensor] = {}  # of the power iteration, which takes a turn each step
+        self._directions: dict[nn.Module, Tensor] = {}  # each layer's power-iteration vector
 
     def forward(self, x: Tensor) -> Tensor:
         for layer in self.layers:
             x = F.linear(x, self._weight(layer, training=False), layer.bias).relu()
         return self.head(x)
 
-    def penalised(self, x: Tensor, generator: torch.Generator) -> tuple[Tensor, Tensor | float]:
+    def forward_with_penalty(self, x: Tensor, generator: torch.Generator) -> tuple[Tensor, Tensor | float]:
         dreg, dropout = self.dreg, self.dropout
         weights, slopes = [self._weight(layer, training=True) for layer in self.layers], []
         for layer, weight in zip(self.layers, weights, strict=True):
@@ -47,14 +50,14 @@ class Perceptron(nn.Module):
                 slopes.append((x > 0).to(x) / (1 - dropout))
         return self.head(x), dreg * _squared_jacobians(weights, slopes).mean() if dreg else 0.0
 
-    def tighten(self, parts: list[Tensor]) -> None:
+    def calibrate_bounds(self, parts: list[Tensor]) -> None:
         """ReLUs need no bounds."""
 
     def _weight(self, layer: nn.Linear, training: bool) -> Tensor:
         if not self.spectral_norm:
             return layer.weight
         weight = layer.weight
-        if not training:  # exact, since the power iteration does not follow the averaged weights
+        if not training:  # the exact norm, since the power iteration does not track the EMA weights
             return weight / torch.linalg.matrix_norm(weight.detach(), 2)
         with torch.no_grad():
             left = self._directions.get(layer, weight.new_ones(len(weight)))
@@ -64,7 +67,10 @@ class Perceptron(nn.Module):
 
 
 def _squared_jacobians(weights: list[Tensor], slopes: list[Tensor]) -> Tensor:
-    """Each sample's sum over the layers: (B,). As in `dual_stream`, the stream is no wider than layer 1."""
+    """Returns (B,): the sum over layers of ||d h_l / d x||_F².
+
+    As in `dual_stream`, a QR factorisation reduces the input dimension to the first layer's width.
+    """
     first = weights[0]
     if first.shape[1] > len(first):
         first = first @ torch.linalg.qr(first.detach().T).Q

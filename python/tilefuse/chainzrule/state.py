@@ -1,10 +1,7 @@
-"""A fitted estimator as plain data, so that it can be stored with no pickle.
+"""Converts a fitted estimator to and from JSON data and tensors, so that it can be stored without pickle.
 
->>> description, tensors = to_state(estimator)   # for json.dumps, and for safetensors
->>> same = from_state(description, tensors)
-
-Both hold the preprocessing too, and the predictions are equal to the bit. `from_state` runs none of what it
-is given. The file that holds the two should carry a format version, which this module leaves to it.
+The state includes the preprocessing, and the restored estimator's predictions are bit-identical.
+`from_state` executes nothing from its input. Versioning is left to the file format that holds the state.
 """
 
 from dataclasses import asdict
@@ -24,36 +21,36 @@ from tilefuse.chainzrule.estimators import (
 )
 from tilefuse.chainzrule.scaling import Scale
 
-_KINDS: dict[str, Any] = {
+_ESTIMATORS: dict[str, Any] = {
     "classifier": ChainzRuleClassifier,
     "ordinal": ChainzRuleOrdinalClassifier,
     "regressor": ChainzRuleRegressor,
 }
-_PLAIN = ("n_features_in_", "n_iter_", "best_epoch_", "loss_curve_", "validation_curve_")
-_ARRAYS = ("feature_names_in_", "classes_", "order_")
+_JSON_ATTRIBUTES = ("n_features_in_", "n_iter_", "best_epoch_", "loss_curve_", "validation_curve_")
+_ARRAY_ATTRIBUTES = ("feature_names_in_", "classes_", "order_")
 
 
 def to_state(estimator: Any) -> tuple[dict[str, Any], dict[str, Tensor]]:
-    """A `random_state` that is a generator is stored as None."""
-    kinds = [name for name, kind in _KINDS.items() if isinstance(estimator, kind)]
+    """Returns a JSON-serialisable description and the weights. A `RandomState` is stored as None."""
+    kinds = [name for name, kind in _ESTIMATORS.items() if isinstance(estimator, kind)]
     if not kinds:
         raise TypeError(f"only the ChainzRule estimators can be stored; got {type(estimator).__name__}")
     check_is_fitted(estimator)
-    arrays = {name: getattr(estimator, name) for name in _ARRAYS if hasattr(estimator, name)}
+    arrays = {name: getattr(estimator, name) for name in _ARRAY_ATTRIBUTES if hasattr(estimator, name)}
     description = {
         "kind": kinds[0],
-        "parameters": {name: _plain(value) for name, value in estimator.get_params().items()},
+        "parameters": {name: _to_json(value) for name, value in estimator.get_params().items()},
         "widths": [layer.out_features for layer in estimator.network_.layers],
         "columns": estimator._columns.to_json(),
         "targets": [asdict(scale) for scale in getattr(estimator, "_scales", [])],
-        "attributes": {name: getattr(estimator, name) for name in _PLAIN},
-        "arrays": {name: {"dtype": x.dtype.str, "values": _plain(x)} for name, x in arrays.items()},
+        "attributes": {name: getattr(estimator, name) for name in _JSON_ATTRIBUTES},
+        "arrays": {name: {"dtype": x.dtype.str, "values": _to_json(x)} for name, x in arrays.items()},
     }
     return description, {name: x.clone() for name, x in estimator.network_.state_dict().items()}
 
 
 def from_state(description: dict[str, Any], tensors: dict[str, Tensor]) -> Any:
-    """Raises ValueError if the two are not what `to_state` gave."""
+    """The inverse of `to_state`. Raises ValueError if the state is damaged."""
     try:
         return _rebuild(description, tensors)
     except (KeyError, TypeError, AttributeError, RuntimeError) as error:
@@ -62,18 +59,18 @@ def from_state(description: dict[str, Any], tensors: dict[str, Tensor]) -> Any:
 
 def _rebuild(description: dict[str, Any], tensors: dict[str, Tensor]) -> Any:
     parameters = description["parameters"] | {"hidden_layer_sizes": tuple(description["widths"])}
-    estimator = _KINDS[description["kind"]](**parameters)
+    estimator = _ESTIMATORS[description["kind"]](**parameters)
     estimator._columns = Columns.from_json(description["columns"])
     if description["targets"]:
         estimator._scales = [Scale(**scale) for scale in description["targets"]]
-    for name in _PLAIN:
+    for name in _JSON_ATTRIBUTES:
         setattr(estimator, name, description["attributes"][name])
-    for name in _ARRAYS:
+    for name in _ARRAY_ATTRIBUTES:
         if array := description["arrays"].get(name):
             setattr(estimator, name, np.array(array["values"], dtype=array["dtype"]))
     if not all(x.isfinite().all() for x in tensors.values()):
         raise ValueError("the stored estimator is damaged: its weights are not finite")
-    network = estimator._network()
+    network = estimator._build_network()
     network.load_state_dict(
         {name: x.to(torch.float64, copy=True) for name, x in tensors.items()}, assign=True
     )
@@ -81,11 +78,11 @@ def _rebuild(description: dict[str, Any], tensors: dict[str, Tensor]) -> Any:
     return estimator
 
 
-def _plain(value: Any) -> Any:
+def _to_json(value: Any) -> Any:
     if isinstance(value, np.random.RandomState):
         return None
     if isinstance(value, torch.device):
         return str(value)
     if isinstance(value, np.generic):
         return value.item()
-    return [_plain(x) for x in value] if pd.api.types.is_list_like(value) else value
+    return [_to_json(x) for x in value] if pd.api.types.is_list_like(value) else value

@@ -1,4 +1,4 @@
-"""The tail ratio: how far a model's most sensitive samples stand from its typical one."""
+"""The tail ratio: the input sensitivity of a model's worst samples, relative to the mean."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -15,25 +15,40 @@ Loss = Callable[[Tensor, Tensor], Tensor]
 def tail_ratio(
     model: Callable[[Tensor], Any], x: Tensor, y: Tensor | None = None, *, loss: Loss | None = None
 ) -> float:
-    """The 99th percentile of the samples' input-gradient norms, over their mean. It is 1 if all are equal.
+    """Returns p99 / mean of the per-sample input-gradient norms. It is 1 if all norms are equal.
 
-    The model runs in evaluation mode. Its modes, buffers and gradients are left as they were.
+    The model runs in eval mode. Its training flags, buffers and `.grad` fields are left unchanged.
+
+    Reference: Martnishn, 2026, "ChainzRule: Sample-Efficient, Robust Deep Learning Across Tabular, NLP, and
+    Vision Tasks" (arXiv 2605.24340).
 
     Args:
-        model: a module or function. Of several outputs, the first counts.
-        x: (B, ...), floating-point.
-        y: without it, a sample's norm is the Frobenius norm of its output's Jacobian, which takes a backward
-            pass for each of its output's elements. With it, the norm is that of the loss's gradient.
-        loss: `loss(output, y)`, reduced or not. By default, the cross-entropy of logits for whole numbers,
-            and the squared error for floats.
+        model: A module or function from (B, ...) to (B, ...). If it has several outputs, the first is used.
+        x: (B, ...) floating-point inputs.
+        y: Optional (B, ...) targets. With them, the norm is that of the loss's gradient. Without, it is the
+            Frobenius norm of the output's Jacobian, which takes one backward pass per output element.
+        loss: `loss(output, y)`, with any reduction. The default is cross-entropy on logits for integer
+            targets (binary for a single logit), and squared error for float targets.
+
+    Raises:
+        ValueError: If a gradient is not finite.
+
+    Example:
+        >>> import torch
+        >>> from tilefuse.chainzrule import tail_ratio
+        >>> x = torch.arange(1.0, 102.0)[:, None]
+        >>> round(tail_ratio(torch.nn.Linear(1, 3), x), 2)  # the same Jacobian everywhere
+        1.0
+        >>> round(tail_ratio(torch.square, x), 2)  # the norms are 2x, so the ratio is 200 / 102
+        1.96
     """
-    return ratio_of(gradient_norms(model, x, y, loss=loss))
+    return tail_ratio_from_norms(gradient_norms(model, x, y, loss=loss))
 
 
-def ratio_of(norms: Tensor) -> float:
-    if broken := int((~norms.isfinite()).sum()):
+def tail_ratio_from_norms(norms: Tensor) -> float:
+    if non_finite := int((~norms.isfinite()).sum()):
         raise ValueError(
-            f"the input gradient of {broken} of {len(norms)} samples is not finite: "
+            f"the input gradient of {non_finite} of {len(norms)} samples is not finite: "
             "x holds NaN or infinity, or the model overflows on it"
         )
     if not norms.any():
@@ -44,32 +59,32 @@ def ratio_of(norms: Tensor) -> float:
 def gradient_norms(
     model: Callable[[Tensor], Any], x: Tensor, y: Tensor | None = None, *, loss: Loss | None = None
 ) -> Tensor:
-    """(B,), in float64 on the CPU. See `tail_ratio`."""
-    _check(x, y, loss)
-    owner = getattr(model, "__self__", model)  # a module's method counts as the module
+    """Returns the per-sample norms of `tail_ratio`: (B,), in float64 on the CPU."""
+    _check_inputs(x, y, loss)
+    owner = getattr(model, "__self__", model)  # for a bound method, its module
     modules = list(owner.modules()) if isinstance(owner, nn.Module) else []
-    with _evaluating(modules), torch.inference_mode(False), torch.enable_grad():
+    with _eval_mode(modules), torch.inference_mode(False), torch.enable_grad():
         x = x.detach().clone().requires_grad_()
-        output = _first_output(model(x.clone()), len(x))  # a copy, for models that start in place
+        output = _first_output(model(x.clone()), len(x))  # cloned in case the first op is in-place
         if y is None:
-            parts = output.reshape(len(x), -1)
+            components = output.reshape(len(x), -1)
         else:
             labels, loss = torch.as_tensor(y, device=output.device).clone(), loss or _default_loss
-            # Linear in the output, with the loss's own gradient, however the loss is reduced.
-            (slope,) = torch.autograd.grad(loss(output, labels).sum(), output)
-            parts = (slope * output).reshape(len(x), -1).sum(1, keepdim=True)
+            # A per-sample surrogate with the same gradient as the loss, whatever its reduction.
+            (output_grad,) = torch.autograd.grad(loss(output, labels).sum(), output)
+            components = (output_grad * output).reshape(len(x), -1).sum(1, keepdim=True)
 
-        # Where samples do not mix, one backward pass serves them all.
+        # If the samples are independent, one backward pass gives the gradients of all of them.
         groups = [slice(i, i + 1) for i in range(len(x))] if _mixes_samples(modules) else [slice(None)]
         squares = torch.zeros(len(x), dtype=torch.float64)
         for rows in groups:
-            for column in range(parts.shape[1]):
-                (grad,) = torch.autograd.grad(parts[rows, column].sum(), x, retain_graph=True)
+            for column in range(components.shape[1]):
+                (grad,) = torch.autograd.grad(components[rows, column].sum(), x, retain_graph=True)
                 squares[rows] += grad.reshape(len(x), -1)[rows].cpu().double().square().sum(1)
     return squares.sqrt()
 
 
-def _check(x: Tensor, y: Tensor | None, loss: Loss | None) -> None:
+def _check_inputs(x: Tensor, y: Tensor | None, loss: Loss | None) -> None:
     if not isinstance(x, Tensor) or not x.is_floating_point():
         found = x.dtype if isinstance(x, Tensor) else type(x).__name__
         raise TypeError(f"x must be a floating-point tensor (for tokens, their embeddings); got {found}")
@@ -115,7 +130,7 @@ def _mixes_samples(modules: list[nn.Module]) -> bool:
 
 
 @contextlib.contextmanager
-def _evaluating(modules: list[nn.Module]) -> Iterator[None]:
+def _eval_mode(modules: list[nn.Module]) -> Iterator[None]:
     modes = [module.training for module in modules]
     # cuDNN's recurrent layers have no backward pass in evaluation mode.
     recurrent = any(isinstance(module, nn.RNNBase) for module in modules)

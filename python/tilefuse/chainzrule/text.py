@@ -1,4 +1,4 @@
-"""Texts as vectors, from a frozen sentence-transformers encoder, with each vector cached on disk."""
+"""Text embeddings from a frozen sentence-transformers model, cached on disk."""
 
 import contextlib
 import hashlib
@@ -11,15 +11,13 @@ from typing import Any
 import numpy as np
 import torch
 
+from tilefuse.utils.devices import find_device
 from tilefuse.utils.extras import train_extra
 
-with train_extra():
-    from tilefuse.utils.devices import find_device
-
 DEFAULT_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
-# Its vector tells one encoder from another of the same name. Saved models hold it, so it must not change.
+# This text's embedding is a fingerprint of the encoder. Saved models store it, so it must not change.
 PROBE = "A quick look at 12 tables, and what they say."
-_CHUNK = 512  # texts to a transaction: the most that an interruption loses
+_CHUNK = 512  # texts per transaction, which is the most that an interruption loses
 
 
 def embed(
@@ -30,10 +28,32 @@ def embed(
     cache: bool | str | os.PathLike[str] = True,
     progress: Callable[[int, int], None] | None = None,
 ) -> np.ndarray:
-    """The texts' vectors, float32 (N, D). The encoder is a hub name or a folder; none of its code is run.
+    """Embeds texts with a frozen sentence-transformers model.
 
-    `cache` is a folder, True for the user's cache folder, or False. Only new texts are encoded, and with
-    none the encoder is not loaded. `progress` gets the number of new texts done, and their total.
+    Only texts that are not in the cache are encoded. If all are cached, the model is not loaded.
+
+    Reference: Reimers and Gurevych, 2019, "Sentence-BERT: Sentence Embeddings using Siamese BERT-Networks".
+
+    Args:
+        texts: N strings.
+        encoder: A Hugging Face Hub name or a local folder. Custom code in it is never run.
+        device: "auto", "cpu", "cuda" or "cuda:N".
+        cache: A folder, False for no cache, or True for `tilefuse/text` under `XDG_CACHE_HOME` or
+            `~/.cache`.
+        progress: Called as `progress(done, total)` before each chunk of uncached texts.
+
+    Returns:
+        float32 (N, D) embeddings, in the order of `texts`.
+
+    Example:
+        A tiny local BERT stands in for the default encoder, which would be downloaded.
+
+        >>> from transformers import BertConfig, BertModel, BertTokenizer
+        >>> from tilefuse.chainzrule.text import embed
+        >>> BertModel(BertConfig(hidden_size=12, num_hidden_layers=1)).save_pretrained("encoder")
+        >>> _ = BertTokenizer().save_pretrained("encoder")
+        >>> embed(["good food", "slow service"], "encoder", cache=False).shape
+        (2, 12)
     """
     if isinstance(texts, str):
         raise TypeError("texts must be a sequence of strings; got one string")
@@ -43,10 +63,10 @@ def embed(
             raise TypeError(f"texts must be strings; texts[{index}] is {text!r}")
     device = find_device(device)
     name = os.path.expanduser(encoder)
-    wanted = list(dict.fromkeys([PROBE, *texts]))
-    with _opened(cache, name) as store:
-        vectors = _look_up(store, wanted)
-        if len(vectors) < len(wanted):
+    unique_texts = list(dict.fromkeys([PROBE, *texts]))
+    with _open_cache(cache, name) as store:
+        vectors = _look_up(store, unique_texts)
+        if len(vectors) < len(unique_texts):
             model = _load(name, device)
             probe = _encode(model, [PROBE])[0]
             if PROBE not in vectors or not same_encoder(vectors[PROBE], probe):  # the hub has new weights
@@ -55,7 +75,7 @@ def embed(
                     if not same_encoder(_look_up(store, [PROBE]).get(PROBE, probe), probe):
                         store.execute("DELETE FROM vectors")
                     _insert(store, vectors)
-            new = sorted((x for x in wanted if x not in vectors), key=len)  # like lengths need little padding
+            new = sorted((x for x in unique_texts if x not in vectors), key=len)  # sorted to reduce padding
             for start in range(0, len(new), _CHUNK):
                 if progress is not None:
                     progress(start, len(new))
@@ -68,7 +88,7 @@ def embed(
 
 
 def same_encoder(probe: np.ndarray, other: np.ndarray) -> bool:
-    """Whether two vectors of `PROBE` differ by no more than two devices' rounding."""
+    """Whether two embeddings of `PROBE` agree to within the rounding differences between devices."""
     return probe.shape == other.shape and bool(np.linalg.norm(probe - other) <= 5e-3 * np.linalg.norm(probe))
 
 
@@ -77,14 +97,14 @@ def _load(name: str, device: torch.device) -> Any:
         from sentence_transformers import SentenceTransformer
         from transformers.utils import logging
 
-    bars = logging.is_progress_bar_enabled()
-    logging.disable_progress_bar()  # it would cut through the caller's own output
+    bars_enabled = logging.is_progress_bar_enabled()
+    logging.disable_progress_bar()  # it would interleave with the caller's output
     try:
         return SentenceTransformer(name, device=str(device), trust_remote_code=False).float().eval()
-    except Exception as error:  # the hub, the tokenizers and safetensors each have their own classes
+    except Exception as error:  # the hub, the tokenizers and safetensors each raise their own types
         raise ValueError(f"cannot load the text encoder {name}: {' '.join(str(error).split())}") from error
     finally:
-        if bars:
+        if bars_enabled:
             logging.enable_progress_bar()
 
 
@@ -96,14 +116,14 @@ def _encode(model: Any, texts: list[str]) -> np.ndarray:
 
 
 @contextlib.contextmanager
-def _opened(cache: bool | str | os.PathLike[str], encoder: str) -> Iterator[sqlite3.Connection]:
-    """An encoder's own database. SQLite's transactions make it safe against a kill and a second process."""
+def _open_cache(cache: bool | str | os.PathLike[str], encoder: str) -> Iterator[sqlite3.Connection]:
+    """Opens the encoder's SQLite cache. Transactions make it safe against kills and concurrent processes."""
     path: Path | str = ":memory:"
     if cache is not False:
         home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
         folder = home / "tilefuse" / "text" if cache is True else Path(cache).expanduser()
         folder.mkdir(parents=True, exist_ok=True)
-        path = folder / f"{_digest(_identity(encoder)).hex()[:32]}.sqlite"
+        path = folder / f"{_digest(_cache_key(encoder)).hex()[:32]}.sqlite"
     try:
         with contextlib.closing(sqlite3.connect(path, timeout=120)) as store:
             store.execute("CREATE TABLE IF NOT EXISTS vectors (text BLOB PRIMARY KEY, vector BLOB)")
@@ -114,8 +134,8 @@ def _opened(cache: bool | str | os.PathLike[str], encoder: str) -> Iterator[sqli
         ) from error
 
 
-def _identity(encoder: str) -> str:
-    """A hub name, or the state of a folder's files."""
+def _cache_key(encoder: str) -> str:
+    """The hub name, or for a folder the paths, sizes and timestamps of its files."""
     if not os.path.isdir(encoder):
         return encoder
     states = [

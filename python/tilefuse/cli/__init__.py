@@ -1,4 +1,4 @@
-"""The command line. Each command is a module here, and imports what its work needs only when it runs."""
+"""The command line. Each command has a module, and defers its heavy imports until it runs."""
 
 import io
 import sys
@@ -9,10 +9,10 @@ from tilefuse.utils.extras import MissingExtraError, train_extra
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    """Runs a command and returns its exit status: 1 if it found a fault, 2 if it could not start."""
+    """Runs a command and returns its exit status: 0 on success, 1 on a failure, 2 on a usage error."""
     arguments = sys.argv[1:] if arguments is None else arguments
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="replace")  # an encoding without × or → must not end a run
+        sys.stdout.reconfigure(errors="replace")  # do not crash if the encoding lacks × or →
     try:
         require_extra("typer", "rich")
         with train_extra():

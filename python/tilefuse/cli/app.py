@@ -1,4 +1,4 @@
-"""The list of commands."""
+"""The typer application, which registers the commands."""
 
 from collections.abc import Callable
 from typing import Annotated
@@ -40,8 +40,8 @@ for name, command in COMMANDS.items():
 app.add_typer(chainz, name="chainz")
 
 
-def _print_version(asked: bool) -> None:
-    if asked:
+def _print_version(requested: bool) -> None:
+    if requested:
         print(f"tilefuse {tilefuse.__version__}")
         raise typer.Exit
 

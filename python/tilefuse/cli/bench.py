@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import torch
 import typer
 
-from tilefuse.cli.refusals import RefusalError, refusing, require_picture, require_writable
+from tilefuse.cli.refusals import RefusalError, refusing, require_image_path, require_writable
 from tilefuse.cli.terminal import console, print_table
 
 if TYPE_CHECKING:
@@ -18,35 +18,36 @@ if TYPE_CHECKING:
 def bench(
     only: Annotated[
         list[str] | None,
-        typer.Argument(metavar="OP[:CASE]", help="Such as `nt_xent` or `nt_xent:B=256`. By default all."),
+        typer.Argument(metavar="OP[:CASE]", help="Such as `nt_xent` or `nt_xent:B=256`. Default: all."),
     ] = None,
-    device: Annotated[str, typer.Option(help="cpu, in float32, or cuda, mostly in bfloat16.")] = "cpu",
-    threads: Annotated[int | None, typer.Option(min=1, help="CPU threads. By default PyTorch's.")] = None,
+    device: Annotated[str, typer.Option(help="cpu (float32) or cuda (mostly bfloat16).")] = "cpu",
+    threads: Annotated[int | None, typer.Option(min=1, help="CPU threads. Default: PyTorch's.")] = None,
     quick: Annotated[
-        bool, typer.Option("--quick", help="One small case of each op, with no target.")
+        bool, typer.Option("--quick", help="Run one small case per op, with no speed target.")
     ] = False,
-    no_compile: Annotated[bool, typer.Option("--no-compile", help="Skip the torch.compile peers.")] = False,
+    no_compile: Annotated[bool, typer.Option("--no-compile", help="Skip torch.compile.")] = False,
     default_allocator: Annotated[
         bool,
         typer.Option(
             "--default-allocator",
-            help="Leave the peers PyTorch's default allocator, with fresh pages each step.",
+            help="Run the baselines with PyTorch's default allocator, which maps new pages each step.",
         ),
     ] = False,
     seconds: Annotated[
-        float | None, typer.Option(help="How long to time each contender. By default 2, or 0.2 if quick.")
+        float | None,
+        typer.Option(help="Seconds to time each implementation. Default: 2, or 0.2 with --quick."),
     ] = None,
-    list_cases: Annotated[bool, typer.Option("--list", help="Name the cases and run nothing.")] = False,
+    list_cases: Annotated[bool, typer.Option("--list", help="List the cases and exit.")] = False,
     saved: Annotated[
-        Path | None, typer.Option("--from", help="Show the results in this JSON file and run nothing.")
+        Path | None, typer.Option("--from", help="Show the results saved in this JSON file.")
     ] = None,
     json_path: Annotated[Path | None, typer.Option("--json", help="Save the results as JSON.")] = None,
-    markdown_path: Annotated[Path | None, typer.Option("--markdown", help="Save the tables.")] = None,
+    markdown_path: Annotated[Path | None, typer.Option("--markdown", help="Save Markdown tables.")] = None,
     plot_path: Annotated[Path | None, typer.Option("--plot", help="Save a plot of speed and memory.")] = None,
 ) -> None:
-    """Time each op beside eager PyTorch, torch.compile and other peers, and measure its memory.
+    """Measure each op's time and memory against eager PyTorch, torch.compile and other baselines.
 
-    The exit status is 1 if an op fails or disagrees with a peer. A missed target does not change it.
+    The exit status is 1 if an op fails or disagrees with a baseline. A missed speed target is not a failure.
     """
     from tilefuse.bench import load_report, markdown, report, run_cases, select_cases
     from tilefuse.bench.reports import caption, results_of
@@ -77,12 +78,12 @@ def bench(
             compiled=not no_compile,
             seconds=seconds,
             keep_pages=not default_allocator,
-            # Plain lines: a spinner's thread would take turns with the steps being timed.
+            # No spinner: its thread would compete with the timed code.
             on_start=lambda case: print(f"{cases.index(case) + 1}/{len(cases)} {case}", file=sys.stderr),
         )
         run = report(results)
 
-    # The files come first, so that a closed pipe cannot lose a long run.
+    # Save before printing, so that a closed pipe cannot lose a long run.
     if json_path:
         json_path.write_text(json.dumps(run, indent=1, ensure_ascii=False) + "\n", encoding="utf-8")
     if markdown_path:
@@ -110,17 +111,15 @@ def _check_files(
         if path is None:
             continue
         if (earlier := options.setdefault(os.path.realpath(path), option)) != option:
-            raise RefusalError(f"{option} would overwrite {path}, which {earlier} names too")
+            raise RefusalError(f"{option} would overwrite {path}, which is also given to {earlier}")
         if option != "--from":
-            (require_picture if option == "--plot" else require_writable)(option, path)
+            (require_image_path if option == "--plot" else require_writable)(option, path)
 
 
 def _print(results: "list[Result]", caption: str) -> None:
     from tilefuse.bench import tables
 
-    for table in (
-        tables.details(results),
-        tables.summary(results),
-    ):  # the summary last, where it stays in view
+    # The summary comes last, so that it stays on screen.
+    for table in (tables.details(results), tables.summary(results)):
         print_table(table.header, table.rows, tables.FIGURES)
     console().print(caption, tables.LEGEND, *tables.notes(results), sep="\n")

@@ -4,9 +4,9 @@ from tilefuse.cli.terminal import console, print_table
 
 
 def check() -> None:
-    """Compare every back end on this machine with the references, in values and gradients.
+    """Check the outputs and gradients of every back end on this machine against the references.
 
-    The error is against float64, of the output or gradient that comes nearest to what is allowed.
+    Errors are measured against float64. Each row shows the output or gradient closest to its tolerance.
     """
     from tilefuse.check import run_checks
 

@@ -12,12 +12,12 @@ def dedup(
     folder: Annotated[Path, typer.Argument(help="A folder of images. Nothing in it is changed.")],
     encoder: Annotated[str, typer.Option(help="A run folder, an encoder folder, or a timm model's name.")],
     threshold: Annotated[
-        float, typer.Option(help="The cosine from which two images count as the same.")
+        float, typer.Option(help="Images with at least this cosine similarity are duplicates.")
     ] = 0.95,
     out: Annotated[
         Path | None, typer.Option(help="A new folder for links to the kept images, and duplicates.json.")
     ] = None,
-    copy: Annotated[bool, typer.Option("--copy", help="Put copies in --out, in place of links.")] = False,
+    copy: Annotated[bool, typer.Option("--copy", help="Copy into --out instead of linking.")] = False,
     device: Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")] = "auto",
 ) -> None:
     """List a folder's near-duplicate images, and make a new folder without them."""

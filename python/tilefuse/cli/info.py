@@ -21,9 +21,9 @@ def info(as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = 
         "huge pages": machine["huge_pages"] or "unknown",
         "gpus": ", ".join(machine["gpus"]) or "none",
     }
-    for name, obstacle in machine["backends"].items():
+    for name, reason in machine["backends"].items():
         forced = " (forced)" if name == machine["forced_backend"] else ""
-        lines[f"{name} back end"] = (f"no: {obstacle}" if obstacle else "yes") + forced
+        lines[f"{name} back end"] = (f"no: {reason}" if reason else "yes") + forced
     width = max(map(len, lines))
     for name, value in lines.items():
         print(f"{name:<{width}}  {value}")

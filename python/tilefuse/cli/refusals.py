@@ -1,4 +1,4 @@
-"""Reasons not to start a command. They are found before any work, and told in one line."""
+"""Usage errors: checks that run before a command's work, and report in one line."""
 
 import contextlib
 import importlib.util
@@ -10,12 +10,12 @@ from tilefuse.utils import extras
 
 
 class RefusalError(Exception):
-    """The message is all that the user sees."""
+    """A usage error. `main` prints its message without a traceback and exits with status 2."""
 
 
 @contextlib.contextmanager
 def refusing() -> Iterator[None]:
-    """Around the library's own checks of an option or a file, whose messages name the cause."""
+    """Re-raises the library's ValueError or OSError as a `RefusalError`."""
     try:
         yield
     except (ValueError, OSError) as error:
@@ -23,14 +23,14 @@ def refusing() -> Iterator[None]:
 
 
 def require_extra(*modules: str) -> None:
-    """Refuses at once, where the work would import these only after it has begun."""
+    """Fails early if a module of the train extra is missing, rather than partway through the work."""
     for module in modules:
         if importlib.util.find_spec(module) is None:
             raise extras.missing(module)
 
 
 def require_writable(option: str, path: Path) -> None:
-    """Tries `path` without harm to what it holds, and leaves no new file."""
+    """Checks that `path` can be written, without changing it or leaving a new file."""
     existed = os.path.lexists(path)
     try:
         path.open("a").close()
@@ -40,7 +40,7 @@ def require_writable(option: str, path: Path) -> None:
         path.unlink()
 
 
-def require_picture(option: str, path: Path) -> None:
+def require_image_path(option: str, path: Path) -> None:
     require_extra("matplotlib")
     if path.suffix.lower() not in (".png", ".jpg", ".svg", ".pdf"):
         raise RefusalError(f"{option} must end in .png, .jpg, .svg or .pdf; got {path}")

@@ -1,4 +1,4 @@
-"""The look that the commands share."""
+"""Terminal output that the commands share: the console, status line and tables."""
 
 import contextlib
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
@@ -12,7 +12,7 @@ from rich.text import Text
 
 
 def console(*, stderr: bool = False) -> Console:
-    """Prints text as it is, brackets included. Only a terminal has a width to wrap at."""
+    """A console that prints text literally, with no markup. Redirected output is 200 columns wide."""
     output = Console(stderr=stderr, markup=False, highlight=False, emoji=False)
     if not output.is_terminal:
         output.width = 200
@@ -20,22 +20,23 @@ def console(*, stderr: bool = False) -> Console:
 
 
 def option(panel: str, text: str, *names: str, **options: Any) -> Any:
+    """A typer option, listed under `panel` in --help."""
     return typer.Option(*names, help=text, rich_help_panel=panel, **options)
 
 
 @contextlib.contextmanager
-def stage_line() -> Iterator[Callable[[str], None]]:
-    """A line that only a terminal shows, and that is gone at the end."""
+def status_line() -> Iterator[Callable[[str], None]]:
+    """Yields a function that updates a temporary status line. It shows only on a terminal."""
     with console(stderr=True).status("") as status:
         yield lambda stage: status.update(Text(stage))
 
 
-def print_table(header: Sequence[str], rows: Iterable[Sequence[str]], figures: Collection[str] = ()) -> None:
-    """The columns named in `figures` align to the right and never wrap. A lone cell is a heading."""
+def print_table(header: Sequence[str], rows: Iterable[Sequence[str]], numeric: Collection[str] = ()) -> None:
+    """Prints a table. Columns named in `numeric` are right-aligned, and a one-cell row is a heading."""
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
     for name in header:
-        figure = name in figures
-        table.add_column(name, justify="right" if figure else "left", no_wrap=figure, overflow="fold")
+        is_numeric = name in numeric
+        table.add_column(name, justify="right" if is_numeric else "left", no_wrap=is_numeric, overflow="fold")
     for row in rows:
         table.add_row(*row, style="bold cyan" if len(row) == 1 else None)
     console().print(table)

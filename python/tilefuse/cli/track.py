@@ -12,7 +12,7 @@ from tilefuse.utils.printing import printable
 def track(
     frames: Annotated[Path, typer.Option(help="A folder of frames, or a video file.")],
     first_frame: Annotated[
-        Path | None, typer.Option(help="Only save the first frame to this new PNG, to paint a mask on.")
+        Path | None, typer.Option(help="Save the first frame as this PNG, to paint a mask on, and exit.")
     ] = None,
     encoder: Annotated[
         str | None,
@@ -30,23 +30,28 @@ def track(
     truth: Annotated[
         list[Path] | None,
         typer.Option(
-            help="A folder of true masks, or a file of true keypoints, to score. Repeat it for both."
+            help="Ground truth to score against: a folder of masks or a keypoint file. Repeat for both."
         ),
     ] = None,
-    untrained: Annotated[bool, typer.Option("--untrained", help="Score the encoder untrained too.")] = False,
-    no_overlay: Annotated[bool, typer.Option("--no-overlay", help="Write no video.")] = False,
-    layer: Annotated[int | None, typer.Option(help="The encoder's block, from 1; -1 is the last.")] = None,
-    size: Annotated[
-        int | None, typer.Option(min=1, help="The shorter side, in pixels, at which the encoder sees frames.")
+    untrained: Annotated[bool, typer.Option("--untrained", help="Add an untrained baseline.")] = False,
+    no_overlay: Annotated[bool, typer.Option("--no-overlay", help="Skip overlay.mp4.")] = False,
+    layer: Annotated[
+        int | None, typer.Option(help="The block to take features from: 1 is the first, -1 the last.")
     ] = None,
-    context: Annotated[int, typer.Option(min=0, help="The latest frames to match, beside the first.")] = 7,
-    temperature: Annotated[float, typer.Option(help="Of the softmax over the matches' cosines.")] = 0.1,
-    top_k: Annotated[int, typer.Option(min=1, help="How many matches count.")] = 5,
-    radius: Annotated[int, typer.Option(min=0, help="How many cells away a match may be.")] = 12,
-    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object, and no table.")] = False,
+    size: Annotated[
+        int | None,
+        typer.Option(min=1, help="Resize frames to this shorter side, in pixels, for the encoder."),
+    ] = None,
+    context: Annotated[
+        int, typer.Option(min=0, help="Previous frames to match against, besides the first frame.")
+    ] = 7,
+    temperature: Annotated[float, typer.Option(help="Softmax temperature for cosine similarities.")] = 0.1,
+    top_k: Annotated[int, typer.Option(min=1, help="Neighbours that vote on each cell's label.")] = 5,
+    radius: Annotated[int, typer.Option(min=0, help="Search radius, in feature map cells.")] = 12,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")] = False,
     device: Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")] = "auto",
 ) -> None:
-    """Carry a first frame's masks or keypoints through a clip."""
+    """Propagate the first frame's masks or keypoints through a video."""
     require_extra("timm", "safetensors", "PIL", "av", "scipy", "transformers")
     if first_frame is not None:
         if mask is not None or keypoints is not None:
@@ -88,11 +93,11 @@ def track(
     if result["copy"]:
         _print_scores(result)
     counts = {"object": len(result["objects"]), "keypoint": len(result["keypoints"])}
-    tracked = " and ".join(_counted(count, noun) for noun, count in counts.items() if count)
+    tracked = " and ".join(_pluralise(count, noun) for noun, count in counts.items() if count)
     rows, columns = result["grid"]
     hint = "" if no_overlay else ", and overlay.mp4 there shows it"
     print(
-        f"Tracked {tracked} through {_counted(result['frames'], 'frame')}, on {rows}×{columns} cells "
+        f"Tracked {tracked} through {_pluralise(result['frames'], 'frame')}, on {rows}×{columns} cells "
         f"of layer {result['settings']['layer']}. The result is in {printable(out)}{hint}."
     )
 
@@ -105,7 +110,7 @@ def _save_first_frame(frames: Path, path: Path) -> None:
     print(f"Saved {printable(path)}. Fill each object in it with a bright colour, then give it as --mask.")
 
 
-def _counted(count: int, noun: str) -> str:
+def _pluralise(count: int, noun: str) -> str:
     return f"{count} {noun}{'' if count == 1 else 's'}"
 
 
@@ -114,15 +119,15 @@ def _print_scores(result: dict[str, Any]) -> None:
     if len(result.get("by_object", ())) > 1:
         lines |= {f"  object {number}": scores for number, scores in result["by_object"].items()}
     lines |= {"untrained encoder": result["untrained"], "copy of the first frame": result["copy"]}
-    figures = {name: _figures(scores) for name, scores in lines.items() if scores}
-    header = list(figures["tracked"])
-    rows = [(name, *(found.get(x, "") for x in header)) for name, found in figures.items()]
-    print_table(("", *header), rows, figures=header)
+    formatted = {name: _format_scores(scores) for name, scores in lines.items() if scores}
+    header = list(formatted["tracked"])
+    rows = [(name, *(found.get(x, "") for x in header)) for name, found in formatted.items()]
+    print_table(("", *header), rows, numeric=header)
 
 
-def _figures(scores: dict[str, Any]) -> dict[str, str]:
+def _format_scores(scores: dict[str, Any]) -> dict[str, str]:
     found = (
         {"J": scores["J"], "F": scores["F"], "J&F": (scores["J"] + scores["F"]) / 2} if "J" in scores else {}
     )
-    found |= {f"PCK@{threshold}": share for threshold, share in scores.get("PCK", {}).items()}
+    found |= {f"PCK@{threshold}": value for threshold, value in scores.get("PCK", {}).items()}
     return {name: f"{value:.1f}" for name, value in found.items()}

@@ -11,17 +11,17 @@ from tilefuse.cli.terminal import print_table
 def tune(
     only: Annotated[
         list[str] | None,
-        typer.Argument(metavar="OP[:CASE]", help="As for `tilefuse bench`. By default all."),
+        typer.Argument(metavar="OP[:CASE]", help="As for `tilefuse bench`. Default: all."),
     ] = None,
     device: Annotated[str, typer.Option(help="The GPU: cuda or cuda:N.")] = "cuda",
     launch_settings: Annotated[
         bool,
-        typer.Option(help="Try block sizes, warps and stages too. Compiling them takes most of the time."),
+        typer.Option(help="Also tune block sizes, warps and stages. Compiling them takes most of the time."),
     ] = True,
 ) -> None:
-    """Time each op's designs and its plain formula on this GPU, and store the fastest for later calls.
+    """Time each op's kernel designs and plain PyTorch on this GPU, and store the fastest for later calls.
 
-    The file is saved after each case, so a run that is stopped keeps what it has found.
+    Results are saved after each case, so an interrupted run keeps them.
     """
     from tilefuse.backends.tuning import file
     from tilefuse.bench.runner import checked_device
@@ -31,8 +31,8 @@ def tune(
         raise RefusalError(f"--device must be cuda or cuda:N, as only GPU kernels are tuned; got {device!r}")
     with refusing():
         gpu = checked_device(device)
-    if obstacle := backends.unavailable("triton", "cuda"):
-        raise RefusalError(f"there is nothing to tune: {obstacle}")
+    if reason := backends.unavailable("triton", "cuda"):
+        raise RefusalError(f"there is nothing to tune: {reason}")
     if backends.forced():
         raise RefusalError(f"TILEFUSE_BACKEND forces the {backends.forced()!r} back end: unset it to tune")
     from tilefuse.bench import tune as tuning
@@ -48,7 +48,7 @@ def tune(
         print(f"{number}/{len(cases)} {case}", file=sys.stderr)
         try:
             outcome = tuning.tune_case(case, timer, launch_settings)
-        except Exception as error:  # the other cases are still of use
+        except Exception as error:  # one failing case must not stop the others
             notes.append(f"{case}: {explain(error)}")
             failed |= explain(error) != "out of memory"
             continue

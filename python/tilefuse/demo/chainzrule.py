@@ -1,4 +1,4 @@
-"""ChainzRule on two tables: how accurate is it, and how much does DREG calm it?"""
+"""ChainzRule on two tabular data sets: accuracy, and the effect of DREG on the Jacobian norm."""
 
 import copy
 from functools import partial
@@ -11,7 +11,7 @@ from sklearn.model_selection import GridSearchCV
 from torch import Tensor
 
 from tilefuse.demo import data
-from tilefuse.demo.experiment import Comparison, Outcome, Setting
+from tilefuse.demo.experiment import Comparison, Context, Outcome
 from tilefuse.demo.picture import BASELINE, OURS
 from tilefuse.evaluation import accuracy
 from tilefuse.methods import DREG
@@ -21,27 +21,27 @@ from tilefuse.training import Recipe, shuffled_batches
 RECIPE = Recipe(steps=400, learning_rate=1e-2, max_gradient_norm=1.0)
 BATCH_SIZE = 64
 WIDTHS = (64, 64)
-STRENGTH = 3e-3
+DREG_STRENGTH = 3e-3
 TABLES = {"digits": data.digits, "tumours": data.tumours}
 
 
-def run(setting: Setting) -> Outcome:
+def run(context: Context) -> Outcome:
     comparisons = []
     norms: dict[str, dict[str, Tensor]] = {table: {} for table in TABLES}
     for table, load in TABLES.items():
-        training, scored = _standardise(load("training"), load(setting.part))
-        start = ChainzRule(training.inputs.shape[1], WIDTHS, len(training.labels.unique()))
-        guesses = {}
-        for name, strength in (("with DREG", STRENGTH), ("without DREG", 0.0)):
-            method = DREG(copy.deepcopy(start), strength=strength)
+        training, test = _standardise(load("training"), load(context.split))
+        initial = ChainzRule(training.inputs.shape[1], WIDTHS, len(training.labels.unique()))
+        predictions = {}
+        for name, strength in (("with DREG", DREG_STRENGTH), ("without DREG", 0.0)):
+            method = DREG(copy.deepcopy(initial), strength=strength)
             batches = partial(shuffled_batches, training, BATCH_SIZE)
-            setting.fit(f"ChainzRule {name}, {table}", method, batches, RECIPE)
+            context.fit(f"ChainzRule {name}, {table}", method, batches, RECIPE)
             with torch.no_grad():
-                logits, squared_norms = method.network.with_norms(scored.inputs)
-            guesses[name] = logits.argmax(1)
+                logits, squared_norms = method.network.with_norms(test.inputs)
+            predictions[name] = logits.argmax(1)
             norms[table][name] = squared_norms[:, -1].sqrt()
-        guesses["logistic regression"] = _logistic_regression(training, scored.inputs)
-        accuracies = {name: accuracy(guess, scored.labels) for name, guess in guesses.items()}
+        predictions["logistic regression"] = _logistic_regression(training, test.inputs)
+        accuracies = {name: accuracy(prediction, test.labels) for name, prediction in predictions.items()}
         comparisons.append(Comparison(f"Accuracy, {table}", accuracies, "{:.1f}%", higher_is_better=True))
 
     means = {name: values.mean().item() for name, values in norms["digits"].items()}
@@ -50,12 +50,12 @@ def run(setting: Setting) -> Outcome:
     return Outcome("ChainzRule", comparisons, "Sensitivity to the input, on digits", draw)
 
 
-def _standardise(training: data.Labelled, scored: data.Labelled) -> list[data.Labelled]:
-    """Rows in the training part's deviations, clipped: a cubic would blow up a rarely inked pixel."""
+def _standardise(training: data.Labelled, test: data.Labelled) -> list[data.Labelled]:
+    """Z-scores by the training statistics, clipped to ±3: a rarely nonzero pixel would blow up a cubic."""
     deviation, mean = torch.std_mean(training.inputs, dim=0)
     return [
         data.Labelled(((inputs - mean) / deviation.clamp(min=1e-6)).clamp(-3, 3).flatten(1), labels)
-        for inputs, labels in (training, scored)
+        for inputs, labels in (training, test)
     ]
 
 
@@ -67,8 +67,8 @@ def _logistic_regression(training: data.Labelled, rows: Tensor) -> Tensor:
 
 
 def _draw_norms(norms: dict[str, Tensor], axes: Axes) -> None:
-    everything = torch.cat(list(norms.values()))
-    edges = np.geomspace(0.9 * everything.min().item(), 1.1 * everything.max().item(), 48).tolist()
+    all_norms = torch.cat(list(norms.values()))
+    edges = np.geomspace(0.9 * all_norms.min().item(), 1.1 * all_norms.max().item(), 48).tolist()
     for (name, values), color in zip(norms.items(), (OURS, BASELINE), strict=True):
         axes.hist(values.numpy(), edges, color=color, alpha=0.9, label=name)
     axes.set(xscale="log", xlabel="norm of the last hidden layer's Jacobian", yticks=[])

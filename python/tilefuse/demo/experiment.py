@@ -1,4 +1,4 @@
-"""What an experiment is given, and the results that the tables and the picture show."""
+"""The context that each experiment runs in, and the types of its results."""
 
 import dataclasses
 import math
@@ -14,20 +14,21 @@ from tilefuse.training import Recipe, train
 
 
 @dataclass(frozen=True)
-class Setting:
+class Context:
     seed: int
     scale: float  # multiplies the training steps
-    part: str  # of the data, on which to score
+    split: str  # the split to score on
     progress: Progress
 
     def generator(self) -> torch.Generator:
-        """A new generator with the same numbers each time, so that rivals meet the same draws."""
+        """A freshly seeded generator, so that the compared models get the same random draws."""
         return torch.Generator().manual_seed(self.seed)
 
     def fit(
         self, name: str, method: Method, batches: Callable[[torch.Generator], Iterable[Batch]], recipe: Recipe
     ) -> None:
         """Trains under a progress bar, and leaves the method in evaluation mode."""
+        assert recipe.steps is not None
         recipe = dataclasses.replace(recipe, steps=math.ceil(recipe.steps * self.scale))
         generator = self.generator()
         bar = self.progress.add_task(name, total=recipe.steps, loss=math.nan)
@@ -38,15 +39,15 @@ class Setting:
 
 @dataclass(frozen=True)
 class Comparison:
-    """One measure of the trained model, which comes first in `values`, and of its baselines."""
+    """One metric of the trained model, which is first in `values`, and of its baselines."""
 
     measure: str
     values: dict[str, float]
-    form: str  # how a value is written, for str.format
+    form: str  # a str.format template
     higher_is_better: bool
 
     def best(self) -> set[str]:
-        """The names with the best value, as written: a difference too small to print is a tie."""
+        """The names with the best value after formatting, so a difference too small to print is a tie."""
         top = (max if self.higher_is_better else min)(self.values.values())
         return {
             name for name, value in self.values.items() if self.form.format(value) == self.form.format(top)
@@ -55,7 +56,7 @@ class Comparison:
 
 @dataclass(frozen=True)
 class Timing:
-    """An op's forward and backward pass, beside the fastest of its peers."""
+    """The time of an op's forward and backward pass, and that of its fastest baseline."""
 
     op: str
     case: str
@@ -70,6 +71,6 @@ class Timing:
 @dataclass(frozen=True)
 class Outcome:
     title: str
-    comparisons: list[Comparison]  # the picture shows the first
-    caption: str  # of the drawing
+    comparisons: list[Comparison]  # the figure shows the first
+    caption: str  # of the panel that `draw` fills
     draw: Callable[[Axes], None]

@@ -1,4 +1,4 @@
-"""MAE on digits: can it paint the patches that it has not seen?"""
+"""MAE on digits: the reconstruction error on masked patches."""
 
 from functools import partial
 
@@ -7,8 +7,8 @@ from sklearn.impute import KNNImputer
 from torch import nn
 
 from tilefuse.demo import data
-from tilefuse.demo.experiment import Comparison, Outcome, Setting
-from tilefuse.demo.picture import draw_sheet
+from tilefuse.demo.experiment import Comparison, Context, Outcome
+from tilefuse.demo.picture import draw_image_grid
 from tilefuse.encoders import create_encoder
 from tilefuse.methods import MAE
 from tilefuse.pictures.reconstruction import unpatchify
@@ -22,38 +22,40 @@ MASKS_PER_IMAGE = 4
 _HIDDEN_COLOR = torch.tensor([0.36, 0.55, 0.86])[:, None, None]
 
 
-def run(setting: Setting) -> Outcome:
-    training, scored = data.digits("training").inputs, data.digits(setting.part).inputs
+def run(context: Context) -> Outcome:
+    training, test = data.digits("training").inputs, data.digits(context.split).inputs
     encoder = create_encoder("vit_32px", SIZE, class_token=False, global_pool="avg", fc_norm=False, **VIT)
     method = MAE(encoder, decoder_width=48, decoder_depth=1, decoder_heads=6, mask_ratio=0.5)
-    for table in (encoder.pos_embed, method.position):  # on a grid of 4×4, learnt positions beat sines
-        nn.init.normal_(table.requires_grad_(), std=0.5)
+    for embedding in (encoder.pos_embed, method.position):  # on a 4×4 grid, learned beats sin-cos
+        nn.init.normal_(embedding.requires_grad_(), std=0.5)
     deviation, mean = torch.std_mean(training)
-    setting.fit(
+    context.fit(
         "MAE", method, partial(shuffled_batches, ((training - mean) / deviation,), BATCH_SIZE), RECIPE
     )
 
-    images, keep, mask = method.views((scored.repeat(MASKS_PER_IMAGE, 1, 1, 1),), setting.generator())
+    images, keep, mask = method.views((test.repeat(MASKS_PER_IMAGE, 1, 1, 1),), context.generator())
     with torch.no_grad():
         patches = method.predict((images - mean) / deviation, keep) * deviation + mean
-    rebuilt = unpatchify(patches, PATCH_SIZE, SIZE).clamp(0, 1)
+    reconstruction = unpatchify(patches, PATCH_SIZE, SIZE).clamp(0, 1)
     hidden = unpatchify(mask[..., None].expand_as(patches), PATCH_SIZE, SIZE)
-    holed = images.masked_fill(hidden, torch.nan).flatten(1)
-    neighbours = KNNImputer(n_neighbors=5).fit(training.flatten(1)).transform(holed)
+    with_nans = images.masked_fill(hidden, torch.nan).flatten(1)
+    neighbours = KNNImputer(n_neighbors=5).fit(training.flatten(1)).transform(with_nans)
 
-    guesses = {
-        "MAE": rebuilt,
+    predictions = {
+        "MAE": reconstruction,
         "5 nearest images": torch.as_tensor(neighbours).view_as(images),
         "mean image": training.mean(0),
     }
-    errors = {name: (guess - images)[hidden].square().mean().item() for name, guess in guesses.items()}
+    errors = {
+        name: (prediction - images)[hidden].square().mean().item() for name, prediction in predictions.items()
+    }
     comparison = Comparison("Squared error on hidden pixels", errors, "{:.4f}", higher_is_better=False)
-    sheet = {
+    grid = {
         "masked": torch.where(hidden, _HIDDEN_COLOR, images)[:4],
-        "rebuilt": torch.where(hidden, rebuilt, images)[:4],
+        "rebuilt": torch.where(hidden, reconstruction, images)[:4],
         "mean": torch.where(hidden, training.mean(0), images)[:4],
         "original": images[:4],
     }
     return Outcome(
-        "MAE", [comparison], "Digits with half of their patches hidden", partial(draw_sheet, sheet)
+        "MAE", [comparison], "Digits with half of their patches hidden", partial(draw_image_grid, grid)
     )

@@ -1,4 +1,4 @@
-"""The results as one figure: a column for each method, above the ops' speed."""
+"""The results as one figure: a column for each method, above a chart of the ops' speed."""
 
 from typing import Any
 
@@ -25,11 +25,11 @@ _STYLE: dict[Any, Any] = {
 _CREDIT = "Photographs: danielbuechele and vultilion on Flickr, CC BY 2.0, as shipped with scikit-learn."
 
 
-def figure(outcomes: list[Outcome], timings: list[Timing], part: str) -> Figure:
+def figure(outcomes: list[Outcome], timings: list[Timing], split: str) -> Figure:
     with matplotlib.rc_context(_STYLE):
         page = Figure(figsize=(16, 10), dpi=110)
         page.text(0.03, 0.955, "tilefuse demo", size=24, weight="bold")
-        page.text(0.03, 0.924, f"Four small models, scored on {part} data", color=FAINT, size=13)
+        page.text(0.03, 0.924, f"Four small models, scored on {split} data", color=FAINT, size=13)
         page.text(0.97, 0.012, _CREDIT, color=FAINT, size=8, ha="right")
 
         grid = page.add_gridspec(
@@ -52,8 +52,8 @@ def figure(outcomes: list[Outcome], timings: list[Timing], part: str) -> Figure:
     return page
 
 
-def draw_sheet(columns: dict[str, Tensor], axes: Axes) -> None:
-    """Titled columns of images: each is (N, 1 or 3, H, W), from 0 to 1."""
+def draw_image_grid(columns: dict[str, Tensor], axes: Axes) -> None:
+    """Draws titled columns of images. Each column is (N, 1 or 3, H, W), in [0, 1]."""
     axes.set_axis_off()
     for column, (name, images) in enumerate(columns.items()):
         axes.text(column + 0.47, len(images) + 0.05, name, color=FAINT, ha="center", va="top")
@@ -70,7 +70,7 @@ def _heading(page: Figure, cell: SubplotSpec, title: str, caption: str) -> None:
 
 
 def _draw_comparison(comparison: Comparison, axes: Axes) -> None:
-    """The measure's name, and under it a bar from 0 for each value."""
+    """Draws the metric's name above a horizontal bar for each model."""
     better = "higher" if comparison.higher_is_better else "lower"
     axes.text(0, -1.6, comparison.measure, weight="bold", va="center")
     axes.text(0, -0.9, f"{better} is better", color=FAINT, size=9, va="center")

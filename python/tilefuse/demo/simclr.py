@@ -1,4 +1,4 @@
-"""SimCLR on digits: do its features need fewer labels than pixels do?"""
+"""SimCLR on digits: few-label kNN accuracy of the learned features, against raw pixels."""
 
 import copy
 from functools import partial
@@ -10,7 +10,7 @@ from sklearn.manifold import TSNE
 from torch import Tensor, nn
 
 from tilefuse.demo import data
-from tilefuse.demo.experiment import Comparison, Outcome, Setting
+from tilefuse.demo.experiment import Comparison, Context, Outcome
 from tilefuse.encoders import convnet
 from tilefuse.evaluation import calibrate, few_label_accuracy
 from tilefuse.methods import SimCLR
@@ -25,25 +25,25 @@ AUGMENT = compose(
 LABELS_PER_CLASS = 2
 
 
-def run(setting: Setting) -> Outcome:
-    training, scored = data.digits("training"), data.digits(setting.part)
-    maps = convnet(1, widths=[16, 32, 64], strides=[1, 2, 2])  # (B, 64, 2, 2)
-    encoder = nn.Sequential(maps, nn.Flatten(), nn.Linear(256, 128), nn.BatchNorm1d(128), nn.ReLU())
+def run(context: Context) -> Outcome:
+    training, test = data.digits("training"), data.digits(context.split)
+    backbone = convnet(1, widths=[16, 32, 64], strides=[1, 2, 2])  # (B, 64, 2, 2)
+    encoder = nn.Sequential(backbone, nn.Flatten(), nn.Linear(256, 128), nn.BatchNorm1d(128), nn.ReLU())
     untrained = copy.deepcopy(encoder)
     calibrate(untrained, (training.inputs,))
     method = SimCLR(encoder, 128, AUGMENT, projection_width=64, temperature=0.5)
-    setting.fit("SimCLR", method, partial(shuffled_batches, (training.inputs,), BATCH_SIZE), RECIPE)
+    context.fit("SimCLR", method, partial(shuffled_batches, (training.inputs,), BATCH_SIZE), RECIPE)
 
     @torch.no_grad()
     def score(features: nn.Module) -> float:
         return few_label_accuracy(
             features(training.inputs),
             training.labels,
-            features(scored.inputs),
-            scored.labels,
+            features(test.inputs),
+            test.labels,
             per_class=LABELS_PER_CLASS,
             draws=100,
-            generator=setting.generator(),
+            generator=context.generator(),
         )
 
     comparison = Comparison(
@@ -52,11 +52,11 @@ def run(setting: Setting) -> Outcome:
         "{:.1f}%",
         higher_is_better=True,
     )
-    draw = partial(_draw_map, encoder(scored.inputs).detach(), scored.labels)
+    draw = partial(_draw_tsne, encoder(test.inputs).detach(), test.labels)
     return Outcome("SimCLR", [comparison], "t-SNE of features learned without labels", draw)
 
 
-def _draw_map(features: Tensor, labels: Tensor, axes: Axes) -> None:
+def _draw_tsne(features: Tensor, labels: Tensor, axes: Axes) -> None:
     points = torch.from_numpy(TSNE(metric="cosine", random_state=0).fit_transform(features.numpy()))
     axes.scatter(
         points[:, 0].numpy(),

@@ -8,8 +8,8 @@ from tilefuse import backends
 from tilefuse.demo.experiment import Outcome, Timing
 
 
-def scores(outcomes: list[Outcome], part: str) -> Table:
-    table = _table(f"What each model learned, on {part} data", ["measure", "model"], ["score", ""])
+def scores(outcomes: list[Outcome], split: str) -> Table:
+    table = _table(f"What each model learned, on {split} data", ["measure", "model"], ["score", ""])
     for outcome in outcomes:
         table.add_row(outcome.title, style="bold")
         for comparison in outcome.comparisons:
@@ -36,6 +36,8 @@ def times_title() -> str:
     return f"Forward and backward beside eager PyTorch: {where}"
 
 
-def _table(title: str, words: list[str], figures: list[str]) -> Table:
-    right = (Column(name, justify="right", no_wrap=True) for name in figures)
-    return Table(*words, *right, title=title, title_style="bold", box=box.HORIZONTALS, collapse_padding=True)
+def _table(title: str, text_columns: list[str], numeric_columns: list[str]) -> Table:
+    right = (Column(name, justify="right", no_wrap=True) for name in numeric_columns)
+    return Table(
+        *text_columns, *right, title=title, title_style="bold", box=box.HORIZONTALS, collapse_padding=True
+    )

@@ -1,4 +1,4 @@
-"""Colourisation on pans across photographs: does it match places that it has never seen?"""
+"""Video colourisation on synthetic camera pans, scored on unseen regions of the photographs."""
 
 import copy
 from collections.abc import Iterator
@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tilefuse.demo import data
-from tilefuse.demo.experiment import Comparison, Outcome, Setting
-from tilefuse.demo.picture import draw_sheet
+from tilefuse.demo.experiment import Comparison, Context, Outcome
+from tilefuse.demo.picture import draw_image_grid
 from tilefuse.encoders import convnet
 from tilefuse.evaluation import calibrate
 from tilefuse.methods.base import Batch
@@ -19,37 +19,41 @@ from tilefuse.training import Recipe
 from tilefuse.views.color import lab_to_rgb
 
 RECIPE = Recipe(steps=700, learning_rate=5e-3)
-CLIPS_EACH, FRAME_SIZE = 4, 64  # a batch has this many clips of each photograph
-SCORED_CLIPS_EACH, SCORED_FRAME_SIZE = 32, 96
+CLIPS_PER_PHOTO, FRAME_SIZE = 4, 64  # in a training batch
+TEST_CLIPS_PER_PHOTO, TEST_FRAME_SIZE = 32, 96
 TEMPERATURES = (0.003, 0.01, 0.02, 0.05, 0.1)
 
 
-def run(setting: Setting) -> Outcome:
+def run(context: Context) -> Outcome:
     photos = data.photographs("training")
 
     def batches(generator: torch.Generator) -> Iterator[Batch]:
-        return ((clips,) for clips in data.pans(photos, CLIPS_EACH, FRAME_SIZE, generator))
+        return ((clips,) for clips in data.camera_clips(photos, CLIPS_PER_PHOTO, FRAME_SIZE, generator))
 
-    def frames(photos: Tensor, clips_each: int) -> Batch:
-        generator = setting.generator()
-        return method.views((next(data.pans(photos, clips_each, SCORED_FRAME_SIZE, generator)),), generator)
+    def frames(photos: Tensor, clips_per_photo: int) -> Batch:
+        generator = context.generator()
+        return method.views(
+            (next(data.camera_clips(photos, clips_per_photo, TEST_FRAME_SIZE, generator)),), generator
+        )
 
     encoder = convnet(1, widths=[16, 32, 32, 32], strides=[2, 2, 1, 1])
     method = VideoColor(encoder, 32, embedding_width=32)
-    familiar = frames(photos, 12)
+    training_frames = frames(photos, 12)
     untrained = copy.deepcopy(method)
-    calibrate(untrained, familiar)
-    setting.fit("Video colourisation", method, batches, RECIPE)
+    calibrate(untrained, training_frames)
+    context.fit("Video colourisation", method, batches, RECIPE)
 
-    grey, colors = frames(data.photographs(setting.part), SCORED_CLIPS_EACH)
-    guesses = {
-        "colourisation": _colorize(method, _best_temperature(method, *familiar), grey, colors),
-        "untrained encoder": _colorize(untrained, _best_temperature(untrained, *familiar), grey, colors),
+    grey, colors = frames(data.photographs(context.split), TEST_CLIPS_PER_PHOTO)
+    predictions = {
+        "colourisation": _colorize(method, _best_temperature(method, *training_frames), grey, colors),
+        "untrained encoder": _colorize(
+            untrained, _best_temperature(untrained, *training_frames), grey, colors
+        ),
         "same position": colors[:, 0],
     }
-    errors = {name: _color_error(guess, colors) for name, guess in guesses.items()}
+    errors = {name: _color_error(prediction, colors) for name, prediction in predictions.items()}
     comparison = Comparison("Colour error, Lab units", errors, "{:.2f}", higher_is_better=False)
-    draw = partial(draw_sheet, _sheet(grey, colors, guesses["colourisation"]))
+    draw = partial(draw_image_grid, _example_grid(grey, colors, predictions["colourisation"]))
     return Outcome("Video colourisation", [comparison], "Colours copied to a grey frame", draw)
 
 
@@ -62,24 +66,26 @@ def _colorize(method: VideoColor, temperature: float, grey: Tensor, colors: Tens
 
 
 def _best_temperature(method: VideoColor, grey: Tensor, colors: Tensor) -> float:
-    """Each encoder gets its own, since a softmax tuned for the trained one would handicap the other."""
+    """Tuned per encoder, since the trained one's temperature would handicap the untrained one."""
     return min(TEMPERATURES, key=lambda t: _color_error(_colorize(method, t, grey, colors), colors))
 
 
-def _color_error(guess: Tensor, colors: Tensor) -> float:
+def _color_error(prediction: Tensor, colors: Tensor) -> float:
     """The mean distance in the ab plane from the target frames' true colours."""
-    return torch.hypot(*(guess - colors[:, -1]).unbind(1)).mean().item()
+    return torch.hypot(*(prediction - colors[:, -1]).unbind(1)).mean().item()
 
 
-def _sheet(grey: Tensor, colors: Tensor, guess: Tensor) -> dict[str, Tensor]:
-    """The two clips of each photograph whose colours vary most. How well they came out plays no part."""
-    variety = colors[:, -1].var((2, 3)).sum(1).view(-1, SCORED_CLIPS_EACH)
-    shown = (variety.topk(2).indices + SCORED_CLIPS_EACH * torch.arange(len(variety))[:, None]).flatten()
-    grey, colors, guess = grey[shown], colors[shown], guess[shown]
+def _example_grid(grey: Tensor, colors: Tensor, prediction: Tensor) -> dict[str, Tensor]:
+    """The two clips of each photograph with the highest colour variance, regardless of their error."""
+    color_variance = colors[:, -1].var((2, 3)).sum(1).view(-1, TEST_CLIPS_PER_PHOTO)
+    shown = (
+        color_variance.topk(2).indices + TEST_CLIPS_PER_PHOTO * torch.arange(len(color_variance))[:, None]
+    ).flatten()
+    grey, colors, prediction = grey[shown], colors[shown], prediction[shown]
     columns = {
         "reference": (grey[:, 0], colors[:, 0]),
-        "target": (grey[:, -1], torch.zeros_like(guess)),
-        "predicted": (grey[:, -1], guess),
+        "target": (grey[:, -1], torch.zeros_like(prediction)),
+        "predicted": (grey[:, -1], prediction),
         "truth": (grey[:, -1], colors[:, -1]),
     }
     return {name: lab_to_rgb(torch.cat(lab, dim=1)) for name, lab in columns.items()}

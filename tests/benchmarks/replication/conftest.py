@@ -5,19 +5,19 @@ import pytest
 
 @pytest.fixture
 def replicate(tmp_path):
-    """Runs a recipe on the CPU, and returns its results."""
+    """Runs a replication script on the CPU, and returns its results."""
 
-    def run(recipe, data, *options):
+    def run(script, data, *options):
         file = tmp_path / "results.json"
-        recipe.main([f"--data={data}", f"--json={file}", "--device=cpu", *map(str, options)])
+        script.main([f"--data={data}", f"--json={file}", "--device=cpu", *map(str, options)])
         return json.loads(file.read_text())
 
     return run
 
 
 @pytest.fixture
-def refusal(replicate, tmp_path, capsys):
-    """Runs a recipe that must refuse, and returns its message."""
+def usage_error(replicate, tmp_path, capsys):
+    """Runs a script that must exit with a usage error, and returns its message."""
 
     def run(*arguments):
         with pytest.raises(SystemExit, match="2"):

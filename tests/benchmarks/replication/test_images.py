@@ -21,7 +21,7 @@ def tiny_encoder(seed=0):
 
 @pytest.fixture
 def cifar(tmp_path):
-    """The recipe, its data and its options."""
+    """The script, its data and its options."""
     (tmp_path / "clean").mkdir()
     for name, count in {"data_batch_1": 60, "test_batch": 4}.items():
         labels = np.arange(count) % 2
@@ -53,17 +53,17 @@ def test_the_official_files_are_scored_by_severity(cifar, tmp_path, replicate):
     assert [scores[f"severity_{x}"] for x in range(1, 6)] == [100, 100, 100, 100, 50]
 
 
-def test_bad_official_files_are_refused_before_any_work(cifar, tmp_path, refusal):
+def test_bad_official_files_are_refused_before_any_work(cifar, tmp_path, usage_error):
     command = *cifar, f"--corrupted={tmp_path}"
-    assert "labels.npy" in refusal(*command)
+    assert "labels.npy" in usage_error(*command)
     np.save(tmp_path / "labels.npy", np.zeros(4, int))
-    assert "5 equal severities" in refusal(*command)
+    assert "5 equal severities" in usage_error(*command)
     np.save(tmp_path / "labels.npy", np.zeros(5, int))
-    assert "holds none of" in refusal(*command)
+    assert "holds none of" in usage_error(*command)
     np.save(tmp_path / "fog.npy", tinted([0] * 4))
-    assert "an image for each label" in refusal(*command)
+    assert "an image for each label" in usage_error(*command)
     (tmp_path / "fog.npy").write_bytes((tmp_path / "fog.npy").read_bytes()[:500])
-    assert "fog.npy is truncated" in refusal(*command)
+    assert "fog.npy is truncated" in usage_error(*command)
     assert not (tmp_path / "cache").exists()
 
 

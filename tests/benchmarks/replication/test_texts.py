@@ -29,14 +29,14 @@ def texts(count):
 
 @pytest.fixture
 def sst5(tmp_path):
-    """In the test part alone, a fifth of the labels are wrong by 4."""
-    for part, count in {"train": 80, "dev": 10, "test": 20}.items():
-        rows = [(4 if part == "test" and label == 0 else label, text) for label, text in texts(count)]
-        (tmp_path / f"{part}.tsv").write_text("".join(f"{label}\t{text}\n" for label, text in rows))
+    """In the test set only, a fifth of the labels are wrong by 4."""
+    for split, count in {"train": 80, "dev": 10, "test": 20}.items():
+        rows = [(4 if split == "test" and label == 0 else label, text) for label, text in texts(count)]
+        (tmp_path / f"{split}.tsv").write_text("".join(f"{label}\t{text}\n" for label, text in rows))
     return tmp_path
 
 
-def test_frozen_heads_learn_and_are_scored_on_the_test_part(sst5, bert, replicate, capsys):
+def test_frozen_heads_learn_and_are_scored_on_the_test_set(sst5, bert, replicate, capsys):
     options = f"--encoder={bert}", f"--cache={sst5 / 'cache'}", "--seeds=2", "--max-epochs=6"
     results = replicate(sst5_frozen, sst5, *options)
     assert results["rows"] == {"train": 80, "dev": 10, "test": 20}
@@ -44,10 +44,10 @@ def test_frozen_heads_learn_and_are_scored_on_the_test_part(sst5, bert, replicat
     assert "| logistic regression | `C=0.1` | 80.00 | +0.00 (+0.00 to +0.00) |" in capsys.readouterr().out
 
 
-def test_the_ordinal_recipe_reads_yelp(tmp_path, bert, replicate):
-    for part, count in {"train": 100, "test": 10}.items():
+def test_the_ordinal_script_reads_yelp(tmp_path, bert, replicate):
+    for split, count in {"train": 100, "test": 10}.items():
         lines = (f'"{label + 1}","{text}\\n"\n' for label, text in texts(count))
-        (tmp_path / f"{part}.csv").write_text("".join(lines))
+        (tmp_path / f"{split}.csv").write_text("".join(lines))
     options = f"--encoder={bert}", f"--cache={tmp_path / 'cache'}", "--seeds=1", "--max-epochs=6"
     results = replicate(yelp_ordinal, tmp_path, *options)
     assert (results["data"], results["rows"]) == ("Yelp Full", {"train": 95, "dev": 5, "test": 10})
@@ -55,7 +55,7 @@ def test_the_ordinal_recipe_reads_yelp(tmp_path, bert, replicate):
         assert model["scores"]["quadratic_kappa"]["mean"] > 0.7
 
 
-def test_the_ordinal_recipe_says_when_sst5_stands_in(sst5, bert, replicate, capsys):
+def test_the_ordinal_script_says_when_sst5_stands_in(sst5, bert, replicate, capsys):
     replicate(yelp_ordinal, sst5, f"--encoder={bert}", f"--cache={sst5 / 'c'}", "--seeds=1", "--max-epochs=1")
     assert capsys.readouterr().out.startswith("SST-5, in place of Yelp Full")
 
@@ -75,9 +75,9 @@ def test_both_heads_fine_tune_bert(sst5, bert, replicate):
         assert model["accuracy"]["values"] == [80]
 
 
-def test_a_batch_must_have_a_deviation_and_fit_the_data(sst5, refusal):
+def test_the_batch_size_must_suit_batchnorm_and_the_data(sst5, usage_error):
     for size in (1, 81):
-        assert "--batch-size must be from 2 to 80" in refusal(sst5_bert, sst5, f"--batch-size={size}")
+        assert "--batch-size must be from 2 to 80" in usage_error(sst5_bert, sst5, f"--batch-size={size}")
 
 
 def test_a_short_run_says_so(sst5, bert, replicate, capsys):
@@ -98,8 +98,8 @@ def test_the_penalty_reaches_the_backbone(bert):
 def test_the_best_epoch_on_dev_is_kept(bert):
     model, weights, scores = sst5_bert.Classifier(bert, "linear"), [], iter([30, 50, 40])
     model.accuracy = lambda dev: weights.append(model.head.network.weight.clone()) or next(scores)
-    part = reviews.Reviews(MOODS, np.arange(5))
-    assert sst5_bert.fine_tune(model, part, part, 3, 5, 1e-2, 0) == [30, 50, 40]
+    split = reviews.Reviews(MOODS, np.arange(5))
+    assert sst5_bert.fine_tune(model, split, split, 3, 5, 1e-2, 0) == [30, 50, 40]
     assert [torch.equal(x, model.head.network.weight) for x in weights] == [False, True, False]
 
 
@@ -132,13 +132,13 @@ def test_sst5_reads_the_same_with_a_spreadsheets_quotes(tmp_path):
         (b"", "is empty"),
     ],
 )
-def test_a_bad_file_is_refused_with_its_cause(tmp_path, refusal, content, cause):
+def test_a_bad_file_is_refused_with_its_cause(tmp_path, usage_error, content, cause):
     (tmp_path / "train.csv").write_bytes(content)
-    assert cause in refusal(yelp_ordinal, tmp_path)
+    assert cause in usage_error(yelp_ordinal, tmp_path)
 
 
-def test_a_folder_without_the_files_is_refused(tmp_path, refusal):
-    assert "either Yelp Full's train.csv or SST-5's" in refusal(yelp_ordinal, tmp_path)
-    assert "train.tsv" in refusal(sst5_frozen, tmp_path)
-    assert "must be above 0" in refusal(sst5_bert, tmp_path, "--steps=0")
-    assert "must name a .json file" in refusal(sst5_frozen, tmp_path, f"--json={tmp_path / 'train.tsv'}")
+def test_a_folder_without_the_files_is_refused(tmp_path, usage_error):
+    assert "either Yelp Full's train.csv or SST-5's" in usage_error(yelp_ordinal, tmp_path)
+    assert "train.tsv" in usage_error(sst5_frozen, tmp_path)
+    assert "must be above 0" in usage_error(sst5_bert, tmp_path, "--steps=0")
+    assert "must name a .json file" in usage_error(sst5_frozen, tmp_path, f"--json={tmp_path / 'train.tsv'}")

@@ -29,24 +29,24 @@ def _small_models(monkeypatch):
 def data():
     generator = np.random.default_rng(0)
     y = generator.integers(2, size=80)
-    gappy = np.where(generator.random(80) < 0.2, np.nan, generator.normal(size=80))
-    columns = {"signal": 1e6 * (4 * y + generator.normal(size=80)), "gappy": gappy}
+    with_nans = np.where(generator.random(80) < 0.2, np.nan, generator.normal(size=80))
+    columns = {"signal": 1e6 * (4 * y + generator.normal(size=80)), "with_nans": with_nans}
     return pd.DataFrame(columns | {"text": generator.choice(["a", "b"], 80)}), np.array(["no", "yes"])[y]
 
 
 @pytest.mark.filterwarnings("ignore:no cell of column")
 def test_no_model_learns_anything_from_a_test_row(data, monkeypatch):
-    """With other cells and labels in the test rows, each model predicts just what it did."""
+    """With other cells and labels in the test rows, every model's predictions are unchanged."""
     table, labels = data
     parts = split((labels == "yes").astype(int), 0, 1.0)
     fitted, tune = [], running.tune
     monkeypatch.setattr(running, "split", lambda *arguments: parts)
     monkeypatch.setattr(running, "tune", lambda *arguments: fitted.append(tune(*arguments)) or fitted[-1])
     clean = study(table, labels, seeds=1, fractions=[1], trials=2).runs
-    spoiled, flipped = table.copy(), labels.copy()
-    spoiled.loc[parts.test, ["gappy", "text"]] = -1e9, "new"
+    corrupted, flipped = table.copy(), labels.copy()
+    corrupted.loc[parts.test, ["with_nans", "text"]] = -1e9, "new"
     flipped[parts.test] = np.where(labels[parts.test] == "no", "yes", "no")
-    dirty = study(spoiled, flipped, seeds=1, fractions=[1], trials=2).runs
+    dirty = study(corrupted, flipped, seeds=1, fractions=[1], trials=2).runs
 
     def outputs(x):
         rows = table if x.columns is None else x.columns.encode(table)
@@ -71,12 +71,12 @@ def test_splits_are_disjoint_nested_and_keep_rare_classes(seed):
     assert counts == [[6, 3, 1, 1, 1], [2, 1, 1, 1], [40, 20, 1]]
 
 
-def test_every_model_gets_as_many_different_trials():
+def test_every_model_gets_distinct_settings_for_each_trial():
     for model in MODELS.values():
         assert len({str(settings) for settings in model.settings(4, seed=0)}) == 4
 
 
-def test_the_tests_are_scipys_and_one_sided():
+def test_the_p_values_match_scipy_and_are_one_sided():
     ours, theirs = np.array([80, 82, 79, 85, 83, 81.0]), np.array([79, 80, 76, 81, 78, 75.0])
     better, worse = paired_tests(ours - theirs, 10), paired_tests(theirs - ours, 10)
     assert better["p_t_bonferroni"] == pytest.approx(5 * stats.ttest_rel(ours, theirs).pvalue)
@@ -95,7 +95,7 @@ def test_the_tests_are_scipys_and_one_sided():
         ([0, 1, 1], pytest.approx(0.0918, abs=1e-4), 1 / 4, "that takes 5 seeds"),
     ],
 )
-def test_ties_and_few_seeds_are_handled_and_said(margins, t, wilcoxon, note):
+def test_ties_and_few_seeds_are_handled_and_noted(margins, t, wilcoxon, note):
     rows = [
         {"model": model, "seed": seed, "accuracy": accuracy}
         for seed, margin in enumerate(margins)
@@ -108,7 +108,7 @@ def test_ties_and_few_seeds_are_handled_and_said(margins, t, wilcoxon, note):
     assert note in " ".join(str(result).split())
 
 
-def test_the_folder_and_the_progress(data, tmp_path):
+def test_output_files_and_progress_callback(data, tmp_path):
     calls, out = [], tmp_path / "new"
     options = {
         "models": ["svm", "chainzrule"],
@@ -141,6 +141,6 @@ def test_the_folder_and_the_progress(data, tmp_path):
         ({"X": np.append(np.ones(79), np.inf)[:, None]}, "infinity"),
     ],
 )
-def test_refusals_come_before_any_work(data, options, message):
+def test_invalid_arguments_raise_before_any_training(data, options, message):
     with pytest.raises(ValueError, match=message):
         study(**{"X": data[0], "y": data[1]} | options, progress=pytest.fail)

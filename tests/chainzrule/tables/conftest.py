@@ -3,7 +3,7 @@ import pytest
 
 @pytest.fixture
 def file(tmp_path):
-    """Saves a text as it is -> its path."""
+    """Returns a function that writes text to a file, with no newline translation, and returns its path."""
 
     def save(text, name="table.csv", encoding="utf-8"):
         (tmp_path / name).write_bytes(text.encode(encoding))

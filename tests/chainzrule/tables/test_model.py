@@ -85,7 +85,7 @@ def test_a_placeholder_may_stand_for_the_target(model, file):
     pd.testing.assert_frame_equal(model.predict(path), model.predict(NEW))
 
 
-def test_like_names_and_translated_truth_values_find_their_columns(file):
+def test_similar_column_names_and_translated_booleans_are_matched(file):
     frame = customers().assign(member=[True, False] * 30, Age=np.arange(60) % 7, other=np.arange(60) % 5)
     frame = frame.rename(columns={"other": "age"})
     model = TableModel.fit(frame, "churn", **QUICK)
@@ -98,17 +98,19 @@ def test_like_names_and_translated_truth_values_find_their_columns(file):
     pd.testing.assert_frame_equal(model.predict(file(saved)), model.predict(frame))
 
 
-def test_strange_rows_get_finite_predictions_and_warnings(model, file):
+def test_out_of_distribution_rows_get_finite_predictions_and_warnings(model, file):
     path = file("age,price,city,churn\n30,1e300,Lima,Maybe\n,5,Paris,\n")
     with pytest.warns(TableWarning) as caught:
         result = model.predict(path, reading=Reading(decimal="."))
     assert np.allclose(result.probability_No + result.probability_Yes, 1)
-    told = " ".join(str(x.message) for x in caught)
-    assert all(x in told for x in ("none on line 3", "'price' is far outside", "never saw 'Lima'", "'Maybe'"))
+    messages = " ".join(str(x.message) for x in caught)
+    assert all(
+        x in messages for x in ("none on line 3", "'price' is far outside", "never saw 'Lima'", "'Maybe'")
+    )
     assert (result.attrs["score"]["rows"], result.attrs["score"]["model"]["accuracy"]) == (1, 0)
 
 
-def test_a_dataframe_keeps_its_index_and_its_kind_of_label():
+def test_a_dataframe_keeps_its_index_and_its_label_type():
     frame = customers().assign(churn=lambda x: (x.churn == "Yes") * 10).set_axis(range(100, 160))
     result = TableModel.fit(frame, "churn", **QUICK).predict(frame)
     assert result.index.equals(frame.index)
@@ -117,7 +119,7 @@ def test_a_dataframe_keeps_its_index_and_its_kind_of_label():
     )
 
 
-def test_the_score_is_of_rows_that_its_fit_never_saw(monkeypatch):
+def test_the_held_out_score_uses_rows_that_were_not_trained_on(monkeypatch):
     fits, fit = [], ChainzRuleClassifier.fit
 
     def spy(self, X, y, vectors):
@@ -125,16 +127,16 @@ def test_the_score_is_of_rows_that_its_fit_never_saw(monkeypatch):
         return fit(self, X, y)
 
     monkeypatch.setattr(ChainzRuleClassifier, "fit", spy)
-    held = TableModel.fit(customers(), "churn", **QUICK | {"holdout": 0.25}).report["held_out"]
+    held_out = TableModel.fit(customers(), "churn", **QUICK | {"holdout": 0.25}).report["held_out"]
     (part, scored), (whole, _) = fits
     unseen = whole.drop(part.index)
     true, predicted = (customers().churn == "Yes")[unseen.index], scored.predict(unseen)
-    assert (held["rows"], len(unseen), len(whole)) == (15, 15, 60)
-    assert held["model"]["accuracy"] == pytest.approx(100 * metrics.accuracy_score(true, predicted))
-    assert held["model"]["balanced_accuracy"] == pytest.approx(
+    assert (held_out["rows"], len(unseen), len(whole)) == (15, 15, 60)
+    assert held_out["model"]["accuracy"] == pytest.approx(100 * metrics.accuracy_score(true, predicted))
+    assert held_out["model"]["balanced_accuracy"] == pytest.approx(
         100 * metrics.balanced_accuracy_score(true, predicted)
     )
-    assert held["baseline"]["accuracy"] == pytest.approx(100 * max(true.mean(), 1 - true.mean()))
+    assert held_out["baseline"]["accuracy"] == pytest.approx(100 * max(true.mean(), 1 - true.mean()))
 
 
 def test_regression_is_scored_as_scikit_learn_scores_it():
@@ -144,13 +146,13 @@ def test_regression_is_scored_as_scikit_learn_scores_it():
         "rmse": metrics.root_mean_squared_error,
         "mae": metrics.mean_absolute_error,
     }
-    for name, guess in {"model": result.prediction, "baseline": [customers().price.mean()] * 8}.items():
+    for name, predicted in {"model": result.prediction, "baseline": [customers().price.mean()] * 8}.items():
         assert result.attrs["score"][name] == pytest.approx(
-            {k: f(NEW.price, guess) for k, f in measures.items()}
+            {k: f(NEW.price, predicted) for k, f in measures.items()}
         )
 
 
-def test_texts_need_the_encoder_of_training(tmp_path, monkeypatch, file):
+def test_prediction_requires_the_training_text_encoder(tmp_path, monkeypatch, file):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     texts, folder = sentences(40), save_encoder(tmp_path / "encoder")
     training = file("".join(f"{int('good' in x)}\t{x}\n" for x in texts), "train.tsv")
@@ -167,7 +169,7 @@ def test_texts_need_the_encoder_of_training(tmp_path, monkeypatch, file):
         model.predict(alone, text_encoder=save_encoder(folder, seed=1))
 
 
-def test_a_text_that_tells_nothing_does_not_drown_the_other_columns(monkeypatch, tmp_path):
+def test_an_uninformative_text_does_not_dominate_the_other_columns(monkeypatch, tmp_path):
     def noise(texts, *_, **__):
         return np.array([np.random.default_rng(list(x.encode())).normal(size=384) for x in texts])
 
@@ -195,7 +197,7 @@ def test_a_failed_save_leaves_the_old_file(model, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("spoil", "message"),
+    ("corrupt", "message"),
     [
         (lambda path, data: path.write_bytes(data[:-9]), "or is damaged"),
         (lambda path, data: path.write_bytes(data[:-9] + bytes([data[-9] ^ 1]) + data[-8:]), "checksum"),
@@ -209,16 +211,16 @@ def test_a_failed_save_leaves_the_old_file(model, tmp_path, monkeypatch):
         (lambda path, data: save_file({"a": torch.ones(1)}, path), "holds tensors, but is not a model"),
     ],
 )
-def test_a_damaged_foreign_or_newer_file_is_refused(model, tmp_path, spoil, message):
+def test_a_damaged_foreign_or_newer_file_is_refused(model, tmp_path, corrupt, message):
     model.save(path := tmp_path / "model")
-    spoil(path, path.read_bytes())
+    corrupt(path, path.read_bytes())
     with pytest.raises(ValueError, match=message):
         TableModel.load(path)
 
 
 @pytest.mark.parametrize("task", ["classification", "ordinal", "regression"])
 def test_a_model_in_format_1_predicts_as_it_did(task):
-    """Made from made-up rows. Never write these anew: users' models stay as they are."""
+    """Fitted on synthetic rows. Never regenerate these files: they stand for users' saved models."""
     predictions = TableModel.load(FORMAT_1 / f"{task}.model").predict(FORMAT_1 / "rows.csv")
     pd.testing.assert_frame_equal(
         predictions, pd.read_csv(FORMAT_1 / f"{task}.csv"), rtol=1e-6, check_dtype=False

@@ -1,4 +1,4 @@
-"""A file as people save it gives the clean file's data, or a message that names the cause."""
+"""A messy file gives the same data as its clean form, or an error that names the cause."""
 
 import csv
 import datetime
@@ -21,7 +21,7 @@ HEADER, BODY = CLEAN.split("\n", 1)
 SUMS = f"{FRAME.age.sum()},{FRAME.price.sum():.2f}"
 
 
-def learned(source, target="churn", **reading):
+def read_data(source, target="churn", **reading):
     data = Dataset.read(source, target, reading=Reading(**reading))
     return data.inputs(None).to_numpy().tolist(), [data.target.classes[x] for x in data.targets()]
 
@@ -66,7 +66,7 @@ SAVED = {
 
 @pytest.mark.parametrize("form", SAVED)
 def test_a_file_gives_the_clean_data(file, form):
-    assert learned(file(SAVED[form])) == EXPECTED
+    assert read_data(file(SAVED[form])) == EXPECTED
 
 
 @pytest.mark.parametrize(
@@ -76,15 +76,15 @@ def test_a_file_gives_the_clean_data(file, form):
 )
 @pytest.mark.parametrize("position", ["4", "-1"])
 def test_a_file_with_no_header_gives_the_clean_data(file, text, position):
-    assert learned(file(text), position) == EXPECTED
+    assert read_data(file(text), position) == EXPECTED
 
 
 @pytest.mark.parametrize("encoding", ["cp1252", "utf-16"])
 def test_another_encoding_must_be_named(file, encoding):
     path = file(CLEAN, encoding=encoding)
     with pytest.raises(ValueError, match=f"is not utf-8 text.*--encoding {encoding}"):
-        learned(path)
-    assert learned(path, encoding=encoding) == EXPECTED
+        read_data(path)
+    assert read_data(path, encoding=encoding) == EXPECTED
 
 
 @pytest.mark.parametrize(
@@ -111,13 +111,13 @@ def test_another_encoding_must_be_named(file, encoding):
     ],
     ids=lambda x: x[-30:],
 )
-def test_a_fault_is_named(file, text, message):
+def test_the_error_names_the_line_and_the_cause(file, text, message):
     with pytest.raises(ValueError, match=message):
-        learned(file(text))
+        read_data(file(text))
 
 
 @pytest.mark.parametrize("first", ["0,1,2,3", "2019,2020,2021,2022", "3,oops,1,1"])
-def test_a_doubtful_first_row_needs_an_option(file, first):
+def test_an_ambiguous_first_row_needs_an_option(file, first):
     path = file(first + "\n" + "5,1,7,0\n2,8,3,1\n" * 6)
     with pytest.raises(ValueError, match=r"line 1 may be a header or data.*--header or --no-header"):
         read_table(path)
@@ -125,7 +125,7 @@ def test_a_doubtful_first_row_needs_an_option(file, first):
 
 
 @pytest.mark.parametrize(("first", "rows"), [("colour,kind\n", 12), ("", 12), (",a\n", 13)])
-def test_categories_alone_tell_a_header(file, first, rows):
+def test_a_header_is_detected_above_categorical_columns(file, first, rows):
     assert len(read_table(file(first + "red,a\nblue,b\n" * 6))) == rows
 
 
@@ -147,12 +147,12 @@ def test_a_person_called_max_is_not_a_summary(file, foot, rows):
 
 
 def test_names_that_are_numbers_are_not_taken_for_data(file):
-    assert learned(file("0,1,2,3\n" + BODY), "3") == EXPECTED
+    assert read_data(file("0,1,2,3\n" + BODY), "3") == EXPECTED
     with pytest.raises(ValueError, match="may be a header or data: it has numbers, but 'city' is not among"):
-        learned(file("400,410.5,city,churn\n" + BODY), "-1")
+        read_data(file("400,410.5,city,churn\n" + BODY), "-1")
 
 
-def test_what_is_skipped_is_told(file):
+def test_skipped_lines_are_noted(file):
     notes = read_table(file("Customers\n" + with_line(4, "") + "Total,9,,\n")).notes
     assert notes == [
         "Skipped the empty line 5.",
@@ -177,13 +177,13 @@ def test_stray_quotes_in_a_tsv_stay_in_their_rows(file, texts):
     st.lists(st.text('ab ,;"\n\té', min_size=1).map(lambda x: f"a{x}b"), min_size=1, max_size=6),
     st.sampled_from(",;"),
 )
-def test_any_text_that_is_properly_quoted_comes_back(file, texts, separator):
+def test_any_text_that_is_properly_quoted_round_trips(file, texts, separator):
     csv.writer(out := io.StringIO(), delimiter=separator).writerows([("n", "text"), *enumerate(texts)])
     assert read_table(file(out.getvalue())).cells[:, 1].tolist() == texts
 
 
 @pytest.mark.parametrize(
-    ("limit", "name"), [("MOST_BYTES", "a.csv"), ("MOST_CELLS", "a.csv"), ("MOST_CELLS", "a.xlsx")]
+    ("limit", "name"), [("MAX_BYTES", "a.csv"), ("MAX_CELLS", "a.csv"), ("MAX_CELLS", "a.xlsx")]
 )
 def test_a_table_past_a_limit_is_refused(tmp_path, monkeypatch, limit, name):
     (FRAME.to_csv if name == "a.csv" else FRAME.to_excel)(tmp_path / name)
@@ -207,11 +207,11 @@ def test_a_workbooks_table_is_found_among_its_sheets(tmp_path):
         FRAME.to_excel(writer, sheet_name="Data", index=False, startrow=3, startcol=2)
         FRAME[:12].to_excel(writer, sheet_name="Old", index=False)
         writer.sheets["Data"]["A1"] = "Customers"
-    assert learned(path) == learned(path, sheet="2") == EXPECTED
+    assert read_data(path) == read_data(path, sheet="2") == EXPECTED
     assert "Read sheet 'Data', and not 'Old'; --sheet chooses." in read_table(path).notes
-    assert learned(path, sheet="old")[1] == EXPECTED[1][:12]
+    assert read_data(path, sheet="old")[1] == EXPECTED[1][:12]
     with pytest.raises(ValueError, match="no sheet 'New'; it has 'Notes', 'Data' and 'Old'"):
-        learned(path, sheet="New")
+        read_data(path, sheet="New")
 
 
 def test_a_workbooks_cells_keep_their_values(tmp_path):
@@ -239,4 +239,4 @@ def test_a_workbook_that_cannot_be_read_says_why(tmp_path, file):
 
 
 def test_a_dataframe_gives_the_same_data():
-    assert learned(FRAME) == learned(pd.DataFrame(FRAME.to_numpy()), 3) == EXPECTED
+    assert read_data(FRAME) == read_data(pd.DataFrame(FRAME.to_numpy()), 3) == EXPECTED

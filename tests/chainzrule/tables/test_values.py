@@ -10,7 +10,7 @@ from tests.support.tables import sentences
 from tilefuse.chainzrule.tables import Reading
 from tilefuse.chainzrule.tables.dataset import Dataset
 from tilefuse.chainzrule.tables.dates import read_dates
-from tilefuse.chainzrule.tables.kinds import guess_kind
+from tilefuse.chainzrule.tables.kinds import infer_kind
 from tilefuse.chainzrule.tables.numbers import read_numbers
 from tilefuse.chainzrule.tables.table import Table
 
@@ -62,13 +62,13 @@ def test_numbers(table, values):
         *[(column(f"1|{x}"), "line 3.*is not a number") for x in ("1e999", "<5", "1-2", "1 2", "(1", "--1")],
     ],
 )
-def test_doubtful_numbers_are_refused(table, message):
+def test_ambiguous_or_invalid_numbers_are_refused(table, message):
     with pytest.raises(ValueError, match=message):
         read_numbers(table, 0, "")
 
 
 @given(st.lists(st.integers(-(10**12), 10**12), min_size=1), st.sampled_from([",.", ".,", " ,", "'."]))
-def test_any_amounts_come_back_from_any_locale(cents, marks):
+def test_amounts_round_trip_in_any_locale(cents, marks):
     cells = "|".join(f"{x / 100:,.2f}".translate(str.maketrans(",.", marks)) for x in cents)
     assert read_numbers(column(cells), 0, "")[0].tolist() == [x / 100 for x in cents]
 
@@ -108,7 +108,7 @@ def test_times_of_day():
         ("2024-02-01|45403", "line 3.*not a date"),
     ],
 )
-def test_doubtful_dates_are_refused(cells, message):
+def test_ambiguous_or_invalid_dates_are_refused(cells, message):
     with pytest.raises(ValueError, match=message):
         read_dates(column(cells), 0, "")
 
@@ -146,7 +146,7 @@ def test_doubtful_dates_are_refused(cells, message):
     ],
 )
 def test_a_columns_kind(name, cells, kind):
-    assert guess_kind(name, np.array([str(x) for x in cells], object))[0] == kind
+    assert infer_kind(name, np.array([str(x) for x in cells], object))[0] == kind
 
 
 def dataset(labels, **options):
@@ -198,7 +198,7 @@ def test_a_target_that_cannot_be_learned_is_refused(labels, options, message):
         dataset(labels, **options)
 
 
-def test_a_likely_typo_and_a_copy_of_the_target_are_told():
+def test_a_likely_typo_and_a_copy_of_the_target_are_noted():
     labels = ["a", "b"] * 12
     frame = pd.DataFrame({"city": ["Oslo"] * 12 + ["Rome"] * 11 + ["Olso"], "again": labels, "y": labels})
     data = Dataset.read(frame, "y")
@@ -208,7 +208,7 @@ def test_a_likely_typo_and_a_copy_of_the_target_are_told():
     assert (data.columns[1].kind, data.columns[1].remark) == ("ignored", "a copy of the target")
 
 
-def test_a_word_among_grades_is_told():
+def test_a_word_in_a_numeric_scale_is_noted():
     data = Dataset.read(pd.DataFrame({"x": ["0", "1", "3+"] * 4, "y": ["a", "b"] * 6}), "y")
     assert data.table.notes[0].startswith("Read 'x' as categories: it has '3+' among a few numbers.")
 

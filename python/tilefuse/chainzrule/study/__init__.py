@@ -1,4 +1,4 @@
-"""ChainzRule beside its rivals on one table, with the same splits and tuning budget. See docs/study.md."""
+"""Compares ChainzRule with baselines on one table, with equal splits and tuning. See docs/study.md."""
 
 from tilefuse.utils.extras import train_extra
 

@@ -12,63 +12,94 @@ from typing import Any
 import pandas as pd
 
 from tilefuse.chainzrule.study.models import MODELS
-from tilefuse.chainzrule.study.significance import LEVEL, paired_tests, seeds_for_wilcoxon
+from tilefuse.chainzrule.study.significance import ALPHA, paired_tests, seeds_for_wilcoxon
 from tilefuse.utils.extras import train_extra
 from tilefuse.utils.files import staged
 
 FILES = ("study.txt", "study.json", "summary.csv", "runs.csv", "accuracy.png", "margins.png", "cost.png")
-_TESTS = ["margin", "wins", "ties", "losses", "p_t", "p_wilcoxon", "p_t_bonferroni", "p_wilcoxon_bonferroni"]
+_TEST_COLUMNS = [
+    "margin",
+    "wins",
+    "ties",
+    "losses",
+    "p_t",
+    "p_wilcoxon",
+    "p_t_bonferroni",
+    "p_wilcoxon_bonferroni",
+]
 
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Study:
-    """`runs` has a row for each model, fraction and seed. Its first model is tested against the others."""
+    """The results of `study`. Printing it shows a table for each training fraction.
+
+    Attributes:
+        runs: One row per `model`, `fraction` and `seed`, with `accuracy` and `validation_accuracy` in
+            percent, `tail_ratio`, `seconds`, `rows`, `test_rows` and the selected `settings`. The model in
+            the first row is tested against the others.
+        trials: The number of hyperparameter settings that each model tried per seed and fraction.
+
+    Example:
+        >>> from sklearn.datasets import load_iris
+        >>> from tilefuse.chainzrule.study import study
+        >>> X, y = load_iris(return_X_y=True)
+        >>> result = study(X, y, models=["svm", "logistic-regression"], seeds=2, fractions=[1], trials=1)
+        >>> result.summary[["model", "rows"]]
+                         model  rows
+        0                  svm   120
+        1  logistic-regression   120
+        >>> sorted(result.to_dict())
+        ['comparisons', 'notes', 'runs', 'summary', 'trials']
+    """
 
     runs: pd.DataFrame
     trials: int
 
     @cached_property
     def summary(self) -> pd.DataFrame:
-        """A row for each fraction and model: means over the seeds, and the first model's margin over it."""
+        """One row per fraction and model, aggregated over the seeds.
+
+        It has the mean `accuracy`, `tail_ratio` and `seconds`, with `accuracy_sd` and `tail_ratio_sd`.
+        `margin` is the first model's accuracy minus this model's, and `wins`, `ties` and `losses` count
+        seeds from the first model's side. `p_t` and `p_wilcoxon` are one-sided paired p-values, and
+        `p_t_bonferroni` and `p_wilcoxon_bonferroni` are corrected for the number of comparisons.
+        """
         rows = []
         for fraction, runs in self.runs.groupby("fraction"):
             accuracies = runs.pivot(index="seed", columns="model", values="accuracy")
-            for model, own in runs.groupby("model", sort=False):
-                row = {"fraction": fraction, "rows": own["rows"].iloc[0], "model": model}
-                for measure in ("accuracy", "tail_ratio"):
-                    row |= {measure: own[measure].mean(), f"{measure}_sd": own[measure].std()}
-                row["seconds"] = own["seconds"].mean()
-                if model != self._subject:
-                    margins = (accuracies[self._subject] - accuracies[model]).to_numpy()
+            for model, model_runs in runs.groupby("model", sort=False):
+                row = {"fraction": fraction, "rows": model_runs["rows"].iloc[0], "model": model}
+                for metric in ("accuracy", "tail_ratio"):
+                    row |= {metric: model_runs[metric].mean(), f"{metric}_sd": model_runs[metric].std()}
+                row["seconds"] = model_runs["seconds"].mean()
+                if model != self._reference_model:
+                    margins = (accuracies[self._reference_model] - accuracies[model]).to_numpy()
                     row |= paired_tests(margins, self._comparisons)
                 rows.append(row)
         table = pd.DataFrame(rows)
-        table = table.reindex(columns=list(dict.fromkeys([*table.columns, *_TESTS])))
+        table = table.reindex(columns=list(dict.fromkeys([*table.columns, *_TEST_COLUMNS])))
         return table.astype(dict.fromkeys(("wins", "ties", "losses"), "Int64"))
 
     @property
     def notes(self) -> list[str]:
-        """What a reader must know of the tests."""
-        seeds, comparisons, title = (
-            self.runs["seed"].nunique(),
-            self._comparisons,
-            MODELS[self._subject].title,
-        )
+        """Sentences that explain the significance tests and their caveats."""
+        seeds, comparisons = self.runs["seed"].nunique(), self._comparisons
+        title = MODELS[self._reference_model].title
         if not comparisons:
             return ["There is one model, so nothing is tested."]
         if seeds == 1:
             return ["There is one seed, so nothing is tested."]
         tests = self.summary.dropna(subset="margin")
-        by_t, by_wilcoxon = ((tests[f"p_{name}_bonferroni"] < LEVEL).sum() for name in ("t", "wilcoxon"))
+        by_t, by_wilcoxon = ((tests[f"p_{name}_bonferroni"] < ALPHA).sum() for name in ("t", "wilcoxon"))
         notes = [
             f"A margin is {title}'s accuracy less the model's. Each p is one-sided, paired by seed, and "
             f"multiplied by the {comparisons} comparisons (Bonferroni).",
-            f"{title} is better at p < {LEVEL} in {by_t} by the t test, and in {by_wilcoxon} by Wilcoxon's.",
+            f"{title} is better at p < {ALPHA} in {by_t} by the t test, and in {by_wilcoxon} by Wilcoxon's.",
             "The seeds' splits share rows, so the tests overstate the evidence for new data.",
         ]
         if seeds < (needed := seeds_for_wilcoxon(comparisons)):
             notes.append(
-                f"With {seeds} seeds, Wilcoxon's test cannot reach {LEVEL}: that takes {needed} seeds."
+                f"With {seeds} seeds, Wilcoxon's test cannot reach {ALPHA}: that takes {needed} seeds."
             )
         if tests["ties"].any():
             notes.append("Wilcoxon's test leaves out the seeds that tie. Where all tie, both tests give 1.")
@@ -77,12 +108,19 @@ class Study:
         return notes
 
     def to_dict(self) -> dict[str, Any]:
-        """For `json.dumps`. What was not measured is None."""
+        """Returns the results as JSON-serialisable data. Values that were not measured are None."""
         tables = {name: _records(getattr(self, name)) for name in ("summary", "runs")}
         return {"trials": self.trials, "comparisons": self._comparisons, "notes": self.notes, **tables}
 
     def save(self, folder: str | Path) -> None:
-        """Writes the tables and plots. It refuses a folder that already holds any of them."""
+        """Writes the tables and plots to `folder`, which is created if needed.
+
+        The files are `study.txt`, `study.json`, `summary.csv`, `runs.csv`, `accuracy.png`, `cost.png` and,
+        if there are several models, `margins.png`.
+
+        Raises:
+            FileExistsError: If the folder already holds one of them.
+        """
         with train_extra():
             from tilefuse.pictures.study import accuracy_figure, cost_figure, margins_figure
 
@@ -107,7 +145,7 @@ class Study:
             "for each model."
         ]
         for fraction, rows in self.summary.groupby("fraction"):
-            lines = [_HEADER, *map(_cells, rows.itertuples())]
+            lines = [_HEADER, *map(_format_row, rows.itertuples())]
             widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
             table = ["  ".join([x[0].ljust(widths[0]), *map(str.rjust, x[1:], widths[1:])]) for x in lines]
             title = f"{100 * fraction:g}% of the training data: {rows['rows'].iloc[0]:,} rows"
@@ -115,7 +153,7 @@ class Study:
         return "\n\n".join([*blocks, "\n".join(textwrap.fill(note, 100) for note in self.notes)])
 
     @property
-    def _subject(self) -> str:
+    def _reference_model(self) -> str:
         return self.runs["model"].iloc[0]
 
     @property
@@ -124,8 +162,8 @@ class Study:
 
 
 def prepare_folder(folder: Path) -> None:
-    if taken := [name for name in FILES if os.path.lexists(folder / name)]:
-        raise FileExistsError(f"{folder} already holds {taken[0]}; choose another folder for this study")
+    if existing := [name for name in FILES if os.path.lexists(folder / name)]:
+        raise FileExistsError(f"{folder} already holds {existing[0]}; choose another folder for this study")
     folder.mkdir(parents=True, exist_ok=True)
     if not os.access(folder, os.W_OK):
         raise PermissionError(f"cannot write to {folder}")
@@ -134,19 +172,19 @@ def prepare_folder(folder: Path) -> None:
 _HEADER = ["model", "accuracy", "tau", "s/fit", "margin", "won-tied-lost", "p t", "p Wilcoxon"]
 
 
-def _cells(row: Any) -> list[str]:
-    def shown(value: float, form: str) -> str:
-        return "-" if math.isnan(value) else format(value, form)
+def _format_row(row: Any) -> list[str]:
+    def formatted(value: float, spec: str) -> str:
+        return "-" if math.isnan(value) else format(value, spec)
 
     return [
         MODELS[row.model].title,
         f"{row.accuracy:.1f}" + ("" if math.isnan(row.accuracy_sd) else f" ± {row.accuracy_sd:4.1f}"),
-        shown(row.tail_ratio, ".2f"),
-        shown(row.seconds, ".2f"),
-        shown(row.margin, "+.2f"),
+        formatted(row.tail_ratio, ".2f"),
+        formatted(row.seconds, ".2f"),
+        formatted(row.margin, "+.2f"),
         "-" if math.isnan(row.margin) else f"{row.wins}-{row.ties}-{row.losses}",
-        shown(row.p_t_bonferroni, ".2g"),
-        shown(row.p_wilcoxon_bonferroni, ".2g"),
+        formatted(row.p_t_bonferroni, ".2g"),
+        formatted(row.p_wilcoxon_bonferroni, ".2g"),
     ]
 
 

@@ -1,4 +1,4 @@
-"""The study itself: every model, on every seed's split, at every fraction."""
+"""Runs a study: every model, on every seed's split, at every training fraction."""
 
 import importlib
 import itertools
@@ -19,13 +19,13 @@ from tilefuse.chainzrule.estimators import as_labels
 from tilefuse.chainzrule.study.models import MODELS
 from tilefuse.chainzrule.study.report import Study, prepare_folder
 from tilefuse.chainzrule.study.splits import split
-from tilefuse.chainzrule.study.tuning import Part, tune
+from tilefuse.chainzrule.study.tuning import Subset, tune
 from tilefuse.utils.checks import check_choice, check_integer
 from tilefuse.utils.devices import find_device
 from tilefuse.utils.extras import train_extra
 
 FRACTIONS = (0.05, 0.1, 0.25, 0.5, 1.0)
-MOST_SVM_ROWS = 50_000
+MAX_SVM_ROWS = 50_000
 
 
 def study(
@@ -41,26 +41,46 @@ def study(
     out: str | Path | None = None,
     progress: Callable[[int, int], None] | None = None,
 ) -> Study:
-    """Compares classifiers on a raw table. `print` the result for its tables.
+    """Compares classifiers on a raw table, over several splits and training set sizes.
+
+    Each seed holds out a stratified 20% of the rows for testing. Each fraction of the rest is split 80/20
+    into training and validation rows. Every model selects its hyperparameters by validation accuracy, and is
+    then scored once on the test rows.
 
     Args:
-        X, y, vectors: as for `ChainzRuleClassifier.fit`.
-        models: names from `MODELS`; by default all. "chainzrule", or else the first, meets the rest.
-        seeds: how many splits, or a seed for each.
-        fractions: shares of the rows that are not for the test, each above 0 and at most 1.
-        trials: the settings that each model tries, for each seed and fraction.
-        device: where the networks train.
-        out: a folder for `Study.save`, which is checked before the work starts.
-        progress: `progress(done, total)` is called at the start, and after each tuned model.
+        X: (n_samples, n_features), in any form that `ChainzRuleClassifier.fit` takes.
+        y: (n_samples,) class labels.
+        vectors: The column indices of each embedding in `X`, as for `ChainzRuleClassifier.fit`.
+        models: Keys of `MODELS`; by default all. "chainzrule" is tested against the others, or the first
+            model if it is not listed.
+        seeds: The number of splits, or the seed of each.
+        fractions: The fractions of the non-test rows to use, each in (0, 1].
+        trials: The number of hyperparameter settings that each model tries per seed and fraction.
+        device: Where the networks train: "cpu", "cuda", "cuda:N" or "auto".
+        out: A folder to pass to `Study.save`. It is checked before any training starts.
+        progress: Called as `progress(done, total)` at the start and after each tuned model.
+
+    Returns:
+        The results. Print them for a table of each fraction.
+
+    Example:
+        >>> from sklearn.datasets import load_iris
+        >>> from tilefuse.chainzrule.study import study
+        >>> X, y = load_iris(return_X_y=True)
+        >>> result = study(X, y, models=["svm", "chainzrule"], seeds=1, fractions=[0.2], trials=1)
+        >>> result.runs[["model", "rows", "test_rows"]]
+                model  rows  test_rows
+        0  chainzrule    24         30
+        1         svm    24         30
     """
-    names, seeds, fractions = _models(models), _seeds(seeds), _fractions(fractions)
+    names, seeds, fractions = _check_models(models), _check_seeds(seeds), _check_fractions(fractions)
     check_integer("trials", trials, least=1)
     device = find_device(device)
-    table, classes = _data(X, y, vectors)
+    table, classes = _check_data(X, y, vectors)
     largest = len(split(classes, seeds[0], fractions[-1]).training)
-    if "svm" in names and largest > MOST_SVM_ROWS:
+    if "svm" in names and largest > MAX_SVM_ROWS:
         raise ValueError(
-            f"the SVM takes up to {MOST_SVM_ROWS:,} training rows, and here are {largest:,}: "
+            f"the SVM takes up to {MAX_SVM_ROWS:,} training rows, and here are {largest:,}: "
             "leave it out of models, or use smaller fractions"
         )
     if out is not None:
@@ -71,17 +91,19 @@ def study(
     progress = progress or (lambda done, total: None)
     progress(0, total)
     for seed, fraction in itertools.product(seeds, fractions):
-        training, validation, test = (Part(table.iloc[x], classes[x]) for x in split(classes, seed, fraction))
+        training, validation, test = (
+            Subset(table.iloc[x], classes[x]) for x in split(classes, seed, fraction)
+        )
         for name in names:
             with warnings.catch_warnings():
-                # `_data` has warned once. A small fraction would do so again at every fit.
+                # `_check_data` has already warned. Small fractions would repeat it at every fit.
                 warnings.filterwarnings("ignore", "column |The number of unique classes")
-                fitted = tune(MODELS[name], training, validation, trials, seed, device, vectors)
-                scores = {"accuracy": fitted.accuracy(test), "tail_ratio": fitted.tail_ratio(test.table)}
-                scores["validation_accuracy"] = fitted.accuracy(validation)
-            run = {"model": name, "fraction": fraction, "seed": seed, **scores, "seconds": fitted.seconds}
+                best = tune(MODELS[name], training, validation, trials, seed, device, vectors)
+                scores = {"accuracy": best.accuracy(test), "tail_ratio": best.tail_ratio(test.table)}
+                scores["validation_accuracy"] = best.accuracy(validation)
+            run = {"model": name, "fraction": fraction, "seed": seed, **scores, "seconds": best.seconds}
             sizes = {"rows": len(training.classes) + len(validation.classes), "test_rows": len(test.classes)}
-            runs.append(run | sizes | {"settings": fitted.settings})
+            runs.append(run | sizes | {"settings": best.settings})
             progress(len(runs), total)
 
     result = Study(pd.DataFrame(runs).astype({"tail_ratio": float}), int(trials))
@@ -90,31 +112,31 @@ def study(
     return result
 
 
-def _data(X: Any, y: Any, vectors: Vectors) -> tuple[pd.DataFrame, np.ndarray]:
+def _check_data(X: Any, y: Any, vectors: Vectors) -> tuple[pd.DataFrame, np.ndarray]:
     table, labels = as_table(X), as_labels(y)
     check_consistent_length(table, labels)
     check_classification_targets(labels)
     _, classes, counts = np.unique(labels, return_inverse=True, return_counts=True)
     if (counts >= 3).sum() < 2:
         raise ValueError("a study needs two classes of 3 rows or more: for training, validation and the test")
-    Columns.of(table, vectors)  # only to refuse a bad cell now, and not after minutes
+    Columns.fit(table, vectors)  # result unused: it raises on a bad cell before any training
     return table, classes
 
 
-def _models(models: Sequence[str] | None) -> list[str]:
+def _check_models(models: Sequence[str] | None) -> list[str]:
     names = list(dict.fromkeys(MODELS if models is None else [models] if isinstance(models, str) else models))
     if not names:
         raise ValueError("models must name one model or more")
     for name in names:
         check_choice("a model", name, MODELS)
-    with train_extra():  # imported now, or their seconds would count as the first model's
+    with train_extra():  # import now, so that import time is not counted in the first model's fit time
         if "xgboost" in names:
             importlib.import_module("xgboost")
         importlib.import_module("tilefuse.chainzrule.fitting")
     return sorted(names, key=lambda name: name != "chainzrule")
 
 
-def _seeds(seeds: Any) -> list[int]:
+def _check_seeds(seeds: Any) -> list[int]:
     if not np.iterable(seeds):
         check_integer("seeds", seeds, least=1)
         return list(range(seeds))
@@ -126,8 +148,8 @@ def _seeds(seeds: Any) -> list[int]:
     return [int(seed) for seed in seeds]
 
 
-def _fractions(fractions: Any) -> list[float]:
-    shares = list(fractions) if np.iterable(fractions) else [fractions]
-    if not shares or not all(isinstance(x, numbers.Real) and 0 < float(x) <= 1 for x in shares):
+def _check_fractions(fractions: Any) -> list[float]:
+    values = list(fractions) if np.iterable(fractions) else [fractions]
+    if not values or not all(isinstance(x, numbers.Real) and 0 < float(x) <= 1 for x in values):
         raise ValueError(f"fractions must each be above 0 and at most 1; got {fractions!r}")
-    return sorted({float(x) for x in shares})
+    return sorted({float(x) for x in values})

@@ -5,18 +5,18 @@ import math
 import numpy as np
 from scipy import stats
 
-LEVEL = 0.05
+ALPHA = 0.05
 
 
 def paired_tests(margins: np.ndarray, comparisons: int) -> dict[str, float]:
-    """`margins` has a difference for each seed. A test that cannot be made gives NaN."""
-    margins = margins.round(9)  # equal counts of right answers must tie exactly
+    """One-sided t and Wilcoxon tests of per-seed accuracy differences. An undefined p-value is NaN."""
+    margins = margins.round(9)  # so that equal numbers of correct predictions tie exactly
     t = wilcoxon = math.nan
     if len(margins) > 1 and not margins.any():
         t = wilcoxon = 1.0
     elif len(margins) > 1:
         wilcoxon = stats.wilcoxon(margins, alternative="greater").pvalue
-        if np.ptp(margins) > 0:  # else t is infinite, by the chance of a small test set
+        if np.ptp(margins) > 0:  # with zero variance, t is infinite
             t = stats.ttest_1samp(margins, 0, alternative="greater").pvalue
     return {
         "margin": float(margins.mean()),
@@ -31,5 +31,5 @@ def paired_tests(margins: np.ndarray, comparisons: int) -> dict[str, float]:
 
 
 def seeds_for_wilcoxon(comparisons: int) -> int:
-    """The fewest seeds at which it can pass the corrected level: its least p is 2**-seeds."""
-    return math.floor(math.log2(comparisons / LEVEL)) + 1
+    """The fewest seeds at which Wilcoxon's smallest p, 2**-seeds, is below ALPHA / comparisons."""
+    return math.floor(math.log2(comparisons / ALPHA)) + 1

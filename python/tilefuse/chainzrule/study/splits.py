@@ -1,10 +1,10 @@
-"""Which rows do what. A split depends on the labels and the seed alone."""
+"""Stratified training, validation and test splits, which depend only on the labels and the seed."""
 
 from typing import NamedTuple
 
 import numpy as np
 
-TEST_SHARE = VALIDATION_SHARE = 0.2
+TEST_FRACTION = VALIDATION_FRACTION = 0.2
 
 
 class Split(NamedTuple):
@@ -14,21 +14,22 @@ class Split(NamedTuple):
 
 
 def split(classes: np.ndarray, seed: int, fraction: float) -> Split:
-    """Each class is divided alike. Under one seed all fractions share the test rows, and are nested.
+    """Returns the row indices of a stratified split.
 
-    The validation rows come out of the fraction. A class gives its first row to training, its second to
-    validation, and its third to the test.
+    For one seed, all fractions have the same test rows, and smaller fractions are subsets of larger ones.
+    The validation rows are taken from the fraction. A class with one row is only trained on, a second row
+    goes to validation, and a third to the test set.
     """
     order = np.random.default_rng(seed).permutation(len(classes))
-    roles = np.full(len(classes), -1)
+    roles = np.full(len(classes), -1)  # -1 unused, 0 training, 1 validation, 2 test
     for label in np.unique(classes):
         rows = order[classes[order] == label]
-        tested = _share(len(rows), TEST_SHARE) if len(rows) > 2 else 0
-        used = rows[tested:][: max(_share(len(rows) - tested, fraction), 2)]
-        roles[rows[:tested]], roles[used] = 2, 0
-        roles[used[1 :: round(1 / VALIDATION_SHARE)]] = 1
+        n_test = _fraction_of(len(rows), TEST_FRACTION) if len(rows) > 2 else 0
+        used = rows[n_test:][: max(_fraction_of(len(rows) - n_test, fraction), 2)]
+        roles[rows[:n_test]], roles[used] = 2, 0
+        roles[used[1 :: round(1 / VALIDATION_FRACTION)]] = 1
     return Split(*(order[roles[order] == role] for role in range(3)))
 
 
-def _share(count: int, share: float) -> int:
-    return max(round(count * share), 1)
+def _fraction_of(count: int, fraction: float) -> int:
+    return max(round(count * fraction), 1)

@@ -1,4 +1,4 @@
-"""Choosing one model's settings. Nothing here is given a test row until the choice is made."""
+"""Hyperparameter selection for one model. It never sees the test rows."""
 
 import time
 from dataclasses import dataclass
@@ -13,34 +13,40 @@ from tilefuse.chainzrule.columns import Columns, Vectors
 from tilefuse.chainzrule.study.models import Model
 
 
-class Part(NamedTuple):
+class Subset(NamedTuple):
     table: pd.DataFrame
     classes: np.ndarray
 
 
 @dataclass(frozen=True)
-class Fitted:
-    """`columns` encodes the rows for an estimator that cannot. Networks make the same of their own."""
+class Trial:
+    """One fitted candidate. `columns` encodes the inputs, or is None for a network, which encodes its own."""
 
     estimator: Any
     columns: Columns | None
     settings: dict[str, Any]
     seconds: float
 
-    def accuracy(self, part: Part) -> float:
-        rows = part.table if self.columns is None else self.columns.encode(part.table)
-        return 100 * float(np.mean(self.estimator.predict(rows) == part.classes))
+    def accuracy(self, subset: Subset) -> float:
+        rows = subset.table if self.columns is None else self.columns.encode(subset.table)
+        return 100 * float(np.mean(self.estimator.predict(rows) == subset.classes))
 
     def tail_ratio(self, table: pd.DataFrame) -> float | None:
         if isinstance(self.estimator, NetworkEstimator):
             return self.estimator.tail_ratio(table)
-        return 1.0 if isinstance(self.estimator, LogisticRegression) else None  # its Jacobian is its weights
+        return 1.0 if isinstance(self.estimator, LogisticRegression) else None  # constant Jacobian
 
 
 def tune(
-    model: Model, training: Part, validation: Part, trials: int, seed: int, device: Any, vectors: Vectors = ()
-) -> Fitted:
-    """The trial with the best validation accuracy; of equals, the first. One that diverges is spent."""
+    model: Model,
+    training: Subset,
+    validation: Subset,
+    trials: int,
+    seed: int,
+    device: Any,
+    vectors: Vectors = (),
+) -> Trial:
+    """Returns the first trial with the best validation accuracy. A trial that diverges is not replaced."""
     candidates, failure = [], None
     for settings in model.settings(trials, seed):
         try:
@@ -49,29 +55,29 @@ def tune(
             failure = error
     if not candidates:
         raise FloatingPointError(f"every trial of {model.title} diverged; the last: {failure}")
-    return max(candidates, key=lambda fitted: fitted.accuracy(validation))
+    return max(candidates, key=lambda trial: trial.accuracy(validation))
 
 
 def _fit(
     model: Model,
     settings: dict[str, Any],
-    training: Part,
-    validation: Part,
+    training: Subset,
+    validation: Subset,
     seed: int,
     device: Any,
     vectors: Vectors,
-) -> Fitted:
+) -> Trial:
     estimator, columns = model.create(**settings, random_state=seed), None
     start = time.perf_counter()
     if isinstance(estimator, NetworkEstimator):
         estimator.set_params(device=device)
         estimator.fit(*training, X_val=validation.table, y_val=validation.classes, vectors=vectors)
     else:
-        columns, stopping = Columns.of(training.table, vectors), {}
+        columns, stopping = Columns.fit(training.table, vectors), {}
         if getattr(estimator, "early_stopping_rounds", None):
             stopping = {
                 "eval_set": [(columns.encode(validation.table), validation.classes)],
                 "verbose": False,
             }
         estimator.fit(columns.encode(training.table), training.classes, **stopping)
-    return Fitted(estimator, columns, settings, time.perf_counter() - start)
+    return Trial(estimator, columns, settings, time.perf_counter() - start)

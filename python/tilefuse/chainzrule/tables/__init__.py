@@ -1,4 +1,4 @@
-"""ChainzRule for tables as people save them: CSV, TSV and xlsx. See docs/tables.md."""
+"""Fits ChainzRule to CSV, TSV and xlsx files, as spreadsheets export them. See docs/tables.md."""
 
 from typing import TYPE_CHECKING, Any
 
@@ -14,7 +14,7 @@ __all__ = ["Reading", "TableModel", "TableWarning"]
 
 
 def __getattr__(name: str) -> Any:
-    """scikit-learn takes seconds to import, and a bad file is refused without it."""
+    """Imports the model lazily: scikit-learn takes seconds to import, and reading a file does not need it."""
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     with train_extra():

@@ -1,4 +1,4 @@
-"""How a model reads each column, and the estimator's inputs that come of it."""
+"""Infers each column's kind, and converts the cells to the estimator's inputs."""
 
 import dataclasses
 import unicodedata
@@ -7,11 +7,11 @@ from collections.abc import Callable, Mapping, Sequence
 import numpy as np
 import pandas as pd
 
-from tilefuse.chainzrule.tables.categories import keys_of, known_keys, spellings
+from tilefuse.chainzrule.tables.categories import category_keys, match_keys, spellings
 from tilefuse.chainzrule.tables.dates import read_dates
-from tilefuse.chainzrule.tables.kinds import guess_kind
+from tilefuse.chainzrule.tables.kinds import infer_kind
 from tilefuse.chainzrule.tables.numbers import BLANKS, read_numbers
-from tilefuse.chainzrule.tables.table import Table, listed, on_lines, quoted
+from tilefuse.chainzrule.tables.table import Table, format_lines, format_list, quoted
 
 Embed = Callable[[list[str]], np.ndarray]
 OPTIONS = {
@@ -21,46 +21,49 @@ OPTIONS = {
     "text": "--text",
     "ignored": "--ignore",
 }
-_CORRECT = "correct or empty the cell"
+_FIX_CELL = "correct or empty the cell"
 
 
 @dataclasses.dataclass
 class Column:
+    """A training column. Saved models store these fields by name."""
+
     name: str
     position: int  # from 0, in the training table
     kind: str
-    remark: str = ""  # for people
+    remark: str = ""  # a description for the report
     missing: int = 0
     unit: str = ""
-    # These serve to tell a misread or strange column at prediction, and never reach the estimator.
-    span: Sequence[float] = ()  # the least, the mean magnitude and the greatest
-    levels: Sequence[str] = ()
+    # Used to detect misread or out-of-range columns at prediction. The estimator never sees them.
+    span: Sequence[float] = ()  # (min, mean absolute value, max)
+    levels: Sequence[str] = ()  # the category keys
 
 
-def learn_columns(table: Table, target: int, chosen: Mapping[int, str]) -> list[Column]:
-    """Every column but the target and those with neither a name nor a value."""
+def infer_columns(table: Table, target: int, overrides: Mapping[int, str]) -> list[Column]:
+    """Describes every column except the target and those with neither a name nor a value."""
     columns, filled = [], set(table.filled_columns())
     for position, name in enumerate(table.names):
         cells, title = table.cells[:, position], table.titles and table.titles[position]
         if position == target or not (title or position in filled):
             continue
-        if position in chosen:
-            kind, remark = chosen[position], "as asked"
+        if position in overrides:
+            kind, remark = overrides[position], "as asked"
         elif title == "":
             kind, remark = "ignored", "has no name"
         elif (cells == table.cells[:, target]).all():
             kind, remark = "ignored", "a copy of the target"
         else:
-            kind, remark = guess_kind(name, cells)
+            kind, remark = infer_kind(name, cells)
             if kind == "category" and remark:
                 table.note(
                     f"Read {quoted(name)} as categories: {remark}. Empty those cells if they mean no value."
                 )
         columns.append(Column(name, position, kind, remark))
-        _describe(table, columns[-1])
+        _fill_statistics(table, columns[-1])
     if all(x.kind == "ignored" for x in columns):
         reasons = (
-            listed(f"{quoted(x.name)} is ignored ({x.remark})" for x in columns) or "it has only the target"
+            format_list(f"{quoted(x.name)} is ignored ({x.remark})" for x in columns)
+            or "it has only the target"
         )
         raise ValueError(
             f"{table.source} has no column to learn from: {reasons}; see --text, --category and --number"
@@ -68,17 +71,17 @@ def learn_columns(table: Table, target: int, chosen: Mapping[int, str]) -> list[
     return columns
 
 
-def _describe(table: Table, column: Column) -> None:
+def _fill_statistics(table: Table, column: Column) -> None:
     cells = table.cells[:, column.position]
     if column.kind in ("number", "date"):
-        fix = f"{_CORRECT}, or give the column to --category, --text or --ignore"
-        values, column.unit = _values(table, column.position, column, fix)
+        hint = f"{_FIX_CELL}, or give the column to --category, --text or --ignore"
+        values, column.unit = _read_values(table, column.position, column, hint)
         known = values[~np.isnan(values)]
         if not len(known):
             raise ValueError(f"{table.source}: {quoted(column.name)} has no values; give it to --ignore")
         column.missing = len(values) - len(known)
         column.span = [float(x) for x in (known.min(), (np.abs(known) / len(known)).sum(), known.max())]
-        ends = [f"{x:,.6g}" if column.kind == "number" else _day(x) for x in column.span[::2]]
+        ends = [f"{x:,.6g}" if column.kind == "number" else _format_date(x) for x in column.span[::2]]
         unit = {"": "", "%": ", from percentages"}.get(column.unit, f" {column.unit}")
         column.remark = " to ".join(ends) + unit
         if column.span[0] in (-99, -999, -9999) and (known[known > column.span[0]] >= 0).all():
@@ -87,106 +90,115 @@ def _describe(table: Table, column: Column) -> None:
                 "empty those cells if it means no value."
             )
     elif column.kind != "ignored":
-        column.missing = int((keys_of(cells) == "").sum())
+        column.missing = int((category_keys(cells) == "").sum())
     if column.kind == "category":
-        spelt = spellings(table, column.position)
-        column.levels, column.remark = list(spelt), listed(map(quoted, spelt.values()), 4)
+        spelling = spellings(table, column.position)
+        column.levels, column.remark = (
+            list(spelling),
+            format_list(map(quoted, spelling.values()), 4),
+        )
 
 
 def inputs(table: Table, columns: Sequence[Column], positions: Sequence[int], embed: Embed) -> pd.DataFrame:
-    """Each row's inputs depend on that row alone, so no part of a later split learns from another."""
+    """Builds the estimator's `X`. Each row is converted on its own, so nothing leaks across a later split."""
     parts, texts = [], []
     for column, position in zip(columns, positions, strict=True):
         name, cells = _input_name(column), table.cells[:, position]
         if column.kind == "category":
-            keys = known_keys(cells, column.levels)
+            keys = match_keys(cells, column.levels)
             _note_unseen(table, column, cells, keys)
-            _note_gaps(table, column, keys == "")
+            _note_missing(table, column, keys == "")
             parts.append(pd.DataFrame({name: pd.Categorical(pd.Series(keys).mask(keys == ""))}))
         elif column.kind == "text":
-            texts.append((name, [_text(x) for x in cells]))
-            _note_gaps(table, column, np.array(texts[-1][1], object) == "")
+            texts.append((name, [_clean_text(x) for x in cells]))
+            _note_missing(table, column, np.array(texts[-1][1], object) == "")
         else:
-            values, unit = _values(table, position, column, _CORRECT)
+            values, unit = _read_values(table, position, column, _FIX_CELL)
             check_unit(table, position, values, unit, column)
-            _note_strange(table, column, values)
-            _note_gaps(table, column, np.isnan(values))
-            parts.append(pd.DataFrame({name: values} if column.kind == "number" else _calendar(name, values)))
-    # Last, so that a fault in any other column is told before the slow part.
+            _note_out_of_range(table, column, values)
+            _note_missing(table, column, np.isnan(values))
+            parts.append(
+                pd.DataFrame({name: values} if column.kind == "number" else _date_features(name, values))
+            )
+    # Embedding is slow, so it runs last, after any error in the other columns has been raised.
     parts += [pd.DataFrame(embed(cells)).add_prefix(f"{name} ") for name, cells in texts]
     return pd.concat(parts, axis=1)
 
 
-def text_vectors(X: pd.DataFrame, columns: Sequence[Column]) -> list[list[int]]:
-    """Where in `X`, which `inputs` made, each text's vector is."""
+def embedding_columns(X: pd.DataFrame, columns: Sequence[Column]) -> list[list[int]]:
+    """Returns the column indices of each text embedding in `X`, the result of `inputs`."""
     return [
-        [place for place, name in enumerate(X) if name.startswith(f"{_input_name(column)} ")]
+        [index for index, name in enumerate(X) if name.startswith(f"{_input_name(column)} ")]
         for column in columns
         if column.kind == "text"
     ]
 
 
 def check_unit(table: Table, position: int, values: np.ndarray, unit: str, column: Column) -> None:
-    """A spreadsheet shows 0.05 as 5%, but a plain 5 may mean 5% too. Their sizes tell which."""
+    """Raises if the unit differs from the training column's.
+
+    A bare number may match a percentage as 0.05 or as 5, so in that case the magnitudes are compared.
+    """
     if unit == column.unit or not np.nansum(np.abs(values)):
         return
     ratio = np.nanmean(np.abs(values)) / (column.span[1] or np.inf)
     if (unit and column.unit) or (unit == "%" and ratio < 0.1) or (column.unit == "%" and ratio > 10):
         trained = f"was in {quoted(column.unit)}" if column.unit else "had no unit"
         cell = table.cells[np.nanargmax(np.abs(values)), position]
-        raise table.fault(
-            position, cell, f"is unlike the training column, which {trained}; write it as there"
+        raise table.cell_error(
+            position, cell, f"is unlike the training column, which {trained}; use the same unit"
         )
 
 
 def _input_name(column: Column) -> str:
-    """The position keeps a column's inputs apart from those of any other."""
+    """Prefixes the position, so that the inputs of different columns never share a name."""
     return f"{column.position + 1} {column.name}"
 
 
-def _values(table: Table, position: int, column: Column, fix: str) -> tuple[np.ndarray, str]:
+def _read_values(table: Table, position: int, column: Column, hint: str) -> tuple[np.ndarray, str]:
     if column.kind == "date":
-        return read_dates(table, position, fix), ""
-    return read_numbers(table, position, fix, column.span[1] if column.span else 0)
+        return read_dates(table, position, hint), ""
+    return read_numbers(table, position, hint, column.span[1] if column.span else 0)
 
 
-def _text(cell: str) -> str:
+def _clean_text(cell: str) -> str:
     return "" if cell.casefold() in BLANKS else " ".join(unicodedata.normalize("NFC", cell).split())
 
 
-def _calendar(name: str, days: np.ndarray) -> dict[str, np.ndarray]:
-    """The date itself, and its place in the year, the week and the day."""
-    turns = {"year": days / 365.2425, "week": np.floor(days) / 7, "day": days}
+def _date_features(name: str, days: np.ndarray) -> dict[str, np.ndarray]:
+    """The date in days, plus the sine and cosine of its phase in the year, the week and the day."""
+    phases = {"year": days / 365.2425, "week": np.floor(days) / 7, "day": days}
     waves = {
         f"{name} {cycle} {f.__name__}": f(2 * np.pi * (x % 1))
-        for cycle, x in turns.items()
+        for cycle, x in phases.items()
         for f in (np.sin, np.cos)
     }
-    return {name: days} | {key: x.round(6) for key, x in waves.items()}  # so that a constant is one exactly
+    # Rounded, or float noise in a constant feature would be standardised to unit variance.
+    return {name: days} | {key: x.round(6) for key, x in waves.items()}
 
 
-def _day(days: float) -> str:
+def _format_date(days: float) -> str:
     return str(np.datetime64(round(days * 1440), "m")).removeprefix("1970-01-01T").removesuffix("T00:00")
 
 
 def _note_unseen(table: Table, column: Column, cells: np.ndarray, keys: np.ndarray) -> None:
     unseen = ~pd.Index(keys).isin(["", *column.levels])
     if unseen.any():
-        values = listed(map(quoted, pd.unique(cells[unseen])), 3)
+        values = format_list(map(quoted, pd.unique(cells[unseen])), 3)
         table.note(
-            f"Training never saw {values} in {quoted(column.name)} ({on_lines(table.lines[unseen])}); "
+            f"Training never saw {values} in {quoted(column.name)} ({format_lines(table.lines[unseen])}); "
             "such a value counts as none of the categories."
         )
 
 
-def _note_strange(table: Table, column: Column, values: np.ndarray) -> None:
+def _note_out_of_range(table: Table, column: Column, values: np.ndarray) -> None:
     low, _, high = column.span
     if (far := (values < low - (high - low)) | (values > high + (high - low))).any():
-        where = on_lines(table.lines[far])
+        where = format_lines(table.lines[far])
         table.note(f"{quoted(column.name)} is far outside its training range, {column.remark}, on {where}.")
 
 
-def _note_gaps(table: Table, column: Column, gaps: np.ndarray) -> None:
-    if gaps.any() and not column.missing:
-        where = on_lines(table.lines[gaps])
+def _note_missing(table: Table, column: Column, missing: np.ndarray) -> None:
+    if missing.any() and not column.missing:
+        where = format_lines(table.lines[missing])
         table.note(f"{quoted(column.name)} always had a value in training, and has none on {where}.")

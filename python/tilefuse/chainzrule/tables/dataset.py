@@ -1,4 +1,4 @@
-"""A table that is ready to learn from. `fit` and `study` both start here."""
+"""A training table with its inferred target and columns, shared by `fit` and `study`."""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from tilefuse.chainzrule.tables.columns import OPTIONS, Column, Embed, inputs, learn_columns
-from tilefuse.chainzrule.tables.header import Expected
+from tilefuse.chainzrule.tables.columns import OPTIONS, Column, Embed, infer_columns, inputs
+from tilefuse.chainzrule.tables.header import HeaderHints
 from tilefuse.chainzrule.tables.reader import Source, read_table
 from tilefuse.chainzrule.tables.table import Reading, Table, quoted
-from tilefuse.chainzrule.tables.target import Target, learn_target
+from tilefuse.chainzrule.tables.target import Target, infer_target
 
 
 @dataclasses.dataclass
@@ -31,28 +31,30 @@ class Dataset:
         kinds: Mapping[str, Sequence[str | int] | None] | None = None,
         reading: Reading | None = None,
     ) -> "Dataset":
-        """`kinds` lists, under keys of `OPTIONS`, the columns whose kind is not to be guessed."""
-        table = read_table(source, reading, Expected([target] if isinstance(target, str) else []))
+        """Reads `source`. `kinds` maps keys of `OPTIONS` to the columns that are forced to that kind."""
+        table = read_table(source, reading, HeaderHints([target] if isinstance(target, str) else []))
 
         def find(option: str, name: str | int) -> int:
             if isinstance(source, pd.DataFrame) and not isinstance(name, str) and name in source.columns:
-                return list(source.columns).index(name)  # a label, though it looks like a position
+                return list(source.columns).index(name)  # an integer column label, not a position
             return table.find(option, name)
 
         position = find("--target", target)
-        chosen: dict[int, str] = {}
+        overrides: dict[int, str] = {}
         for kind, names in (kinds or {}).items():
             for name in [names] if isinstance(names, str | int) else names or ():
                 found = find(OPTIONS[kind], name)
-                if found == position or chosen.setdefault(found, kind) != kind:
-                    other = "--target" if found == position else OPTIONS[chosen[found]]
+                if found == position or overrides.setdefault(found, kind) != kind:
+                    other = "--target" if found == position else OPTIONS[overrides[found]]
                     raise ValueError(f"{OPTIONS[kind]} and {other} both name {quoted(table.names[found])}")
         if isinstance(source, pd.DataFrame):
-            chosen = {i: "category" for i, x in enumerate(source.dtypes) if x.name == "category"} | chosen
+            overrides = {
+                i: "category" for i, x in enumerate(source.dtypes) if x.name == "category"
+            } | overrides
             if task == "ordinal" and not order and getattr(source.dtypes.iloc[position], "ordered", False):
                 order = [str(x) for x in source.dtypes.iloc[position].categories]
-        learned, table = learn_target(table, position, task, order)
-        return cls(table, learned, learn_columns(table, position, chosen))
+        inferred, table = infer_target(table, position, task, order)
+        return cls(table, inferred, infer_columns(table, position, overrides))
 
     @property
     def has_text(self) -> bool:

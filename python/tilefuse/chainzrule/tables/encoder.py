@@ -1,4 +1,4 @@
-"""A model's text encoder, which must be the same at prediction as in training."""
+"""A table model's text encoder, with a check that prediction uses the same one as training."""
 
 import dataclasses
 import os
@@ -11,7 +11,7 @@ import numpy as np
 class TextEncoder:
     name: str | os.PathLike[str] | None = None
     device: str = "auto"
-    probe: np.ndarray | None = None  # its vector of `text.PROBE`, once it has been used
+    probe: np.ndarray | None = None  # the embedding of `text.PROBE`, set on first use
     progress: Callable[[int, int], None] | None = None
 
     def __call__(self, texts: list[str]) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""An estimator for a dataset, and an honest score of it."""
+"""Creates a dataset's estimator, scores it on held-out rows and refits it on all rows."""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,7 +8,7 @@ import pandas as pd
 
 from tilefuse import chainzrule
 from tilefuse.chainzrule.columns import Vectors
-from tilefuse.chainzrule.tables.scores import score, trivial_guess
+from tilefuse.chainzrule.tables.scores import baseline_prediction, score
 from tilefuse.chainzrule.tables.target import Target
 
 _ESTIMATORS = {
@@ -19,7 +19,7 @@ _ESTIMATORS = {
 
 
 def new_estimator(task: str, holdout: float, **parameters: Any) -> Any:
-    """Checks its arguments now, ahead of any slow work."""
+    """Creates the estimator for `task`, and validates its parameters before any slow work."""
     if not 0 <= holdout <= 0.5:
         raise ValueError(f"--holdout must be from 0 to 0.5; got {holdout}")
     estimator = getattr(chainzrule, _ESTIMATORS[task])(**parameters)
@@ -27,14 +27,14 @@ def new_estimator(task: str, holdout: float, **parameters: Any) -> Any:
     return estimator
 
 
-def held_out(target: Target, values: np.ndarray, share: float, seed: int) -> np.ndarray:
-    """A mask with its share of each class, and never the last row of one."""
+def holdout_mask(target: Target, values: np.ndarray, fraction: float, seed: int) -> np.ndarray:
+    """A stratified (rows,) mask of `fraction` of the rows. Each class keeps at least one training row."""
     classes = np.zeros(len(values)) if target.kind == "regression" else values
     order = np.random.default_rng(seed).permutation(len(values))
     order = order[classes[order].argsort(kind="stable")]
-    taken = np.diff(np.floor(np.arange(len(values) + 1) * share + 1e-9)) > 0
-    first = np.diff(classes[order], prepend=-1) != 0
-    return (taken & ~first)[order.argsort()]
+    taken = np.diff(np.floor(np.arange(len(values) + 1) * fraction + 1e-9)) > 0
+    first_of_class = np.diff(classes[order], prepend=-1) != 0
+    return (taken & ~first_of_class)[order.argsort()]
 
 
 def fit_and_score(
@@ -43,16 +43,18 @@ def fit_and_score(
     X: pd.DataFrame,
     y: np.ndarray,
     vectors: Vectors,
-    held: np.ndarray,
+    is_test: np.ndarray,
     on_stage: Callable[[str], None],
 ) -> dict[str, Any] | None:
-    """Scores a fit that never saw the held rows, and then fits `estimator` afresh to all the rows."""
+    """Fits without the `is_test` rows and scores on them, then refits `estimator` on all rows."""
     scores = None
-    if held.any():
-        on_stage(f"Fitting to {(~held).sum():,} rows, to score on the other {held.sum():,}")
-        estimator.fit(X[~held], y[~held], vectors=vectors)
-        scores = score(target, y[held], estimator.predict(X[held]), trivial_guess(target, y[~held]))
-        scores["tau"] = estimator.tail_ratio(X[held])
+    if is_test.any():
+        on_stage(f"Fitting to {(~is_test).sum():,} rows, to score on the other {is_test.sum():,}")
+        estimator.fit(X[~is_test], y[~is_test], vectors=vectors)
+        scores = score(
+            target, y[is_test], estimator.predict(X[is_test]), baseline_prediction(target, y[~is_test])
+        )
+        scores["tau"] = estimator.tail_ratio(X[is_test])
     on_stage(f"Fitting to all {len(y):,} rows")
     estimator.fit(X, y, vectors=vectors)
     return scores

@@ -1,4 +1,4 @@
-"""What a column holds, judged from its name and its cells. The target plays no part."""
+"""Infers a column's kind from its name and its cells, without looking at the target."""
 
 import collections
 import re
@@ -11,20 +11,20 @@ from tilefuse.chainzrule.tables.dates import is_date
 from tilefuse.chainzrule.tables.numbers import is_missing, is_number, parse
 from tilefuse.chainzrule.tables.table import quoted
 
-FEW = 20  # distinct values
+FEW_VALUES = 20  # distinct values
 _ID_NAME = re.compile(
     r"(?i:(?:^|[\W_])(?:id|uuid|guid|zip|(?:zip|post|postal)?code)$|^id[\W_]|^(?:index|row|#|no\.|nr\.?)$)"
     r"|[a-z]I[dD]$"
 )
-_GRADES = 12  # the most values of a scale like 0, 1, 2, 3+
+_MAX_SCALE_LEVELS = 12  # of a rating scale like 0, 1, 2, 3+
 _CODE = re.compile(r"[A-Z][A-Z\d./ -]*\d{3}")
 _DIGITS = re.compile(r"-?\d+(?:\.\d+)?")
 _FRACTION = re.compile(r"-?\d*[.,]0*[1-9]\d*")
 _WORD = re.compile(r"[\u0e00-\u0e7f\u3040-\u9fff]{1,3}|\S+")  # some scripts have no spaces
 
 
-def written_kind(cells: np.ndarray) -> str | None:
-    """Number or date, if half of the cells or of the distinct values are. The rest are then errors."""
+def numeric_kind(cells: np.ndarray) -> str | None:
+    """Returns "number" or "date" if half of the cells or of the distinct values parse as one, else None."""
     if all(map(_DIGITS.fullmatch, cells[:: max(1, len(cells) // 2000)])):
         return "number"
     counts = pd.Series(cells, dtype=object).value_counts(sort=False)
@@ -43,57 +43,57 @@ def written_kind(cells: np.ndarray) -> str | None:
         most_values = len(found) > 2 and 2 * len(found) >= len(sample)
         if found and (most_cells or most_values):
             return kind
-    if len(kinds["number"]) > FEW and 5 * len(kinds["number"]) >= len(sample):
+    if len(kinds["number"]) > FEW_VALUES and 5 * len(kinds["number"]) >= len(sample):
         return "number"
     return None
 
 
-def guess_kind(name: str, cells: np.ndarray) -> tuple[str, str]:
-    """A kind, and the reason if it is "ignored" or may surprise."""
+def infer_kind(name: str, cells: np.ndarray) -> tuple[str, str]:
+    """Returns (kind, reason). The reason is empty unless the column is ignored or the kind is surprising."""
     codes, distinct = pd.factorize(cells)
-    # Among very many values, merging their spellings is slow and changes no verdict.
+    # With many distinct values, normalising their spellings is slow and does not change the result.
     keys = cells if len(distinct) > 200 else np.array([category_key(x) for x in distinct], object)[codes]
     present = cells[keys != ""]
     values = len(set(keys) - {""})
     if len(set(keys)) == 1:
         return "ignored", "always the same" if values else "empty"
-    varied = 2 * values > len(present) and (values > FEW or values == len(present) > 5)
+    mostly_unique = 2 * values > len(present) and (values > FEW_VALUES or values == len(present) > 5)
     if _ID_NAME.search(name) and not any(map(_FRACTION.fullmatch, distinct[:100])):
-        return ("ignored", "an identifier") if varied else ("category", "")
-    kind = written_kind(cells)
-    if kind == "number" and (word := _word_among_grades(cells)):
+        return ("ignored", "an identifier") if mostly_unique else ("category", "")
+    kind = numeric_kind(cells)
+    if kind == "number" and (word := _word_in_scale(cells)):
         return "category", f"it has {quoted(word)} among a few numbers"
     if kind and not _are_codes(distinct):
-        return ("ignored", "counts the rows") if _counts_rows(cells) else (kind, "")
+        return ("ignored", "counts the rows") if _is_row_counter(cells) else (kind, "")
     words = np.mean([len(_WORD.findall(x)) for x in distinct[:1000] if x])
-    if words >= 3 and (varied or values > 100):
+    if words >= 3 and (mostly_unique or values > 100):
         return "text", ""
-    return ("ignored", "an identifier") if varied else ("category", "")
+    return ("ignored", "an identifier") if mostly_unique else ("category", "")
 
 
-def _word_among_grades(cells: np.ndarray) -> str | None:
-    """The 3+ of 0, 1, 2, 3+. The numbers recur, and the word is too common for a slip of the hand."""
+def _word_in_scale(cells: np.ndarray) -> str | None:
+    """Returns the "3+" of a scale like 0, 1, 2, 3+: a non-number that is too frequent to be a typo."""
     counts = pd.Series(cells, dtype=object).value_counts()
-    if len(counts) > FEW:
+    if len(counts) > FEW_VALUES:
         return None
     counts = counts[[not is_missing(x) for x in counts.index]]
     units = {x: "" if is_number(x) else number.unit for x in counts.index if (number := parse(x))}
-    usual = next((unit for x, unit in units.items() if x != "0"), "")
-    words = counts[[x != "0" and units.get(x) != usual for x in counts.index]]
+    usual_unit = next((unit for x, unit in units.items() if x != "0"), "")
+    words = counts[[x != "0" and units.get(x) != usual_unit for x in counts.index]]
     numbers = counts.drop(words.index)
-    graded = len(counts) <= _GRADES and numbers.sum() >= 4 * len(numbers)
-    return words.index[0] if graded and len(words) and words.iloc[0] >= max(3, len(cells) / 50) else None
+    is_scale = len(counts) <= _MAX_SCALE_LEVELS and numbers.sum() >= 4 * len(numbers)
+    return words.index[0] if is_scale and len(words) and words.iloc[0] >= max(3, len(cells) / 50) else None
 
 
 def _are_codes(distinct: np.ndarray) -> bool:
-    """Tickets and invoices: whole numbers, among many like PC 17599."""
+    """Whether the column holds ticket or invoice codes: integers mixed with many values like "PC 17599"."""
     sample = [x for x in distinct[:: max(1, len(distinct) // 2000)] if not x.isdecimal()]
     codes = sum(bool(_CODE.fullmatch(x)) and not is_date(x) for x in sample)
-    return codes > FEW and not any(map(is_number, sample))
+    return codes > FEW_VALUES and not any(map(is_number, sample))
 
 
-def _counts_rows(cells: np.ndarray) -> bool:
-    """0, 1, 2, ... or 1, 2, 3, ..., even with some rows deleted."""
+def _is_row_counter(cells: np.ndarray) -> bool:
+    """Whether the cells are 0, 1, 2, ... or 1, 2, 3, ..., allowing for deleted rows."""
     if len(cells) < 10 or not all(x.isdecimal() and len(x) < 10 for x in cells):
         return False
     values = cells.astype(np.int64)

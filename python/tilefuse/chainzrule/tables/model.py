@@ -1,4 +1,4 @@
-"""A ChainzRule estimator together with how it reads a table. See docs/tables.md."""
+"""`TableModel`: a ChainzRule estimator together with its table preprocessing. See docs/tables.md."""
 
 import dataclasses
 import os
@@ -13,25 +13,39 @@ import torch
 
 from tilefuse.chainzrule import state
 from tilefuse.chainzrule.tables import fitting, matching, storage
-from tilefuse.chainzrule.tables.columns import Column, inputs, text_vectors
+from tilefuse.chainzrule.tables.columns import Column, embedding_columns, inputs
 from tilefuse.chainzrule.tables.dataset import Dataset
 from tilefuse.chainzrule.tables.encoder import TextEncoder
 from tilefuse.chainzrule.tables.reader import Source, read_table
-from tilefuse.chainzrule.tables.scores import score, trivial_guess
-from tilefuse.chainzrule.tables.table import Reading, Table, on_lines, quoted
+from tilefuse.chainzrule.tables.scores import baseline_prediction, score
+from tilefuse.chainzrule.tables.table import Reading, Table, format_lines, quoted
 from tilefuse.chainzrule.tables.target import Target
 
 Names = Sequence[str | int]
 
 
 class TableModel:
-    """`tilefuse chainz fit` and `predict`, with the same options. A table is a file or a DataFrame.
+    """A ChainzRule model of a table: the Python form of `tilefuse chainz fit` and `predict`.
 
-    >>> TableModel.fit("loans.xlsx", "repaid").save("loans.model")
-    >>> TableModel.load("loans.model").predict("new.csv")
+    Create one with `fit` or `load`. A table is a DataFrame or the path of a CSV, TSV or xlsx file. A column
+    is given by its name or by its position from 1, where -1 is the last.
 
     Attributes:
-        report: what `fit --json` prints.
+        report: What `tilefuse chainz fit --json` prints: `rows`, `header`, `target`, `task`, `classes`,
+            `columns`, `notes`, `text_encoder`, `held_out` (the scores), `tau` (the tail ratio), `epochs` and
+            `seed`.
+
+    Example:
+        >>> import pandas as pd
+        >>> from tilefuse.chainzrule.tables import TableModel
+        >>> incomes, repaid = ["$900", "$1200", "$5000", "$6500"] * 15, ["no", "no", "yes", "yes"] * 15
+        >>> pd.DataFrame({"income": incomes, "repaid": repaid}).to_csv("loans.csv", index=False)
+        >>> TableModel.fit("loans.csv", "repaid", max_epochs=5).save("loans.model")
+        >>> result = TableModel.load("loans.model").predict(pd.DataFrame({"income": ["$1000", "$6000"]}))
+        >>> list(result.columns)
+        ['prediction', 'probability_no', 'probability_yes']
+        >>> result["prediction"].tolist()
+        ['no', 'yes']
     """
 
     def __init__(
@@ -43,13 +57,11 @@ class TableModel:
         guess: float,
         report: dict[str, Any],
     ) -> None:
-        self._estimator, self._target, self._columns, self._text, self._guess = (
-            estimator,
-            target,
-            columns,
-            text,
-            guess,
-        )
+        self._estimator = estimator
+        self._target = target
+        self._columns = columns
+        self._text = text
+        self._guess = guess  # the baseline's constant prediction
         self.report = report
 
     @classmethod
@@ -72,7 +84,32 @@ class TableModel:
         device: str = "auto",
         **parameters: Any,
     ) -> "TableModel":
-        """`parameters` go to the estimator. What was skipped or assumed comes as warnings."""
+        """Fits a model, scores it on held-out rows, and refits it on all rows.
+
+        Each column's kind is inferred unless an argument names it. Anything that was skipped or assumed is
+        reported as a `TableWarning`.
+
+        Args:
+            table: A DataFrame, or the path of a CSV, TSV or xlsx file.
+            target: The column to predict. Rows where it is missing are dropped.
+            task: "classification", "regression" or "ordinal". By default it is inferred from the target.
+            order: The classes from lowest to highest. Giving it makes the task ordinal.
+            number: Columns to read as numbers.
+            date: Columns to read as dates or times.
+            category: Columns to read as categories.
+            text: Columns to embed as free text.
+            ignore: Columns to leave out.
+            reading: Options for parsing the file.
+            text_encoder: The hub name or folder of a sentence-transformers model. The default,
+                all-MiniLM-L6-v2, is downloaded on first use.
+            holdout: The fraction of the rows to score on, at most 0.5. With 0 there is one fit and no score.
+            seed: Seeds the split, the initial weights and the batch order.
+            device: Where to train and embed: "auto", "cpu", "cuda" or "cuda:N".
+            **parameters: Passed to the estimator, such as `dreg` or `max_epochs`.
+
+        Raises:
+            ValueError: If the table cannot be read. The message names the line, the value and the fix.
+        """
         kinds = {"number": number, "date": date, "category": category, "text": text, "ignored": ignore}
         classes = [order] if isinstance(order, str) else [str(x) for x in order]
         data = Dataset.read(table, target, task=task, order=classes, kinds=kinds, reading=reading)
@@ -91,17 +128,33 @@ class TableModel:
         text_encoder: str | os.PathLike[str] | None = None,
         device: str = "auto",
     ) -> pd.DataFrame:
-        """A row for each of the table's. Its `attrs` hold `tau`, `training_tau`, `score` and `notes`."""
-        columns, headed = [*self._columns, self._target], self.report["header"]
-        rows = read_table(table, reading, matching.expect(columns, headed))
-        positions, target_position = matching.match(rows, columns, self._target, headed)
+        """Predicts each data row of a table.
+
+        Columns are matched by name if this table and the training table both have a header, and otherwise
+        by position. The target column is optional.
+
+        Args:
+            table: A DataFrame, or the path of a CSV, TSV or xlsx file.
+            keep: Input columns to copy into the result, as text.
+            reading: Options for parsing the file.
+            text_encoder: The text encoder's new location, if it has moved since training.
+            device: Where the text encoder runs.
+
+        Returns:
+            One row per input row, with the kept columns, `prediction`, and `probability_CLASS` for each
+            class. Its `attrs` hold the tail ratios `tau` and `training_tau`, the `score` (None without a
+            target column) and the `notes`.
+        """
+        columns, has_header = [*self._columns, self._target], self.report["header"]
+        rows = read_table(table, reading, matching.header_hints(columns, has_header))
+        positions, target_position = matching.match(rows, columns, self._target, has_header)
         kept = [rows.find("--keep", x) for x in ([keep] if isinstance(keep, str | int) else keep)]
         encoder = dataclasses.replace(self._text, name=text_encoder or self._text.name, device=device)
         X = inputs(rows, [x for x in self._columns if x.kind != "ignored"], positions, encoder)
         predicted = self._estimator.predict(X)
         frame = pd.DataFrame({"prediction": predicted})
         if self._target.kind != "regression":
-            frame["prediction"] = _typed(self._target.classes)[predicted]
+            frame["prediction"] = _cast_labels(self._target.classes)[predicted]
             names = [f"probability_{x}" for x in self._target.classes]
             frame = frame.join(pd.DataFrame(self._estimator.predict_proba(X), columns=names))
         copies = {"input_" * (rows.names[x] in frame) + rows.names[x]: rows.cells[:, x] for x in kept}
@@ -118,6 +171,7 @@ class TableModel:
         return frame
 
     def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes the model atomically, as one safetensors file with JSON metadata and a checksum."""
         estimator, tensors = state.to_state(self._estimator)
         description = {
             "estimator": estimator,
@@ -134,15 +188,18 @@ class TableModel:
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "TableModel":
+        """Loads a file written by `save`. No code from the file is run.
+
+        Raises:
+            ValueError: If the file is missing, damaged, not a model, or in a newer format.
+        """
         try:
             saved, tensors = storage.read_model(Path(path))
             probe = tensors.pop("text_probe").numpy() if saved["text_encoder"] else None
             weights = {name.removeprefix("network/"): x for name, x in tensors.items()}
             estimator = state.from_state(saved["estimator"], weights)
-            columns, text = (
-                [Column(**x) for x in saved["columns"]],
-                TextEncoder(saved["text_encoder"], probe=probe),
-            )
+            columns = [Column(**x) for x in saved["columns"]]
+            text = TextEncoder(saved["text_encoder"], probe=probe)
             return cls(estimator, Target(**saved["target"]), columns, text, saved["guess"], saved["report"])
         except (KeyError, TypeError) as error:
             raise ValueError(f"{path} is damaged: {error!r}") from error
@@ -150,18 +207,29 @@ class TableModel:
     def _score(self, table: Table, position: int, predicted: np.ndarray) -> dict[str, Any] | None:
         try:
             true = self._target.read(table, position)
-        except ValueError as error:  # the predictions do not depend on it
+        except ValueError as error:  # a bad target column must not block the predictions
             table.note(f"No score: {error}.")
             return None
         if self._target.kind != "regression" and (new := true < 0).any():
             first = quoted(table.cells[new.argmax(), position])
-            table.note(f"A new class, such as {first}, counts as wrong ({on_lines(table.lines[new])}).")
+            table.note(f"A new class, such as {first}, counts as wrong ({format_lines(table.lines[new])}).")
         known = ~np.isnan(true)
         return score(self._target, true[known], predicted[known], self._guess) if known.any() else None
 
 
 class TableWarning(UserWarning):
-    """Something in a table was skipped or assumed."""
+    """Warns that part of a table was skipped, or that something about it was assumed.
+
+    Example:
+        >>> import warnings
+        >>> import pandas as pd
+        >>> from tilefuse.chainzrule.tables import TableModel, TableWarning
+        >>> table = pd.DataFrame({"x": [0.5, 2.5] * 6, "y": ["a", "b"] * 5 + ["a", None]})
+        >>> with warnings.catch_warnings(action="error", category=TableWarning):
+        ...     TableModel.fit(table, "y", max_epochs=1)
+        Traceback (most recent call last):
+        tilefuse.chainzrule.tables.model.TableWarning: Left out line 12, with no 'y'.
+    """
 
 
 def fit_model(
@@ -172,11 +240,12 @@ def fit_model(
     parameters: dict[str, Any],
     on_stage: Callable[[str], None] = lambda stage: None,
 ) -> TableModel:
+    """Like `TableModel.fit`, on a data set that is already read. `on_stage` receives progress messages."""
     estimator = fitting.new_estimator(data.target.kind, holdout, random_state=seed, **parameters)
     X, y = data.inputs(text), data.targets()
-    held = fitting.held_out(data.target, y, holdout, seed)
+    is_test = fitting.holdout_mask(data.target, y, holdout, seed)
     scores = fitting.fit_and_score(
-        estimator, data.target, X, y, text_vectors(X, data.columns), held, on_stage
+        estimator, data.target, X, y, embedding_columns(X, data.columns), is_test, on_stage
     )
     report = data.summary() | {
         "text_encoder": str(text.name) if data.has_text else None,
@@ -185,11 +254,11 @@ def fit_model(
         "epochs": estimator.n_iter_,
         "seed": seed,
     }
-    return TableModel(estimator, data.target, data.columns, text, trivial_guess(data.target, y), report)
+    return TableModel(estimator, data.target, data.columns, text, baseline_prediction(data.target, y), report)
 
 
-def _typed(classes: Sequence[str]) -> np.ndarray:
-    """Whole numbers and truth values as such, where that changes no spelling."""
+def _cast_labels(classes: Sequence[str]) -> np.ndarray:
+    """Casts class names to int or bool if they print the same afterwards."""
     if all(x.removeprefix("-").isdecimal() and len(x) < 16 and str(int(x)) == x for x in classes):
         return np.array([int(x) for x in classes])
     return np.array([x == "True" for x in classes] if set(classes) == {"False", "True"} else classes, object)

@@ -1,4 +1,4 @@
-"""Numbers as people write them: 1,234.5, 1.234,5, (12), 5%, $3 and 12 kg."""
+"""Parses formatted numbers: 1,234.5, 1.234,5, (12), 5%, $3 and 12 kg."""
 
 import collections
 import math
@@ -10,12 +10,12 @@ import pandas as pd
 
 from tilefuse.chainzrule.tables.table import Table, quoted
 
-# These mean "no value" in any column.
+# Missing-value markers in any column.
 BLANKS = frozenset(
     ["", "?", "nan", "nat", "null", "(null)", "<na>", "n/a", "\\n"]
     + [f"#{x}" for x in ("n/a", "na", "div/0!", "value!", "ref!", "name?", "num!", "null!", "nv", "wert!")]
 )
-# These do so among numbers and dates. Elsewhere they may be a category: NA is Namibia.
+# Missing-value markers in number and date columns. Elsewhere they may be categories: NA is Namibia.
 MISSING = BLANKS | {
     "na",
     "n.a.",
@@ -38,7 +38,7 @@ _NUMBER = re.compile(
     r"(?P<digits>[.,]?\d(?:[\d.,]|[ '_](?=\d{3}))*)(?P<exponent>[eE][+-]?\d+)?(?P<minus>-)?"
     rf"(?: ?(?P<unit>%|{_CURRENCY}|°[CF]?|[^\W\d_]{{1,7}}(?:/[^\W\d_]{{1,3}})?))?(?P<close>\))?"
 )
-_PLAIN = re.compile(r"-?\d{1,300}(?:\.(?:\d{1,2}|\d{4,}))?")  # most cells, and they have one reading
+_PLAIN = re.compile(r"-?\d{1,300}(?:\.(?:\d{1,2}|\d{4,}))?")  # the common, unambiguous case
 _DIGITS = {
     ".": re.compile(r"(?:\d*|[1-9]\d{0,2}(?:,\d{2,3})*,\d{3}|[1-9]\d{0,2}(?:[ '_]\d{3})+)(?:\.\d*)?"),
     ",": re.compile(r"(?:\d*|[1-9]\d{0,2}(?:[. '_]\d{3})+)(?:,\d*)?"),
@@ -51,7 +51,7 @@ _ASCII = {code + 0xFEE0: code for code in range(0x21, 0x7F)} | {
 
 
 class Number(NamedTuple):
-    """A cell's value if the decimal mark is a point, and if it is a comma. None where it cannot be."""
+    """A cell's value with "." as the decimal mark, and with ",". None where that reading is invalid."""
 
     point: float | None
     comma: float | None
@@ -90,17 +90,18 @@ def is_missing(cell: str) -> bool:
 
 
 def is_number(cell: str) -> bool:
-    """With no unit but a currency or a percent sign: 2nd and 12B are words."""
+    """Whether the cell is a number with no unit other than a currency or "%". "2nd" and "12B" are not."""
     number = parse(cell)
     return number is not None and not number.unit[:1].isalnum()
 
 
-def read_numbers(table: Table, column: int, fix: str, size: float = 0) -> tuple[np.ndarray, str]:
-    """A column's values, NaN where missing, and their one unit.
+def read_numbers(table: Table, column: int, hint: str, train_magnitude: float = 0) -> tuple[np.ndarray, str]:
+    """Returns a column's values, with NaN for missing cells, and their common unit.
 
-    `fix` advises on any other cell. At prediction, `size` is the column's mean magnitude in training.
+    `hint` is appended to the error for a cell that is not a number. At prediction, `train_magnitude` is the
+    column's mean absolute value in training, which helps to settle the decimal mark.
     """
-    if table.reading.decimal != "," and (plain := _all_plain(table.cells[:, column])) is not None:
+    if table.reading.decimal != "," and (plain := _parse_plain_column(table.cells[:, column])) is not None:
         return plain, ""
     codes, cells = pd.factorize(table.cells[:, column])
     numbers = {}
@@ -108,23 +109,25 @@ def read_numbers(table: Table, column: int, fix: str, size: float = 0) -> tuple[
         if (number := parse(cell)) is not None:
             numbers[cell] = number
         elif not is_missing(cell):
-            raise table.fault(column, cell, f"is not a {'finite ' * ('inf' in cell.lower())}number; {fix}")
-    unit = _unit(table, column, numbers, fix)
-    mark = table.reading.decimal or _decimal_mark(table, column, numbers, size)
+            raise table.cell_error(
+                column, cell, f"is not a {'finite ' * ('inf' in cell.lower())}number; {hint}"
+            )
+    unit = _common_unit(table, column, numbers, hint)
+    mark = table.reading.decimal or _decimal_mark(table, column, numbers, train_magnitude)
     values = {cell: number.point if mark == "." else number.comma for cell, number in numbers.items()}
     for cell, value in values.items():
         if value is None:
-            chooser = "--decimal says" if table.reading.decimal else "in the rest of the column; correct it"
-            raise table.fault(
-                column, cell, f"is not a number with {mark!r} as the decimal mark, as {chooser}"
+            reason = "--decimal says" if table.reading.decimal else "in the rest of the column; correct it"
+            raise table.cell_error(
+                column, cell, f"is not a number with {mark!r} as the decimal mark, as {reason}"
             )
     return np.array([values.get(cell, np.nan) for cell in cells], np.float64)[codes], unit
 
 
-def _all_plain(cells: np.ndarray) -> np.ndarray | None:
-    """A quicker way to the same values, for a column that a program wrote."""
-    sure = any(number and number.comma is None for number in map(parse, cells[:100]))  # of the point
-    if re.search(r"[^\d.eE+-]" if sure else r"[^\d-]", "".join(cells)):
+def _parse_plain_column(cells: np.ndarray) -> np.ndarray | None:
+    """A fast path for columns of unformatted numbers. Returns None if it does not apply."""
+    point_is_decimal = any(number and number.comma is None for number in map(parse, cells[:100]))
+    if re.search(r"[^\d.eE+-]" if point_is_decimal else r"[^\d-]", "".join(cells)):
         return None
     try:
         values = np.where(cells == "", "nan", cells).astype(np.float64)
@@ -133,7 +136,7 @@ def _all_plain(cells: np.ndarray) -> np.ndarray | None:
     return None if np.isinf(values).any() else values
 
 
-def _unit(table: Table, column: int, numbers: dict[str, Number], fix: str) -> str:
+def _common_unit(table: Table, column: int, numbers: dict[str, Number], hint: str) -> str:
     units = collections.Counter(x.unit for x in numbers.values() if x.unit or x.point != 0)
     if "%" not in units and not any(x[:1].isalnum() for x in units):
         del units[""]  # a currency sign on some cells only is harmless; 5% beside 5, or 5k, is not
@@ -141,28 +144,34 @@ def _unit(table: Table, column: int, numbers: dict[str, Number], fix: str) -> st
         (usual, _), (other, _) = units.most_common(2)
         cell = next(cell for cell, x in numbers.items() if x.unit == other and (other or x.point != 0))
         others = f"are in {quoted(usual)}" if usual else "have no unit"
-        raise table.fault(column, cell, f"is unlike the other numbers, which {others}; {fix}")
+        raise table.cell_error(column, cell, f"is unlike the other numbers, which {others}; {hint}")
     return next(iter(units), "")
 
 
-def _decimal_mark(table: Table, column: int, numbers: dict[str, Number], size: float) -> str:
-    """From the column's own cells; if all are like 1,234, from the other columns, or else the separator."""
-    votes = _votes(list(numbers.values()))
-    doubtful = [cell for cell, x in numbers.items() if x.point != x.comma]
-    if votes or not doubtful:
+def _decimal_mark(table: Table, column: int, numbers: dict[str, Number], train_magnitude: float) -> str:
+    """Infers the decimal mark from the column's cells.
+
+    If all are ambiguous, like 1,234, it falls back on the other columns and then on the separator.
+    """
+    votes = _decimal_mark_votes(list(numbers.values()))
+    ambiguous = [cell for cell, x in numbers.items() if x.point != x.comma]
+    if votes or not ambiguous:
         return max(".,", key=lambda mark: votes[mark])
     if table.marks is None:
         columns = ([parse(x) for x in set(cells) if not is_missing(x)] for cells in table.cells[:1000].T)
-        table.marks = {mark for x in columns if all(x) for mark in _votes(list(filter(None, x)))}
-    if len(table.marks) == 1 and table.separator is not None:  # a workbook's numbers say nothing of its text
+        table.marks = {mark for x in columns if all(x) for mark in _decimal_mark_votes(list(filter(None, x)))}
+    # Not for workbooks, whose numeric cells say nothing about the locale of numbers stored as text.
+    if len(table.marks) == 1 and table.separator is not None:
         return next(iter(table.marks))
-    if not any("," in cell for cell in doubtful) and table.separator != ";":
+    if not any("," in cell for cell in ambiguous) and table.separator != ";":
         hundreds = any(x.point == x.comma and abs(x.point or 0) >= 100 for x in numbers.values())
-        if table.separator == "," or not (hundreds or size >= 1000):
+        if table.separator == "," or not (hundreds or train_magnitude >= 1000):
             return "."
-    point, comma, _ = numbers[doubtful[0]]
-    raise table.fault(column, doubtful[0], f"may be {point:g} or {comma:g}; give --decimal . or --decimal ,")
+    point, comma, _ = numbers[ambiguous[0]]
+    raise table.cell_error(
+        column, ambiguous[0], f"may be {point:g} or {comma:g}; give --decimal . or --decimal ,"
+    )
 
 
-def _votes(numbers: list[Number]) -> collections.Counter[str]:
+def _decimal_mark_votes(numbers: list[Number]) -> collections.Counter[str]:
     return collections.Counter("." if x.comma is None else "," for x in numbers if None in x)

@@ -1,4 +1,4 @@
-"""From a file or a DataFrame to its rows of data."""
+"""Reads a file or a DataFrame into a `Table` of its data rows."""
 
 import collections
 import os
@@ -11,9 +11,17 @@ import pandas as pd
 
 from tilefuse.chainzrule.tables import layout
 from tilefuse.chainzrule.tables.delimited import read_delimited
-from tilefuse.chainzrule.tables.header import Expected, find_start
+from tilefuse.chainzrule.tables.header import HeaderHints, find_start
 from tilefuse.chainzrule.tables.sheets import read_frame, read_workbook
-from tilefuse.chainzrule.tables.table import Grid, Reading, Table, check_size, listed, on_lines, quoted
+from tilefuse.chainzrule.tables.table import (
+    Grid,
+    Reading,
+    Table,
+    check_size,
+    format_lines,
+    format_list,
+    quoted,
+)
 
 Source: TypeAlias = str | os.PathLike[str] | pd.DataFrame
 WORKBOOKS = (".xlsx", ".xlsm")
@@ -31,36 +39,34 @@ _OTHER_FORMATS = (
 )
 
 
-def read_table(source: Source, reading: Reading | None = None, expected: Expected | None = None) -> Table:
-    reading, expected = reading or Reading(), expected or Expected()
+def read_table(source: Source, reading: Reading | None = None, hints: HeaderHints | None = None) -> Table:
+    reading, hints = reading or Reading(), hints or HeaderHints()
     grid = (
-        read_frame(source)
-        if isinstance(source, pd.DataFrame)
-        else _read_file(Path(source), reading, expected)
+        read_frame(source) if isinstance(source, pd.DataFrame) else _read_file(Path(source), reading, hints)
     )
     grid.cells = np.frompyfunc(_stripped, 1, 1)(grid.cells)
     if isinstance(source, pd.DataFrame):
         start, rows = 0, np.arange(1, len(grid.cells))
-        headed = not isinstance(source.columns, pd.RangeIndex)
+        has_header = not isinstance(source.columns, pd.RangeIndex)
     else:
         layout.drop_blanks(grid)
-        start, headed = find_start(grid, reading.header, expected)
+        start, has_header = find_start(grid, reading.header, hints)
         if start:
-            grid.notes.append(f"Skipped {on_lines(grid.lines[:start])}, above the table.")
-        rows = layout.data_rows(grid, start, headed)
+            grid.notes.append(f"Skipped {format_lines(grid.lines[:start])}, above the table.")
+        rows = layout.data_rows(grid, start, has_header)
     if not len(rows):
         raise ValueError(f"{grid.source} has no rows of data")
     used = (grid.cells[rows] != "").any(0) | (grid.cells[start] != "")
-    # With no header, an empty last cell still holds a column's place.
-    width = np.flatnonzero(used)[-1] + 1 if headed else grid.lengths[rows].min()
+    # With no header, an empty last cell still counts as a column.
+    width = np.flatnonzero(used)[-1] + 1 if has_header else grid.lengths[rows].min()
     width = max(width, 1 + np.flatnonzero(used).max(initial=0))
-    titles = [_title(x) for x in grid.cells[start, :width]] if headed else None
-    names = _names(titles or [""] * width, grid.notes)
+    titles = [_clean_title(x) for x in grid.cells[start, :width]] if has_header else None
+    names = _unique_names(titles or [""] * width, grid.notes)
     cells, lines = grid.cells[rows, :width], grid.lines[rows]
     return Table(grid.source, names, titles, cells, lines, grid.separator, reading, grid.notes)
 
 
-def _read_file(path: Path, reading: Reading, expected: Expected) -> Grid:
+def _read_file(path: Path, reading: Reading, hints: HeaderHints) -> Grid:
     suffix = path.suffix.lower()
     if path.is_dir() or not path.exists():
         raise ValueError(f"{path} is a folder, not a table" if path.is_dir() else f"{path} does not exist")
@@ -71,20 +77,20 @@ def _read_file(path: Path, reading: Reading, expected: Expected) -> Grid:
         return read_workbook(path, reading.sheet)
     if reading.sheet is not None:
         raise ValueError(f"--sheet is for xlsx files, and {path} is not one")
-    return read_delimited(path, reading, expected.only)
+    return read_delimited(path, reading, hints.single_column)
 
 
 def _stripped(cell: str) -> str:
     cell = cell.strip().strip("\ufeff\u200b")
-    return cell[2:-1] if cell.startswith('="') and cell.endswith('"') else cell  # ="007" keeps Excel's zeros
+    return cell[2:-1] if cell.startswith('="') and cell.endswith('"') else cell  # Excel's ="007" idiom
 
 
-def _title(cell: str) -> str:
-    """Without numpy's comment mark, and without the name that pandas makes up for an index."""
+def _clean_title(cell: str) -> str:
+    """Strips the "# " of numpy headers and the "Unnamed: 0" of pandas indexes."""
     return " ".join(re.sub(r"^# |^Unnamed: \d+$", "", cell).split())
 
 
-def _names(titles: list[str], notes: list[str]) -> list[str]:
+def _unique_names(titles: list[str], notes: list[str]) -> list[str]:
     names: list[str] = []
     taken: set[str] = set()
     for position, title in enumerate(titles, 1):
@@ -97,6 +103,6 @@ def _names(titles: list[str], notes: list[str]) -> list[str]:
     repeated = [title for title, count in collections.Counter(titles).items() if title and count > 1]
     if repeated:
         notes.append(
-            f"Several columns are called {listed(map(quoted, repeated))}; their order tells them apart."
+            f"Several columns are called {format_list(map(quoted, repeated))}; their order tells them apart."
         )
     return names

@@ -1,4 +1,4 @@
-"""A table as text, and how to read one. Every cell keeps its line, so that a message can point to it."""
+"""Tables of text cells, and the options for reading them. Rows keep their line numbers for messages."""
 
 import dataclasses
 import difflib
@@ -10,13 +10,30 @@ import numpy as np
 
 from tilefuse.utils.checks import check_choice
 
-MOST_BYTES = 256 * 10**6  # of a text file, or of a workbook once unpacked
-MOST_CELLS = 10**7
+MAX_BYTES = 256 * 10**6  # of a text file, or of a workbook once unpacked
+MAX_CELLS = 10**7
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Reading:
-    """What a file cannot always say of itself. None leaves it to the file."""
+    """Options for parsing a table file. Each one that is None is detected from the file.
+
+    Attributes:
+        header: Whether the first row of the table names the columns.
+        sheet: A workbook's sheet: its name, or its position from 1 as a string.
+        encoding: The text encoding of a CSV or TSV file, such as "cp1252" or "utf-16".
+        separator: The cell separator: one punctuation mark, a space, or "tab".
+        decimal: The decimal mark: "." or ",".
+        dates: "dmy" or "mdy", for ambiguous dates like 01/02/2024.
+
+    Example:
+        >>> from pathlib import Path
+        >>> from tilefuse.chainzrule.tables import Reading, TableModel
+        >>> _ = Path("sales.csv").write_text("price;sold\\n" + "1,250;yes\\n4,500;no\\n" * 6)
+        >>> model = TableModel.fit("sales.csv", "sold", reading=Reading(decimal=","), max_epochs=1)
+        >>> model.report["columns"][0]["remark"]
+        '1.25 to 4.5'
+    """
 
     header: bool | None = None
     sheet: str | None = None
@@ -46,31 +63,31 @@ class Grid:
 
     source: str
     cells: np.ndarray  # (rows, columns) of str
-    lines: np.ndarray  # where each row starts, from 1
-    lengths: np.ndarray  # the cells that each row had in the file
+    lines: np.ndarray  # each row's first line number, from 1
+    lengths: np.ndarray  # each row's number of cells in the file
     separator: str | None  # None for a workbook or a DataFrame
     notes: list[str] = dataclasses.field(default_factory=list)
 
 
 @dataclasses.dataclass
 class Table:
-    """The rows of data. `notes` tells whatever was skipped or assumed, here or later."""
+    """The data rows of a file. `notes` collects what was skipped or assumed, in reading and afterwards."""
 
     source: str
     names: list[str]  # unique
-    titles: list[str] | None  # the header as it stands, if there is one
+    titles: list[str] | None  # the header's cells, which may be empty or repeated
     cells: np.ndarray  # (rows, columns) of str, stripped
     lines: np.ndarray
     separator: str | None
     reading: Reading
     notes: list[str]
-    marks: set[str] | None = None  # the decimal marks that its columns show, once they are needed
+    marks: set[str] | None = None  # the decimal marks found in all columns, computed lazily
 
     def __len__(self) -> int:
         return len(self.lines)
 
-    def rows(self, chosen: np.ndarray) -> "Table":
-        return dataclasses.replace(self, cells=self.cells[chosen], lines=self.lines[chosen])
+    def rows(self, mask: np.ndarray) -> "Table":
+        return dataclasses.replace(self, cells=self.cells[mask], lines=self.lines[mask])
 
     def filled_columns(self) -> list[int]:
         return np.flatnonzero((self.cells != "").any(0)).tolist()
@@ -79,7 +96,7 @@ class Table:
         if text not in self.notes:
             self.notes.append(text)
 
-    def fault(self, column: int, value: str, problem: str) -> ValueError:
+    def cell_error(self, column: int, value: str, problem: str) -> ValueError:
         """An error that points to the first cell of a column that holds `value`."""
         line = self.lines[np.argmax(self.cells[:, column] == value)]
         return ValueError(
@@ -87,7 +104,7 @@ class Table:
         )
 
     def find(self, option: str, wanted: str | int) -> int:
-        """A column by its name, else by its position: from 1, or back from -1."""
+        """Returns the 0-based index of a column given by name, or by position from 1 (-1 is the last)."""
         if isinstance(wanted, str):
             titles = [
                 title or name for title, name in zip(self.titles or self.names, self.names, strict=True)
@@ -101,36 +118,37 @@ class Table:
                 return found[0]
             if found:
                 raise ValueError(
-                    f"{option}: columns {listed(str(x + 1) for x in found)} of {self.source} are each called "
-                    f"{quoted(wanted)}; give the position of one"
+                    f"{option}: columns {format_list(str(x + 1) for x in found)} of {self.source} "
+                    f"are each called {quoted(wanted)}; give the position of one"
                 )
         if not re.fullmatch(r"-?\d+", str(wanted)):
-            raise ValueError(
-                f"{option}: {self.source} has no column {quoted(str(wanted))}. {self.advice(str(wanted))}"
-            )
+            hint = self.missing_column_hint(str(wanted))
+            raise ValueError(f"{option}: {self.source} has no column {quoted(str(wanted))}. {hint}")
         position, width = int(wanted), len(self.names)
         if not 1 <= abs(position) <= width:
             raise ValueError(
                 f"{option}: {self.source} has columns 1 to {width} (-1 is the last); got {position}"
             )
-        if position < 0 and self.titles is None:  # a last separator makes no column
+        if position < 0 and self.titles is None:  # a trailing separator does not add a column
             width = max([-position, *(x + 1 for x in self.filled_columns())])
         return position - 1 if position > 0 else width + position
 
-    def advice(self, name: str) -> str:
-        """What to tell someone who looked for this column in vain."""
+    def missing_column_hint(self, name: str) -> str:
+        """Suggests a fix for a column name that was not found."""
         if len(self.names) == 1:
             return f"It reads as one column, {quoted(self.names[0])}; if that is wrong, give --separator"
         if self.titles is None:
             return f"It reads as having no header: give a position from 1 to {len(self.names)}, or --header"
         close = difflib.get_close_matches(name, self.names, 1, 0.75)
         return (
-            f"Did you mean {quoted(close[0])}?" if close else f"It has {listed(map(quoted, self.names), 12)}"
+            f"Did you mean {quoted(close[0])}?"
+            if close
+            else f"It has {format_list(map(quoted, self.names), 12)}"
         )
 
 
 def name_key(name: str) -> str:
-    """Names that differ in case, spaces or underscores alone are the same."""
+    """Normalises a column name, ignoring case, spaces and underscores."""
     return re.sub(r"[\s_]+", "", unicodedata.normalize("NFKC", name).casefold())
 
 
@@ -138,20 +156,20 @@ def quoted(value: str) -> str:
     return repr(value if len(value) <= 60 else value[:57] + "...")
 
 
-def listed(items: Iterable[object], most: int = 5) -> str:
+def format_list(items: Iterable[object], limit: int = 5) -> str:
     words = [str(x) for x in items]
-    if len(words) > most:
-        return f"{', '.join(words[:most])} and {len(words) - most:,} more"
+    if len(words) > limit:
+        return f"{', '.join(words[:limit])} and {len(words) - limit:,} more"
     return " and ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))
 
 
-def on_lines(lines: np.ndarray) -> str:
-    return f"line{'s' * (len(lines) > 1)} {listed(lines)}"
+def format_lines(lines: np.ndarray) -> str:
+    return f"line{'s' * (len(lines) > 1)} {format_list(lines)}"
 
 
 def check_size(source: str, *, size: int = 0, cells: int = 0) -> None:
-    if size > MOST_BYTES or cells > MOST_CELLS:
+    if size > MAX_BYTES or cells > MAX_CELLS:
         raise ValueError(
-            f"{source} is past the limit of {MOST_BYTES // 10**6} MB or {MOST_CELLS:,} cells; "
+            f"{source} is past the limit of {MAX_BYTES // 10**6} MB or {MAX_CELLS:,} cells; "
             "split it, or give arrays to the estimators in tilefuse.chainzrule"
         )

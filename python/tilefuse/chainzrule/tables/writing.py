@@ -1,4 +1,4 @@
-"""Predictions as CSV, TSV or xlsx. Text stays text: a spreadsheet finds no formula in it."""
+"""Writes predictions as CSV, TSV or xlsx, escaping text that a spreadsheet would run as a formula."""
 
 import re
 from pathlib import Path
@@ -11,11 +11,11 @@ from tilefuse.utils.extras import train_extra
 from tilefuse.utils.files import replacing
 
 SUFFIXES = (".csv", ".tsv", ".xlsx")
-_SHEET_ROWS = 2**20 - 1
+_MAX_SHEET_ROWS = 2**20 - 1
 
 
 def as_text(frame: pd.DataFrame, separator: str = ",") -> str:
-    safe = frame.map(_guarded).rename(columns=_guarded)
+    safe = frame.map(_escape_formula).rename(columns=_escape_formula)
     return safe.to_csv(sep=separator, index=False, float_format="%.10g", lineterminator="\n")
 
 
@@ -27,8 +27,8 @@ def write_table(frame: pd.DataFrame, path: Path) -> None:
             partial.write_text(as_text(frame, "\t" if path.suffix.lower() == ".tsv" else ","), "utf-8")
 
 
-def _guarded(value: Any) -> Any:
-    """The apostrophe is how spreadsheets mark text. -1, and a lone + or -, need none."""
+def _escape_formula(value: Any) -> Any:
+    """Prefixes an apostrophe, which marks text in spreadsheets. Numbers and a lone sign need none."""
     starts_formula = isinstance(value, str) and len(value) > 1 and value[0] in "=+-@"
     return f"'{value}" if starts_formula and not is_number(value) else value
 
@@ -38,9 +38,9 @@ def _write_workbook(frame: pd.DataFrame, path: Path) -> None:
         from openpyxl import Workbook
         from openpyxl.cell import WriteOnlyCell
 
-    if len(frame) > _SHEET_ROWS:
+    if len(frame) > _MAX_SHEET_ROWS:
         raise ValueError(
-            f"a sheet holds {_SHEET_ROWS:,} rows, and there are {len(frame):,}; write a CSV file"
+            f"a sheet holds {_MAX_SHEET_ROWS:,} rows, and there are {len(frame):,}; write a CSV file"
         )
     book = Workbook(write_only=True)
     sheet = book.create_sheet("predictions")

@@ -12,16 +12,16 @@ from tilefuse.cli.terminal import option, print_table
 def fit(
     table: options.TableFile,
     target: options.TargetColumn,
-    out: Annotated[Path, typer.Option(help="The model's file.")],
+    out: Annotated[Path, typer.Option(help="Where to save the model.")],
     task: Annotated[
         str | None,
-        typer.Option(help="classification, regression or ordinal. Default: by the target's values."),
+        typer.Option(help="classification, regression or ordinal. Default: inferred from the target."),
     ] = None,
     order: Annotated[
         list[str] | None, typer.Option(help="An ordinal target's classes, lowest first: low,medium,high.")
     ] = None,
     holdout: Annotated[
-        float, typer.Option(help="The share of the rows to score on. 0 skips the score.")
+        float, typer.Option(help="The fraction of rows held out for scoring. 0 skips scoring.")
     ] = 0.2,
     seed: Annotated[int, typer.Option(min=0, max=2**32 - 1, help="Seeds the split and the training.")] = 0,
     device: options.Device = "auto",
@@ -39,13 +39,15 @@ def fit(
     separator: options.Separator = None,
     decimal: options.Decimal = None,
     date_order: options.DateOrder = None,
-    hidden: Annotated[str | None, option("Network", "The layers' widths, such as 64,64.")] = None,
-    dreg: Annotated[float | None, option("Network", "The penalty's strength. 0 turns it off.")] = None,
-    learning_rate: Annotated[float | None, option("Network", "AdamW's.")] = None,
-    weight_decay: Annotated[float | None, option("Network", "AdamW's.")] = None,
-    batch_size: Annotated[int | None, option("Network", "Rows in a step.", min=1)] = None,
-    epochs: Annotated[int | None, option("Network", "The most passes over the rows.", min=1)] = None,
-    patience: Annotated[int | None, option("Network", "Epochs with no gain that end it.", min=1)] = None,
+    hidden: Annotated[str | None, option("Network", "Hidden layer widths, such as 64,64.")] = None,
+    dreg: Annotated[
+        float | None, option("Network", "Weight of the Jacobian penalty (DREG). 0 turns it off.")
+    ] = None,
+    learning_rate: Annotated[float | None, option("Network", "AdamW's learning rate.")] = None,
+    weight_decay: Annotated[float | None, option("Network", "AdamW's weight decay.")] = None,
+    batch_size: Annotated[int | None, option("Network", "Rows per step.", min=1)] = None,
+    epochs: Annotated[int | None, option("Network", "Maximum number of epochs.", min=1)] = None,
+    patience: Annotated[int | None, option("Network", "Early stopping patience, in epochs.", min=1)] = None,
 ) -> None:
     """Fit a model to a table, score it on held-out rows, and save it."""
     options.require_packages(table)
@@ -53,9 +55,9 @@ def fit(
         raise RefusalError(
             f"--out is the model's file, and {out} names a table; try {out.with_suffix('.model')}"
         )
-    options.require_free(out, [table], overwrite)
+    options.check_output_file(out, [table], overwrite)
     given = {
-        "hidden_layer_sizes": _widths(hidden),
+        "hidden_layer_sizes": _parse_widths(hidden),
         "dreg": dreg,
         "learning_rate": learning_rate,
         "weight_decay": weight_decay,
@@ -75,11 +77,11 @@ def fit(
         reading=options.reading(header, sheet, encoding, separator, decimal, date_order),
     )
     if not as_json:
-        report.print_reading(data.summary())
+        report.print_table_summary(data.summary())
     from tilefuse.chainzrule.tables.model import fit_model
 
     with refusing(), report.status() as on_stage:
-        encoder = report.shown_encoder(text_encoder, device, on_stage, needed=data.has_text)
+        encoder = report.encoder_with_progress(text_encoder, device, on_stage, needed=data.has_text)
         model = fit_model(
             data, encoder, holdout, seed, {k: x for k, x in given.items() if x is not None}, on_stage
         )
@@ -90,7 +92,7 @@ def fit(
         _print_result(model.report, out)
 
 
-def _widths(hidden: str | None) -> list[int] | None:
+def _parse_widths(hidden: str | None) -> list[int] | None:
     if hidden is None:
         return None
     widths = [x.strip() for x in hidden.split(",")]
@@ -101,20 +103,29 @@ def _widths(hidden: str | None) -> list[int] | None:
 
 def _print_result(result: dict[str, Any], out: Path) -> None:
     lines = [f"Texts went through {result['text_encoder']}."] if result["text_encoder"] else []
-    if held := result["held_out"]:
-        model, baseline = report.figures(held["model"]), report.figures(held["baseline"])
+    if held_out := result["held_out"]:
+        model, baseline = (
+            report.format_metrics(held_out["model"]),
+            report.format_metrics(held_out["baseline"]),
+        )
         rows = [
-            ("ChainzRule", *model.values(), f"{held['tau']:.2f}"),
-            (report.baseline_name(held["model"]), *baseline.values(), ""),
+            ("ChainzRule", *model.values(), f"{held_out['tau']:.2f}"),
+            (report.baseline_name(held_out["model"]), *baseline.values(), ""),
         ]
-        print_table((f"on {held['rows']:,} held-out rows", *model, "τ"), rows, figures=(*model, "τ"))
-        if interval := held["accuracy_interval"]:
+        print_table((f"on {held_out['rows']:,} held-out rows", *model, "τ"), rows, numeric=(*model, "τ"))
+        if interval := held_out["accuracy_interval"]:
             lines.append("The accuracy's 95% interval is {:.1f} to {:.1f}%.".format(*interval))
-        main = next(iter(held["model"]))
-        if held["model"][main] is not None and held["model"][main] <= held["baseline"][main]:
-            lines.append(f"In {report.MEASURES[main][0]}, the model does no better than the baseline.")
+        primary = next(iter(held_out["model"]))
+        if (
+            held_out["model"][primary] is not None
+            and held_out["model"][primary] <= held_out["baseline"][primary]
+        ):
+            lines.append(f"In {report.METRICS[primary][0]}, the model does no better than the baseline.")
     else:
         lines.append("No rows were held out, so there is no score.")
-    report.say(
-        [*lines, f"Saved {out}, fitted to all {result['rows']:,} rows. Its τ on them is {result['tau']:.2f}."]
+    report.print_lines(
+        [
+            *lines,
+            f"Saved {out}, fitted to all {result['rows']:,} rows. Tail ratio τ on them: {result['tau']:.2f}.",
+        ]
     )

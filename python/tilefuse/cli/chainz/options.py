@@ -22,9 +22,9 @@ TableFile = Annotated[Path, typer.Argument(help="A CSV, TSV or xlsx file.")]
 TargetColumn = Annotated[
     str, typer.Option(help="The column to predict: its name, or its position from 1 (-1 is the last).")
 ]
-Json = Annotated[bool, typer.Option("--json", help="Print one JSON object, and no table.")]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")]
 Device = Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")]
-Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace what --out holds.")]
+Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace an existing --out file.")]
 
 Numbers = Annotated[list[str] | None, _columns("A column of numbers.")]
 Dates = Annotated[list[str] | None, _columns("A column of dates or times.")]
@@ -39,8 +39,8 @@ Header = Annotated[
     bool | None, option("File", "Whether the first row names the columns.", "--header/--no-header")
 ]
 Sheet = Annotated[str | None, option("File", "A workbook's sheet: its name, or its position from 1.")]
-Encoding = Annotated[str, option("File", "Such as cp1252 or utf-16.")]
-Separator = Annotated[str | None, option("File", "The mark between cells, or the word tab.")]
+Encoding = Annotated[str, option("File", "The text encoding, such as cp1252 or utf-16.")]
+Separator = Annotated[str | None, option("File", "The character between cells, or the word tab.")]
 Decimal = Annotated[str | None, option("File", "The decimal mark: a point or a comma.")]
 DateOrder = Annotated[str | None, option("File", "dmy or mdy, for dates like 01/02/2024.", "--dates")]
 
@@ -76,8 +76,8 @@ def read_dataset(table: Path, target: str, **choices: Any) -> "Dataset":
     return data
 
 
-def require_free(out: Path, inputs: list[Path], overwrite: bool) -> None:
-    """`out` is a file that may be written, and under no name is it an input."""
+def check_output_file(out: Path, inputs: list[Path], overwrite: bool) -> None:
+    """Checks that `out` is writable and is not one of `inputs`, including through a link."""
     if out.exists():
         for source in inputs:
             if source.exists() and os.path.samefile(out, source):

@@ -20,7 +20,9 @@ def predict(
         list[str] | None,
         typer.Option(help="A column to copy beside the predictions. Repeat it for more.", metavar="COLUMN"),
     ] = None,
-    text_encoder: Annotated[str | None, typer.Option(help="Where the model's text encoder is now.")] = None,
+    text_encoder: Annotated[
+        str | None, typer.Option(help="The text encoder's location, if it has moved.")
+    ] = None,
     device: Annotated[str, typer.Option(help="For the text encoder: auto, cpu, cuda or cuda:N.")] = "auto",
     as_json: options.Json = False,
     overwrite: options.Overwrite = False,
@@ -36,7 +38,7 @@ def predict(
     from tilefuse.chainzrule.tables import TableModel, TableWarning, writing
 
     if out is not None:
-        options.require_free(out, [model, table], overwrite)
+        options.check_output_file(out, [model, table], overwrite)
         if out.suffix.lower() not in writing.SUFFIXES:
             raise RefusalError(f"--out must end in .csv, .tsv or .xlsx; got {out}")
     with (
@@ -61,11 +63,11 @@ def predict(
         return
     if out is None:
         _print_in_utf8(writing.as_text(frame))
-    report.say(_lines(result, out), stderr=True)
+    report.print_lines(_summary_lines(result, out), stderr=True)
 
 
 def _print_in_utf8(text: str) -> None:
-    """A pipe's own encoding might lack a label's letters."""
+    """Writes UTF-8 to a pipe, whose default encoding may lack some of a label's characters."""
     if sys.stdout.isatty() or not hasattr(sys.stdout, "buffer"):
         sys.stdout.write(text)
     else:
@@ -73,14 +75,14 @@ def _print_in_utf8(text: str) -> None:
     sys.stdout.flush()
 
 
-def _lines(result: dict[str, Any], out: Path | None) -> list[str]:
+def _summary_lines(result: dict[str, Any], out: Path | None) -> list[str]:
     rows = f"{result['rows']:,} row{'s' * (result['rows'] != 1)}"
     lines = [*result["notes"], f"Predicted {rows}." if out is None else f"Wrote {rows} to {out}."]
     few = " (too few rows to compare)" if result["rows"] < 100 else ""
     lines.append(f"Tail ratio τ: {result['tau']:.2f} here{few}, {result['training_tau']:.2f} in training.")
     if score := result["score"]:
         model, baseline = (
-            ", ".join(map(" ".join, report.figures(score[x]).items())) for x in ("model", "baseline")
+            ", ".join(map(" ".join, report.format_metrics(score[x]).items())) for x in ("model", "baseline")
         )
         lines.append(f"On the {score['rows']:,} with a target: {model}.")
         lines.append(f"Baseline, {report.baseline_name(score['model'])}: {baseline}.")

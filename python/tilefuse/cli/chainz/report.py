@@ -1,4 +1,4 @@
-"""What the commands tell of a table and of a score."""
+"""Formats table summaries and scores for the terminal."""
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator
@@ -6,42 +6,42 @@ from typing import TYPE_CHECKING, Any
 
 import typer
 
-from tilefuse.cli.terminal import console, print_table, stage_line
+from tilefuse.cli.terminal import console, print_table, status_line
 from tilefuse.utils.printing import printable
 
 if TYPE_CHECKING:
     from tilefuse.chainzrule.tables.encoder import TextEncoder
 
-MEASURES = {
+METRICS = {
     "accuracy": ("accuracy", "{:.1f}%"),
     "balanced_accuracy": ("balanced accuracy", "{:.1f}%"),
     "r2": ("R²", "{:.3f}"),
     "rmse": ("RMS error", "{:,.5g}"),
     "mae": ("mean error", "{:,.5g}"),
 }
-_MOST_COLUMNS = 40  # past this, plain numbers are counted and not listed
+_MAX_LISTED_COLUMNS = 40  # with more, numeric columns are only counted
 
 
-def say(lines: Iterable[str], *, stderr: bool = False) -> None:
+def print_lines(lines: Iterable[str], *, stderr: bool = False) -> None:
     for line in lines:
         console(stderr=stderr).print(printable(line), soft_wrap=True)
 
 
 @contextlib.contextmanager
 def status() -> Iterator[Callable[[str], None]]:
-    """Around the slow work: a line that only a terminal shows, and a plain message if training diverges."""
+    """Shows a status line. If training diverges, prints the reason and exits with status 1."""
     try:
-        with stage_line() as on_stage:
+        with status_line() as on_stage:
             yield on_stage
     except FloatingPointError as error:
-        say([f"tilefuse: {error}"], stderr=True)
+        print_lines([f"tilefuse: {error}"], stderr=True)
         raise typer.Exit(1) from error
 
 
-def shown_encoder(
+def encoder_with_progress(
     name: str | None, device: str, on_stage: Callable[[str], None], *, needed: bool
 ) -> "TextEncoder":
-    """An encoder that tells the status line what it is doing."""
+    """A text encoder that reports its progress on the status line."""
     from tilefuse.chainzrule.tables.encoder import TextEncoder
 
     def progress(done: int, total: int) -> None:
@@ -52,12 +52,12 @@ def shown_encoder(
     return TextEncoder(name, device, progress=progress)
 
 
-def print_reading(summary: dict[str, Any]) -> None:
+def print_table_summary(summary: dict[str, Any]) -> None:
     columns = summary["columns"]
-    listed = [x for x in columns if len(columns) <= _MOST_COLUMNS or x["kind"] != "number"]
-    rows = [(x["position"], x["name"], x["kind"], x["missing"] or "", x["remark"]) for x in listed]
-    if len(listed) < len(columns):
-        rows.append(("", f"{len(columns) - len(listed):,} more", "number", "", ""))
+    shown = [x for x in columns if len(columns) <= _MAX_LISTED_COLUMNS or x["kind"] != "number"]
+    rows = [(x["position"], x["name"], x["kind"], x["missing"] or "", x["remark"]) for x in shown]
+    if len(shown) < len(columns):
+        rows.append(("", f"{len(columns) - len(shown):,} more", "number", "", ""))
     print_table(
         ("", "column", "read as", "missing", ""), [[*map(printable, row)] for row in rows], ["missing"]
     )
@@ -66,7 +66,7 @@ def print_reading(summary: dict[str, Any]) -> None:
         classes[:12] + ["..."] * (len(classes) > 12)
     )
     task = f"{summary['task']} of {summary['target']}" + (f" ({named})" if classes else "")
-    say(
+    print_lines(
         [
             *summary["notes"],
             f"{summary['rows']:,} rows, with {'a' if summary['header'] else 'no'} header. Task: {task}.",
@@ -74,9 +74,9 @@ def print_reading(summary: dict[str, Any]) -> None:
     )
 
 
-def figures(measures: dict[str, float | None]) -> dict[str, str]:
-    return {MEASURES[key][0]: "-" if x is None else MEASURES[key][1].format(x) for key, x in measures.items()}
+def format_metrics(metrics: dict[str, float | None]) -> dict[str, str]:
+    return {METRICS[key][0]: "-" if x is None else METRICS[key][1].format(x) for key, x in metrics.items()}
 
 
-def baseline_name(measures: dict[str, float | None]) -> str:
-    return "always the commonest class" if "accuracy" in measures else "always the mean"
+def baseline_name(metrics: dict[str, float | None]) -> str:
+    return "always the commonest class" if "accuracy" in metrics else "always the mean"

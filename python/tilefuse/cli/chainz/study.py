@@ -13,19 +13,19 @@ def study(
     target: options.TargetColumn,
     out: Annotated[Path | None, typer.Option(help="A folder for the tables and plots.")] = None,
     task: Annotated[
-        str | None, typer.Option(help="classification, for a target whose classes look like measurements.")
+        str | None, typer.Option(help="Give classification if numeric classes are mistaken for regression.")
     ] = None,
     model: Annotated[
         list[str] | None,
-        typer.Option(help="One to compare with ChainzRule, such as mlp or xgboost. Repeat it. Default: all."),
+        typer.Option(help="A baseline, such as mlp or xgboost. Repeat it for more. Default: all."),
     ] = None,
     fraction: Annotated[
         list[float] | None,
-        typer.Option(help="A share of the training rows. Repeat it. Default: 0.05, 0.1, 0.25, 0.5 and 1."),
+        typer.Option(help="A fraction of the training rows. Repeatable. Default: 0.05, 0.1, 0.25, 0.5, 1."),
     ] = None,
-    seeds: Annotated[int, typer.Option(min=1, max=1000, help="How many splits.")] = 6,
+    seeds: Annotated[int, typer.Option(min=1, max=1000, help="The number of random splits.")] = 6,
     seed: Annotated[int, typer.Option(min=0, max=2**31, help="The first split's seed.")] = 0,
-    trials: Annotated[int, typer.Option(min=1, help="The settings that each model tries on a split.")] = 3,
+    trials: Annotated[int, typer.Option(min=1, help="Tuning trials per model and split.")] = 3,
     device: options.Device = "auto",
     as_json: options.Json = False,
     number: options.Numbers = None,
@@ -66,7 +66,7 @@ def study(
     from tilefuse.chainzrule.study import study as run_study
     from tilefuse.chainzrule.study.report import prepare_folder
     from tilefuse.chainzrule.study.running import FRACTIONS
-    from tilefuse.chainzrule.tables.columns import text_vectors
+    from tilefuse.chainzrule.tables.columns import embedding_columns
     from tilefuse.utils.checks import check_choice
 
     with refusing():
@@ -76,13 +76,13 @@ def study(
         if out is not None:
             prepare_folder(out)
     if not as_json:
-        report.print_reading(data.summary())
+        report.print_table_summary(data.summary())
     with refusing(), report.status() as on_stage:
-        X = data.inputs(report.shown_encoder(text_encoder, device, on_stage, needed=data.has_text))
+        X = data.inputs(report.encoder_with_progress(text_encoder, device, on_stage, needed=data.has_text))
         result = run_study(
             X,
             data.targets(),
-            vectors=text_vectors(X, data.columns),
+            vectors=embedding_columns(X, data.columns),
             models=["chainzrule", *model] if model else None,
             seeds=range(seed, seed + seeds),
             fractions=fraction or FRACTIONS,
@@ -96,6 +96,6 @@ def study(
         with refusing():
             result.save(out)
     if not as_json:
-        report.say(
+        report.print_lines(
             [f"The tables and plots are in {out}." if out else "Nothing was saved; --out saves plots."]
         )
