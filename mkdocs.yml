@@ -18,6 +18,7 @@ theme:
   features: [content.code.copy, navigation.footer, navigation.sections]
 
 markdown_extensions:
+  - pymdownx.betterem: {smart_enable: all}  # the asterisks of P*P*C are no emphasis
   - pymdownx.highlight
   - pymdownx.superfences
   - toc: {permalink: true, toc_depth: 3}
@@ -32,7 +33,6 @@ plugins:
             extensions: [docs/hooks.py:DoctestExamples]
             docstring_options:
               returns_multiple_items: false
-              returns_named_value: false
               warn_missing_types: false
             docstring_section_style: list
             filters: ["!^_", "^__call__$"]
