@@ -39,14 +39,17 @@ function(add_instruction_set name lanes)
   add_library(${name} OBJECT ${kernel_sources})
   target_compile_definitions(${name} PRIVATE TILEFUSE_ISA=${name} TILEFUSE_LANES=${lanes})
   target_compile_options(${name} PRIVATE ${ARGN})
-  # Parsing the intrinsics' headers would take a large part of each file's time.
+  # The intrinsics headers would otherwise take much of each file's compile time.
   target_precompile_headers(${name} PRIVATE <cmath> <vector> csrc/cpu/simd.h)
   target_link_libraries(${name} PRIVATE settings)
   target_link_libraries(_C PRIVATE ${name})
 endfunction()
 
-# Oldest first: of an inline function that several objects hold, the linker keeps the first copy.
+# Oldest instruction set first: when several objects define an inline function, the linker keeps the first.
 add_instruction_set(baseline 4)
+# Only baseline code registers and dispatches kernels: see csrc/registry.h.
+target_compile_definitions(baseline PRIVATE TILEFUSE_BASELINE)
+target_compile_definitions(_C PRIVATE TILEFUSE_BASELINE TILEFUSE_ISA=baseline)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
   set(avx2_flags -mavx2 -mfma -mf16c -mprfchw)
   add_instruction_set(avx2 8 ${avx2_flags})
@@ -56,7 +59,7 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
   else()
     add_instruction_set(avx512 16 ${avx2_flags} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
   endif()
-  target_compile_definitions(_C PRIVATE TILEFUSE_X86)
+  target_compile_definitions(settings INTERFACE TILEFUSE_X86)
 endif()
 
 if(TILEFUSE_CUDA)

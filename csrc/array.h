@@ -1,4 +1,4 @@
-// All that the kernels know of a tensor.
+// The kernels' view of a tensor: pointer, dtype, sizes and strides.
 #pragma once
 
 #include <cstdint>
@@ -14,7 +14,7 @@ constexpr Index size_of(DType dtype) {
   return dtype == DType::kFloat32 ? 4 : dtype == DType::kInt64 ? 8 : dtype == DType::kByte ? 1 : 2;
 }
 
-// A strided view that owns nothing. Strides count elements. With no data, it stands for an absent argument.
+// A non-owning strided view. Strides are in elements. An empty Array (null data) stands for None.
 struct Array {
   static constexpr int kMaxRank = 4;
 
@@ -39,36 +39,29 @@ struct Array {
     return as<T>()[i * stride[0] + j * stride[1]];
   }
 
-  // Entry i of the first dimension. Views of an absent array are absent.
+  // array[i], as in PyTorch. Any view of an empty Array is empty.
   Array operator[](Index i) const {
     return {offset(i * stride[0]), dtype, {size[1], size[2], size[3], 1}, {stride[1], stride[2], stride[3]}};
   }
 
   Array slice(int dimension, Index start, Index count) const {
-    Array part = *this;
-    part.data = offset(start * stride[dimension]);
-    part.size[dimension] = count;
-    return part;
+    Array view = *this;
+    view.data = offset(start * stride[dimension]);
+    view.size[dimension] = count;
+    return view;
   }
 
-  // Entry i of a dimension, `count` times.
-  Array repeated(int dimension, Index i, Index count) const {
-    Array copies = slice(dimension, i, count);
-    copies.stride[dimension] = 0;
-    return copies;
-  }
-
-  // With the first two dimensions exchanged.
+  // transpose(0, 1)
   Array transposed() const {
     return {data, dtype, {size[1], size[0], size[2], size[3]}, {stride[1], stride[0], stride[2], stride[3]}};
   }
 
-  // With the second and third dimensions exchanged.
-  Array each_transposed() const {
+  // transpose(1, 2)
+  Array batch_transposed() const {
     return {data, dtype, {size[0], size[2], size[1], size[3]}, {stride[0], stride[2], stride[1], stride[3]}};
   }
 
-  // With a first dimension of size 1.
+  // unsqueeze(0)
   Array batch_of_one() const {
     return {data, dtype, {1, size[0], size[1], size[2]}, {0, stride[0], stride[1], stride[2]}};
   }

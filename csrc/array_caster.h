@@ -1,4 +1,4 @@
-// Lets pybind11 take an Array from a tensor, or an absent one from None.
+// pybind11 conversion of a tensor to an Array, and of None to an empty Array.
 #pragma once
 
 #include "dlpack.h"

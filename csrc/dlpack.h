@@ -1,6 +1,5 @@
-// Reading a tensor's description through DLPack's C exchange interface, which torch has from 2.10 on. It
-// takes a tenth of the time of Python's attributes. The structs are the parts of DLPack 1's ABI that this
-// needs.
+// Reads a tensor's metadata through DLPack's C exchange API (torch >= 2.10), which is ten times as fast as
+// reading its Python attributes. The structs mirror the parts of the DLPack 1 ABI that are used.
 #pragma once
 
 #include <pybind11/pybind11.h>
@@ -17,7 +16,7 @@ struct Tensor {
   std::int32_t device_type, device_index, rank;
   std::uint8_t type_code, type_bits;
   std::uint16_t type_lanes;
-  const Index *sizes, *strides;  // the tensor's own, and as short-lived
+  const Index *sizes, *strides;  // borrowed from the tensor
   std::uint64_t byte_offset;
 
   void* first() const { return static_cast<char*>(data) + byte_offset; }
@@ -47,7 +46,7 @@ struct Exchange {
   int (*describe)(void* object, Tensor* out);
 };
 
-// What is looked up in torch, once. The references are never given back.
+// Objects that are looked up in torch once. Their references are never released.
 struct Torch {
   PyTypeObject *tensor, *parameter;
   const Exchange* exchange;
@@ -71,13 +70,13 @@ struct Torch {
                    .cast<pybind11::capsule>()
                    .get_pointer<Exchange>();
     while (exchange && exchange->major_version != 1) exchange = exchange->earlier_version;
-    if (!exchange) throw pybind11::import_error("this torch no longer speaks DLPack 1: upgrade tilefuse");
+    if (!exchange) throw pybind11::import_error("this torch no longer supports DLPack 1: upgrade tilefuse");
   }
 };
 
 inline bool is_tensor(PyObject* object) { return PyObject_TypeCheck(object, Torch::get().tensor); }
 
-// False, with Python's error set, for a tensor with no memory of its own.
+// Returns false, with a Python error set, if the tensor has no storage.
 inline bool describe(PyObject* tensor, Tensor& out) {
   return Torch::get().exchange->describe(tensor, &out) == 0;
 }

@@ -1,5 +1,5 @@
-// Which tensors a kernel may read as they are, with no pass through torch's dispatcher. In C++, because in
-// Python the questions cost as much as a small kernel.
+// Decides whether a kernel can read tensors directly, bypassing torch's dispatcher. In Python these checks
+// would cost as much as a small kernel.
 #pragma once
 
 #include <pybind11/pybind11.h>
@@ -10,13 +10,13 @@
 
 namespace tilefuse {
 
-// Whether every tensor among these arguments, or in a list or tuple among them, is plain: no subclass, and
-// its values in memory as its strides say. With `constant`, none may require a gradient either.
-bool all_plain(pybind11::handle arguments, bool constant);
+// Whether every tensor in `arguments`, which may nest lists and tuples, is plain: not a subclass, with real
+// strided storage and no lazy negation. With `forbid_grad`, none may require a gradient either.
+bool all_plain(pybind11::handle arguments, bool forbid_grad);
 
-// Each pair's memory as two rows. False unless all pairs are plain CPU floats of one shape that fill their
-// memory in the same order, and no two of `first` start at the same place.
-bool pair_up(const pybind11::list& first, const pybind11::list& second, std::vector<Array>& first_rows,
-             std::vector<Array>& second_rows);
+// Views each pair (first[i], second[i]) as two 1-D arrays. Returns false unless every pair is plain CPU
+// floats with the same shape and dense layout, and the tensors of `first` have distinct data pointers.
+bool flatten_pairs(const pybind11::list& first, const pybind11::list& second, std::vector<Array>& flat_first,
+                   std::vector<Array>& flat_second);
 
 }  // namespace tilefuse

@@ -1,5 +1,5 @@
-// AVX-512's dot product of bfloat16 pairs. A pair takes a float's place, so gemm's blocks serve both.
-// The two instructions are written out, so that no other code is compiled for a processor that has them.
+// AVX-512 BF16's dot product of bfloat16 pairs. A pair is as wide as a float, so gemm's blocking serves both.
+// The two instructions are inline assembly, so that no other code is compiled with -mavx512bf16.
 #pragma once
 
 #include "cpu/rows.h"
@@ -9,9 +9,9 @@
 
 namespace tilefuse::TILEFUSE_ISA {
 
-struct Pairs {
-  // AMD's do two of these a cycle, as they do multiply-adds. No gain has been measured on Intel's.
-  static bool are_quicker() { return __builtin_cpu_is("amd") && __builtin_cpu_supports("avx512bf16"); }
+struct BFloat16Pairs {
+  // AMD CPUs issue two of these per cycle, as many as FMAs. No gain has been measured on Intel CPUs.
+  static bool are_faster() { return __builtin_cpu_is("amd") && __builtin_cpu_supports("avx512bf16"); }
 
   static Vec broadcast(const float* pair) { return _mm512_set1_ps(*pair); }
 
@@ -21,16 +21,16 @@ struct Pairs {
   }
 };
 
-// Whether a matrix's own memory is its columns in pairs.
-inline bool holds_pairs(const Array& matrix) {
+// Whether the matrix's memory can be read as pairs of columns without a copy.
+inline bool is_stored_as_pairs(const Array& matrix) {
   const bool even = (matrix.size[1] | matrix.stride[0] | std::uintptr_t(matrix.data) / 2) % 2 == 0;
   return matrix.dtype == DType::kBFloat16 && matrix.stride[1] == 1 && even;
 }
 
-// The most entries of a row that are paired at once.
-constexpr Index kMostPaired = 512;
+// The maximum number of a row's entries that are paired in one call.
+constexpr Index kMaxPairedColumns = 512;
 
-// Up to 32 entries as bfloat16s, rounded to the nearest, and zeros after them.
+// Loads n <= 32 entries as bfloat16, rounded to nearest and zero-padded.
 inline __m512i load_bfloat16s(const float* in, Index n) {
   const Vec first = n >= kLanes ? load(in) : load_first(in, n);
   const Vec second = n > kLanes ? load_first(in + kLanes, n - kLanes) : Vec{};
@@ -44,7 +44,7 @@ inline __m512i load_bfloat16s(const std::uint16_t* in, Index n) {
 
 // Calls use(row), where row(i, buffer) returns row i as contiguous bfloat16s or floats.
 template <typename Use>
-inline void with_rows(const Array& matrix, const Use& use) {
+inline void with_row_reader(const Array& matrix, const Use& use) {
   const Index stride = matrix.stride[0];
   if (matrix.stride[1] == 1 && matrix.dtype == DType::kBFloat16) {
     use([stride, data = matrix.as<std::uint16_t>()](Index i, float*) { return data + i * stride; });
@@ -57,26 +57,26 @@ inline void with_rows(const Array& matrix, const Use& use) {
 
 // out[i][j] = (in[i][2j], in[i][2j + 1]). An odd last column is paired with 0.
 inline void pair_columns(const Array& in, float* out, Index out_stride) {
-  const Index rows = in.size[0], whole = in.size[1] / 32 * 32, rest = in.size[1] - whole;
-  with_rows(in, [=](auto row) {
-    float buffer[kMostPaired];
+  const Index rows = in.size[0], whole = in.size[1] / 32 * 32, tail = in.size[1] - whole;
+  with_row_reader(in, [=](auto row) {
+    float buffer[kMaxPairedColumns];
     for (Index i = 0; i < rows; ++i) {
       const auto* entries = row(i, buffer);
       float* const pairs = out + i * out_stride;
       for (Index j = 0; j < whole; j += 32) store(pairs + j / 2, (Vec)load_bfloat16s(entries + j, 32));
-      if (rest) store(pairs + whole / 2, (Vec)load_bfloat16s(entries + whole, rest));
+      if (tail) store(pairs + whole / 2, (Vec)load_bfloat16s(entries + whole, tail));
     }
   });
 }
 
-// out[i][j] = (in[2i][j], in[2i + 1][j]), and zeros up to whole vectors. An odd last row is paired with 0.
+// out[i][j] = (in[2i][j], in[2i + 1][j]), zero-padded to whole vectors. An odd last row is paired with 0.
 inline void pair_rows(const Array& in, float* out, Index out_stride) {
-  const Index rows = in.size[0], whole = in.size[1] / 32 * 32, rest = in.size[1] - whole;
-  Bits zip;
+  const Index rows = in.size[0], whole = in.size[1] / 32 * 32, tail = in.size[1] - whole;
+  VecBits zip;
   for (std::uint32_t lane = 0; lane < kLanes; ++lane) zip[lane] = lane | (lane + 32) << 16;
   const __m512i low = (__m512i)zip, high = (__m512i)(zip + 0x100010);
-  with_rows(in, [=](auto row) {
-    float buffers[2][kMostPaired];
+  with_row_reader(in, [=](auto row) {
+    float buffers[2][kMaxPairedColumns];
     for (Index i = 0; i < rows; i += 2) {
       const auto *even = row(i, buffers[0]), *odd = i + 1 < rows ? row(i + 1, buffers[1]) : nullptr;
       float* const pairs = out + i / 2 * out_stride;
@@ -87,7 +87,7 @@ inline void pair_rows(const Array& in, float* out, Index out_stride) {
         if (n > kLanes) store(pairs + j + kLanes, (Vec)_mm512_permutex2var_epi16(first, high, second));
       };
       for (Index j = 0; j < whole; j += 32) write(j, 32);
-      if (rest) write(whole, rest);
+      if (tail) write(whole, tail);
     }
   });
 }

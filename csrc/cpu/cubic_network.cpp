@@ -1,7 +1,7 @@
 #include "cpu/cubic_network.h"
 
 #include "cpu/gram_schmidt.h"
-#include "cpu/kernels.h"
+#include "cpu/matmul.h"
 #include "runtime/threads.h"
 
 namespace tilefuse::TILEFUSE_ISA {
@@ -22,7 +22,7 @@ CubicNetwork::CubicNetwork(const std::vector<Array>& parameters, Index batch, Pa
       triangular(worth_factoring(parameters, batch)),
       sums_size(0),
       first_weight_(parameters[0]) {
-  layers = scratch_.take<Layer>(depth);
+  layers = scratch_.alloc<Layer>(depth);
   for (Index l = 0; l < depth; ++l) {
     const Array& weight = parameters[l];
     Layer& layer = layers[l];
@@ -31,35 +31,35 @@ CubicNetwork::CubicNetwork(const std::vector<Array>& parameters, Index batch, Pa
     layer.stride = row_stride_for(layer.width);
     layer.input_stride = row_stride_for(layer.inputs);
     layer.forward = pack_in_parallel(weight.transposed(), scratch_);
-    const bool passes_gradient = l ? pass != Pass::kForward : pass == Pass::kBackwardToInput;
-    layer.backward = passes_gradient ? pack_in_parallel(weight, scratch_) : Right{};
+    const bool needs_input_gradient = l ? pass != Pass::kForward : pass == Pass::kBackwardToInput;
+    layer.backward = needs_input_gradient ? pack_in_parallel(weight, scratch_) : Rhs{};
     layer.bias = scratch_.filled(layer.stride, 0.0f);
     load_row(parameters[depth + l], layer.bias);
     layer.cubics = Cubics(scratch_, parameters[2 * depth + l]);
-    layer.weight_sums = sums_size;
-    layer.vector_sums = layer.weight_sums + layer.width * layer.input_stride;
-    sums_size = layer.vector_sums + kVectorSums * layer.stride;
+    layer.weight_offset = sums_size;
+    layer.vector_offset = layer.weight_offset + layer.width * layer.input_stride;
+    sums_size = layer.vector_offset + kVectorGradients * layer.stride;
   }
 
   const Layer& first = layers[0];
-  row_norms = scratch_.filled(first.stride, 0.0f);
-  float* buffer = scratch_.take(first.inputs);
+  squared_row_norms = scratch_.filled(first.stride, 0.0f);
+  float* buffer = scratch_.alloc(first.inputs);
   for (Index i = 0; i < first.width; ++i) {
     const float* row = read_row(first_weight_[i], buffer);
-    row_norms[i] = dot(row, row, first.inputs);
+    squared_row_norms[i] = dot(row, row, first.inputs);
   }
 
   columns = depth == 1 ? 0 : triangular ? first.width : first.inputs;
-  seed = scratch_.take(columns * first.stride);
+  seed = scratch_.alloc(columns * first.stride);
   if (triangular) {
-    unit_rows_ = scratch_.take(first.width * first.input_stride);
-    load_matrix(first_weight_, unit_rows_, first.input_stride);
+    q_ = scratch_.alloc(first.width * first.input_stride);
+    load_matrix(first_weight_, q_, first.input_stride);
     fill(seed, columns * first.stride, 0.0f);
-    orthonormalize(unit_rows_, first.input_stride, first.width, first.inputs, seed, first.stride);
+    orthonormalize(q_, first.input_stride, first.width, first.inputs, seed, first.stride);
   } else if (columns) {
     load_matrix(first_weight_.transposed(), seed, first.stride);
   }
-  seed_sums = sums_size;
+  seed_offset = sums_size;
   sums_size += columns * first.stride;
 }
 
@@ -73,27 +73,27 @@ double CubicNetwork::work() const {
 void CubicNetwork::store_gradients(float* sums, const std::vector<Array>& grad_parameters) const {
   const Layer& first = layers[0];
   Scratch scratch;
-  float* buffer = scratch.take(first.inputs);
-  float* seed_gradient = scratch.take(first.width * columns);
-  transpose(sums + seed_sums, first.stride, columns, first.width, seed_gradient, columns);
-  if (triangular) {  // Q can be held constant
+  float* buffer = scratch.alloc(first.inputs);
+  float* seed_gradient = scratch.alloc(first.width * columns);
+  transpose(sums + seed_offset, first.stride, columns, first.width, seed_gradient, columns);
+  if (triangular) {  // Q can be treated as a constant
     matmul(Array::matrix(seed_gradient, first.width, columns, columns),
-           Array::matrix(unit_rows_, columns, first.inputs, first.input_stride), true,
-           Array::matrix(sums + first.weight_sums, first.width, first.inputs, first.input_stride));
+           Array::matrix(q_, columns, first.inputs, first.input_stride), true,
+           Array::matrix(sums + first.weight_offset, first.width, first.inputs, first.input_stride));
   }
   for (Index i = 0; i < first.width; ++i) {
-    float* __restrict gradient = sums + first.weight_sums + i * first.input_stride;
+    float* __restrict gradient = sums + first.weight_offset + i * first.input_stride;
     const float* __restrict row = read_row(first_weight_[i], buffer);
-    const float scale = 2 * sums[first.vector_sums + kRowNorm * first.stride + i];
+    const float scale = 2 * sums[first.vector_offset + kRowNorm * first.stride + i];
     for (Index j = 0; j < first.inputs; ++j) gradient[j] += scale * row[j];
     if (!triangular) accumulate(gradient, seed_gradient + i * columns, columns);
   }
 
   for (Index l = 0; l < depth; ++l) {
     const Layer& layer = layers[l];
-    store_matrix(sums + layer.weight_sums, layer.input_stride, grad_parameters[l]);
-    store_row(sums + layer.vector_sums + kBias * layer.stride, grad_parameters[depth + l]);
-    store_coefficients(sums + layer.vector_sums + kCoefficients * layer.stride, layer.stride,
+    store_matrix(sums + layer.weight_offset, layer.input_stride, grad_parameters[l]);
+    store_row(sums + layer.vector_offset + kBias * layer.stride, grad_parameters[depth + l]);
+    store_coefficients(sums + layer.vector_offset + kCoefficients * layer.stride, layer.stride,
                        grad_parameters[2 * depth + l]);
   }
 }

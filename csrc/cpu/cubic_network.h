@@ -1,4 +1,4 @@
-// A ChainzRule network's parameters in the layouts that the dual stream takes, and sums of their gradients.
+// A ChainzRule network's parameters, packed for the dual stream, and the layout of their gradient buffer.
 #pragma once
 
 #include <vector>
@@ -8,46 +8,46 @@
 
 namespace tilefuse::TILEFUSE_ISA {
 
-// In every buffer a layer's neurons lie along the lanes, filled up with zeros to whole vectors.
+// Every buffer has a layer's neurons along the SIMD lanes, zero-padded to whole vectors.
 struct Layer {
   Index inputs, width, input_stride, stride;
-  Right forward;   // Wᵀ (inputs, width)
-  Right backward;  // W (width, inputs), if a gradient passes through it
+  Rhs forward;   // Wᵀ (inputs, width)
+  Rhs backward;  // W (width, inputs), if the layer's input needs a gradient
   float* bias;
   Cubics cubics;
-  Index weight_sums, vector_sums;  // where its gradients lie in a buffer of sums
+  Index weight_offset, vector_offset;  // of its gradients in the gradient buffer
 };
 
 class CubicNetwork {
  public:
   enum class Pass { kForward, kBackward, kBackwardToInput };
-  // The rows of a layer's vector_sums. kRowNorm is the gradient of the first layer's row_norms.
-  enum VectorSum { kCoefficients = 0, kBias = 4, kRowNorm, kVectorSums };
+  // The rows at a layer's vector_offset. kRowNorm is the gradient of squared_row_norms (first layer only).
+  enum VectorGradient { kCoefficients = 0, kBias = 4, kRowNorm, kVectorGradients };
 
   CubicNetwork(const std::vector<Array>& parameters, Index batch, Pass pass);
 
   // Multiply-adds for one sample's forward pass.
   double work() const;
 
-  // Writes a buffer of sums, which it overwrites, as the gradients of the parameters.
+  // Converts a gradient buffer of sums_size floats to the parameters' gradients. Overwrites `sums`.
   void store_gradients(float* sums, const std::vector<Array>& grad_parameters) const;
 
   Index depth;
   Layer* layers;
-  float* row_norms;  // the squared norm of each row of W1
+  float* squared_row_norms;  // of W1, the first weight
 
-  // The first Jacobian is diag(slopes)·seedᵀ, where seedᵀ is W1. The norms depend on W1 through W1·W1ᵀ alone,
-  // so for a wide W1 = L·Q it is the triangular L, with H1 columns in place of D. One layer alone needs no
-  // seed.
+  // The first layer's Jacobian is diag(slopes)·seedᵀ, with seedᵀ = W1 (H1, D). The norms depend on W1 only
+  // through W1·W1ᵀ. So a wide W1 is factored as L·Q, and seedᵀ = L, which is triangular and has H1 columns
+  // instead of D. A network of one layer needs no seed.
   Index columns;
   float* seed;  // (columns, H1)
   bool triangular;
-  Index seed_sums, sums_size;
+  Index seed_offset, sums_size;
 
  private:
   Scratch scratch_;
   Array first_weight_;
-  float* unit_rows_ = nullptr;  // Q (H1, D), if triangular
+  float* q_ = nullptr;  // Q (H1, D), if triangular
 };
 
 }  // namespace tilefuse::TILEFUSE_ISA

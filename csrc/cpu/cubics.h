@@ -1,4 +1,4 @@
-// A cubic for each neuron.
+// The learned activation p(z) = c0 + c1 z + c2 z² + c3 z³ of each neuron. slope is p', and curvature is p''.
 #pragma once
 
 #include "cpu/rows.h"
@@ -20,7 +20,7 @@ class Cubics {
  public:
   Cubics() = default;
   Cubics(Scratch& scratch, const Array& coefficients)
-      : stride_(padded(coefficients.size[0])), rows_(scratch.take(4 * stride_)) {
+      : stride_(padded(coefficients.size[0])), rows_(scratch.alloc(4 * stride_)) {
     load_matrix(coefficients.transposed(), rows_, stride_);
   }
 
@@ -38,7 +38,7 @@ class Cubics {
 inline void store_coefficients(const float* rows, Index stride, const Array& out) {
   Scratch scratch;
   const Index width = out.size[0];
-  float* columns = scratch.take(4 * width);
+  float* columns = scratch.alloc(4 * width);
   transpose(rows, stride, 4, width, columns, 4);
   store_row(columns, {out.data, out.dtype, {4 * width}, {1}});
 }

@@ -1,7 +1,9 @@
-// The cross-entropies between a teacher's softmaxes and a student's, from logits that pass by in pieces.
+// Cross-entropies between the teacher's and the student's softmaxes, computed online over chunks of logits.
 //
-// Each lane is a column of its own: a sample, or a slice of one sample's prototypes. A pair's loss is taken
-// as log Z + sum_k p_k (greatest - s_k) / temperature, in which nothing cancels.
+// Each SIMD lane is an independent "column": a sample, or a slice of one sample's prototypes. With student
+// logits s and teacher probabilities p, a pair of views has the loss
+//   log(sumexp) + sum_k p_k (max(s) - s_k) / temperature.
+// Both terms are non-negative, so nothing cancels.
 #pragma once
 
 #include "cpu/softmax.h"
@@ -9,21 +11,23 @@
 
 namespace tilefuse::TILEFUSE_ISA {
 
-// Views are numbered from the student's first to the teacher's last.
+// Which views are paired. v indexes the student's views, g the teacher's, and `view` both, student first.
 struct Pairing {
   Index students, teachers;
   bool skip_same;
   float student_temperature, teacher_temperature;
 
   Index views() const { return students + teachers; }
-  bool lacks_one(Index v) const { return skip_same && v < teachers; }
+  bool skips_one(Index v) const { return skip_same && v < teachers; }
   bool paired(Index v, Index g) const { return !skip_same || v != g; }
-  Index partners(Index v) const { return teachers - lacks_one(v); }
-  float softmaxes(Index view) const { return view < students ? partners(view) : 1; }  // in a view's gradient
+  Index pair_count(Index v) const { return teachers - skips_one(v); }
+  float softmax_weight(Index view) const {
+    return view < students ? pair_count(view) : 1;
+  }  // in the gradient
 };
 
-// A vector of columns of the teacher's centred logits, which get overwritten. After its views there is room
-// for one more. The student's logits have the same rows and stride.
+// kLanes columns of the teacher's centred logits, which are overwritten. The buffer has room for one extra
+// view. The student's logits have the same rows and stride.
 struct TeacherStrip {
   float* data;
   Index rows, stride, view_stride;
@@ -31,52 +35,54 @@ struct TeacherStrip {
   float* view(Index g) const { return data + g * view_stride; }
 };
 
-class PairSums {
+class PairLosses {
  public:
-  PairSums(Scratch& scratch, Pairing pairing, Index columns);
+  PairLosses(Scratch& scratch, Pairing pairing, Index columns);
 
-  // Before the first pieces of this vector of columns.
+  // Resets the kLanes columns from `column` on.
   void start(Index column);
 
-  // A piece is the teacher's logits, then each student's view that has a partner, and then end_piece. While a
-  // student's are worked on, the memory `ahead` of them is fetched.
+  // For each chunk, call add_teacher, then add_student for each paired view, then end_chunk. add_student
+  // prefetches `ahead` floats past the logits.
   void add_teacher(Index column, const TeacherStrip& teacher);
   void add_student(Index column, const TeacherStrip& teacher, Index v, const float* logits, Index ahead = 0);
-  void end_piece(Index column);
+  void end_chunk(Index column);
 
-  // Merges a vector of columns that are slices of one sample into the first of them.
-  void collapse(Index column);
+  // Merges kLanes columns that are slices of one sample into the first of them.
+  void merge_lanes(Index column);
 
-  // Merges the `parts` columns of one sample, `step` apart. Writes its statistics (2, views) and returns its
+  // Merges one sample's `splits` columns, `step` apart. Writes its statistics (2, views) and returns its
   // loss.
-  double finish(Index column, Index parts, Index step, const Array& statistics) const;
+  double finish(Index column, Index splits, Index step, const Array& statistics) const;
 
-  // The same for a vector of columns that are whole samples, with statistics (2, views, n) and n losses.
+  // The same for n <= kLanes columns that are whole samples: statistics (2, views, n) and n losses.
   void finish_samples(Index column, const Array& statistics, double* losses) const;
 
  private:
-  // The place of a column's entry i, of `entries`. A vector of columns keeps its entries together.
+  // The offset of a column's entry i in a buffer of shape (columns / kLanes, entries, kLanes).
   static Index at(Index column, Index i, Index entries) {
     return (column / kLanes * entries + i) * kLanes + column % kLanes;
   }
   float* shift(Index column, Index view) const { return shifts_ + at(column, view, pairing_.views()); }
-  double* sum(Index column, Index view) const { return sums_ + at(column, view, pairing_.views()); }
-  float* piece_sum(Index column, Index g) const { return piece_sums_ + at(column, g, pairing_.teachers); }
-  double* shortfall(Index column, Index v, Index g) const {
-    return shortfalls_ + at(column, v * pairing_.teachers + g, pairing_.students * pairing_.teachers);
+  double* sumexp(Index column, Index view) const { return sumexps_ + at(column, view, pairing_.views()); }
+  float* chunk_sumexp(Index column, Index g) const {
+    return chunk_sumexps_ + at(column, g, pairing_.teachers);
+  }
+  double* cross(Index column, Index v, Index g) const {
+    return crosses_ + at(column, v * pairing_.teachers + g, pairing_.students * pairing_.teachers);
   }
 
   const Pairing pairing_;
-  const TemperedExp student_exp_, teacher_exp_;
-  float *const shifts_, *const piece_sums_;
-  double* const sums_;        // of exp(logit - shift)
-  double* const shortfalls_;  // of the teacher's exp(logit - shift) times the student's shift - logit
+  const ScaledExp student_exp_, teacher_exp_;
+  float *const shifts_, *const chunk_sumexps_;
+  double* const sumexps_;  // sum(exp(logit - shift))
+  double* const crosses_;  // sum(exp(teacher - teacher_shift) * (student_shift - student))
 };
 
-// Rounds the samples' losses to `sums`, if that is present, and returns their total.
+// Writes the per-sample losses to `sums` as float32, unless it is empty, and returns their total.
 double store_losses(const double* losses, Index batch, const Array& sums);
 
-// The gradients of a vector of columns, where the losses' own is grad times grad_scale.
+// The gradients of kLanes columns of student logits. The losses' gradient is grad * grad_scale.
 class PairGradients {
  public:
   PairGradients(Scratch& scratch, Pairing pairing, double grad_scale);
@@ -87,7 +93,7 @@ class PairGradients {
   // The same where all columns are slices of one sample.
   void select_sample(const Array& statistics, const Array& grad, Index sample);
 
-  // For each piece: the teacher's logits, then the student's views in order. `out` may be `logits`.
+  // For each chunk, call set_teacher, then write for each student view in order. `out` may alias `logits`.
   void set_teacher(const TeacherStrip& teacher) const;
   void write(const TeacherStrip& teacher, Index v, const float* logits, float* out, Index ahead = 0) const;
 
@@ -95,7 +101,7 @@ class PairGradients {
   const float* targets(const TeacherStrip& teacher, Index v) const;
 
   const Pairing pairing_;
-  const TemperedExp student_exp_, teacher_exp_;
+  const ScaledExp student_exp_, teacher_exp_;
   const float grad_scale_;
   float *const shifts_, *const factors_, *const scales_;
 };

@@ -1,18 +1,18 @@
-// A thread takes its samples in batches. The values go through the layers first, which gives every slope. The
-// Jacobians' columns are independent of each other, so they follow in tiles that stay in cache through all
-// the layers, and backward recomputes each tile just before it goes back through it.
+// Each thread processes its samples in batches. The activations go through all layers first, which gives
+// every slope p'(z). The Jacobians' columns are independent, so they follow in tiles that stay in cache
+// through all layers. The backward pass recomputes each tile just before it backpropagates through it.
 #include "cpu/cubic_network.h"
-#include "cpu/kernels.h"
+#include "registry.h"
 #include "runtime/threads.h"
 
 namespace tilefuse::TILEFUSE_ISA {
 namespace {
 
 constexpr Index kBatch = 96, kTileRows = 96;
-constexpr Index kTriangleStep = 16;          // columns whose zeros are skipped together
-constexpr double kMostSumFloats = 64 << 20;  // in all threads' gradient sums
+constexpr Index kTriangleStep = 16;              // columns whose zeros are skipped together
+constexpr double kMaxGradientFloats = 64 << 20;  // over all threads' gradient buffers
 
-// Some columns of some samples' Jacobians, transposed: a row for each sample and column, sample by sample.
+// A range of Jacobian columns for a range of samples, stored transposed as (samples · columns, width).
 struct Tile {
   Index first_sample, samples, first_column, columns;
 
@@ -22,25 +22,25 @@ struct Tile {
 // One thread's buffers for one layer.
 struct LayerState {
   float *z, *hidden, *slopes, *grad_slopes;  // (batch, width)
-  float *product, *jacobian;  // (tile rows, width): W·J of the layer before, and that times the slopes
+  float *product, *jacobian;  // (tile rows, width): W·J of the previous layer, and that times the slopes
 };
 
-class Streams {
+class DualStream {
  public:
-  explicit Streams(const CubicNetwork& network)
-      : network_(network), states_(scratch_.take<LayerState>(network.depth)) {
-    Index widest = 0;
+  explicit DualStream(const CubicNetwork& network)
+      : network_(network), states_(scratch_.alloc<LayerState>(network.depth)) {
+    Index max_stride = 0;
     for (Index l = 0; l < network.depth; ++l) {
       const Index stride = network.layers[l].stride;
-      const auto take = [&](Index rows) { return scratch_.take(rows * stride); };
-      states_[l] = {take(kBatch),   take(kBatch), take(kBatch), take(kBatch), take(l ? kTileRows : 0),
-                    take(kTileRows)};
-      widest = max(widest, stride);
+      const auto alloc = [&](Index rows) { return scratch_.alloc(rows * stride); };
+      states_[l] = {alloc(kBatch),   alloc(kBatch), alloc(kBatch), alloc(kBatch), alloc(l ? kTileRows : 0),
+                    alloc(kTileRows)};
+      max_stride = max(max_stride, stride);
     }
-    inputs_ = scratch_.take(kBatch * network.layers[0].input_stride);
-    incoming_ = scratch_.take(max(kBatch, kTileRows) * widest);
-    norms_ = scratch_.take<double>(kBatch * network.depth);
-    grad_norms_ = scratch_.take(kBatch * padded(network.depth));
+    inputs_ = scratch_.alloc(kBatch * network.layers[0].input_stride);
+    grad_output_ = scratch_.alloc(max(kBatch, kTileRows) * max_stride);
+    norms_ = scratch_.alloc<double>(kBatch * network.depth);
+    grad_norms_ = scratch_.alloc(kBatch * padded(network.depth));
   }
 
   void forward(const Array& x, const Array& hidden, const Array& norms) {
@@ -52,7 +52,7 @@ class Streams {
     fill(norms_, samples_ * depth, 0.0);
     for (Index sample = 0; sample < samples_; ++sample) {
       norms_[sample * depth] =
-          sum_of(states_[0].slopes + sample * first.stride, network_.row_norms, padded(first.width),
+          sum_of(states_[0].slopes + sample * first.stride, network_.squared_row_norms, padded(first.width),
                  [](auto slope, auto norm) { return slope * slope * norm; });
     }
     for_each_tile([&](Tile tile) { forward_tile<true>(tile); });
@@ -76,10 +76,12 @@ class Streams {
 
  private:
   float grad_norm(Index sample, Index l) const { return grad_norms_[sample * padded(network_.depth) + l]; }
-  const float* values_into(Index l) const { return l ? states_[l - 1].hidden : inputs_; }
+  const float* layer_input(Index l) const { return l ? states_[l - 1].hidden : inputs_; }
 
-  // How many leading neurons of the Jacobian that enters layer l are known to be 0.
-  Index zeros_into(Index l, Tile tile) const { return l == 1 && network_.triangular ? tile.first_column : 0; }
+  // The number of leading neurons that are known to be 0 in layer l's input Jacobian.
+  Index leading_zeros(Index l, Tile tile) const {
+    return l == 1 && network_.triangular ? tile.first_column : 0;
+  }
 
   template <typename Work>
   void for_each_tile(const Work& work) {
@@ -89,9 +91,9 @@ class Streams {
         network_.triangular ? min(all, kTriangleStep) : ceil_div(all, ceil_div(all, kTileRows));
     const Index groups = ceil_div(samples_, kTileRows / columns);
     for (Index group = 0; group < groups; ++group) {
-      const Share share(samples_, group, groups);
+      const Range range(samples_, group, groups);
       for (Index column = 0; column < all; column += columns)
-        work(Tile{share.begin, share.count(), column, min(columns, all - column)});
+        work(Tile{range.begin, range.count(), column, min(columns, all - column)});
     }
   }
 
@@ -101,7 +103,7 @@ class Streams {
     for (Index l = 0; l < network_.depth; ++l) {
       const Layer layer = network_.layers[l];
       const LayerState state = states_[l];
-      gemm(samples_, padded(layer.width), layer.inputs, Left::rows(values_into(l), layer.input_stride),
+      gemm(samples_, padded(layer.width), layer.inputs, Lhs::rows(layer_input(l), layer.input_stride),
            layer.forward, Mode::kSet, state.z, layer.stride);
       for (Index j = 0, end = samples_ * layer.stride; j < layer.width; j += kLanes) {
         const Cubic cubic = layer.cubics.at(j);
@@ -123,9 +125,9 @@ class Streams {
       const LayerState state = states_[l];
       const bool last = l + 1 == network_.depth;
       if (l) {
-        const Index zeros = zeros_into(l, tile);
+        const Index zeros = leading_zeros(l, tile);
         gemm(tile.rows(), padded(layer.width), layer.inputs - zeros,
-             Left::rows(states_[l - 1].jacobian + zeros, layer.input_stride), layer.forward.from(zeros, 0),
+             Lhs::rows(states_[l - 1].jacobian + zeros, layer.input_stride), layer.forward.from(zeros, 0),
              Mode::kSet, state.product, layer.stride);
       }
       if (last && !kWithNorms) return;
@@ -137,7 +139,7 @@ class Streams {
         const float* slopes = state.slopes + sample * layer.stride;
         float* jacobian = state.jacobian + s * span;
         Vec norm = {};
-        for (Index j = zeros_into(l + 1, tile); j < layer.width; j += kLanes) {
+        for (Index j = leading_zeros(l + 1, tile); j < layer.width; j += kLanes) {
           const Vec slope = load(slopes + j);
           Vec squares = {};
           for (Index at = j; at < span; at += layer.stride) {
@@ -152,11 +154,11 @@ class Streams {
     }
   }
 
-  // The first norm is the sum of slope² · row norm, with no Jacobian.
+  // The first layer's norm is sum(slope² · squared_row_norm), so it needs no Jacobian.
   void backward_first_norm(float* sums) {
     const Layer layer = network_.layers[0];
     for (Index j = 0; j < layer.width; j += kLanes) {
-      const Vec row_norm = load(network_.row_norms + j);
+      const Vec row_norm = load(network_.squared_row_norms + j);
       Vec grad_row_norm = {};
       for (Index sample = 0; sample < samples_; ++sample) {
         const Vec slope = load(states_[0].slopes + sample * layer.stride + j),
@@ -164,12 +166,12 @@ class Streams {
         store(states_[0].grad_slopes + sample * layer.stride + j, 2 * scaled * row_norm);
         grad_row_norm += scaled * slope;
       }
-      add_to(sums + layer.vector_sums + CubicNetwork::kRowNorm * layer.stride + j, grad_row_norm);
+      add_to(sums + layer.vector_offset + CubicNetwork::kRowNorm * layer.stride + j, grad_row_norm);
     }
   }
 
-  // incoming_ holds the gradient of a layer's Jacobian from the layers after it. Each product is overwritten
-  // by its gradient.
+  // grad_output_ holds the gradient of the current layer's Jacobian from later layers. Each `product` is
+  // overwritten with its gradient.
   void backward_tile(Tile tile, float* sums) {
     for (Index l = network_.depth - 1; l > 0; --l) {
       const Layer layer = network_.layers[l];
@@ -178,28 +180,29 @@ class Streams {
       const Index span = tile.columns * layer.stride;
       for (Index s = 0; s < tile.samples; ++s) {
         const Index sample = tile.first_sample + s;
-        const float* incoming = incoming_ + s * span;
+        const float* grad_output = grad_output_ + s * span;
         float* product = state.product + s * span;
         const float twice_grad_norm = 2 * grad_norm(sample, l);
         for (Index j = 0; j < layer.width; j += kLanes) {
-          const Vec slope = load(state.slopes + sample * layer.stride + j), own = twice_grad_norm * slope;
+          const Vec slope = load(state.slopes + sample * layer.stride + j),
+                    norm_factor = twice_grad_norm * slope;
           Vec grad_slope = {};
           for (Index at = j; at < span; at += layer.stride) {
             const Vec entry = load(product + at),
-                      grad = last ? own * entry : fma(own, entry, load(incoming + at));
+                      grad = last ? norm_factor * entry : fma(norm_factor, entry, load(grad_output + at));
             grad_slope += grad * entry;
             store(product + at, grad * slope);
           }
           add_to(state.grad_slopes + sample * layer.stride + j, grad_slope);
         }
       }
-      const Index zeros = zeros_into(l, tile);
-      const Left grad_product = Left::rows(state.product, layer.stride);
+      const Index zeros = leading_zeros(l, tile);
+      const Lhs grad_product = Lhs::rows(state.product, layer.stride);
       gemm(layer.width, padded(layer.inputs) - zeros, tile.rows(), grad_product.transposed(),
-           Right::rows(states_[l - 1].jacobian + zeros, layer.input_stride), Mode::kAdd,
-           sums + layer.weight_sums + zeros, layer.input_stride);
+           Rhs::rows(states_[l - 1].jacobian + zeros, layer.input_stride), Mode::kAdd,
+           sums + layer.weight_offset + zeros, layer.input_stride);
       gemm(tile.rows(), padded(layer.inputs), layer.width, grad_product, layer.backward, Mode::kSet,
-           incoming_, layer.input_stride);
+           grad_output_, layer.input_stride);
     }
     backward_seed(tile, sums);
   }
@@ -209,25 +212,26 @@ class Streams {
                 span = tile.columns * stride;
     const LayerState state = states_[0];
     const float* seed = network_.seed + tile.first_column * stride;
-    float* grad_seed = sums + network_.seed_sums + tile.first_column * stride;
+    float* grad_seed = sums + network_.seed_offset + tile.first_column * stride;
     for (Index s = 0; s < tile.samples; ++s) {
-      const float* incoming = incoming_ + s * span;
-      for (Index j = 0, own = (tile.first_sample + s) * stride; j < width; j += kLanes) {
-        const Vec slope = load(state.slopes + own + j);
+      const float* grad_output = grad_output_ + s * span;
+      for (Index j = 0, offset = (tile.first_sample + s) * stride; j < width; j += kLanes) {
+        const Vec slope = load(state.slopes + offset + j);
         Vec grad_slope = {};
         for (Index at = j; at < span; at += stride) {
-          const Vec grad = load(incoming + at);
+          const Vec grad = load(grad_output + at);
           grad_slope += grad * load(seed + at);
           store(grad_seed + at, fma(grad, slope, load(grad_seed + at)));
         }
-        add_to(state.grad_slopes + own + j, grad_slope);
+        add_to(state.grad_slopes + offset + j, grad_slope);
       }
     }
   }
 
-  // incoming_ holds the gradient of a layer's values. Each z is overwritten by its gradient.
+  // grad_output_ holds the gradient of the current layer's activations. Each z is overwritten with its
+  // gradient.
   void backward_values(const Array& grad_hidden, const Array& grad_x, float* sums) {
-    load_matrix(grad_hidden, incoming_, network_.layers[network_.depth - 1].stride);
+    load_matrix(grad_hidden, grad_output_, network_.layers[network_.depth - 1].stride);
     for (Index l = network_.depth - 1; l >= 0; --l) {
       const Layer layer = network_.layers[l];
       const LayerState state = states_[l];
@@ -235,7 +239,7 @@ class Streams {
         const Cubic cubic = layer.cubics.at(j);
         Vec totals[CubicNetwork::kBias + 1] = {};
         for (Index at = j; at < end; at += layer.stride) {
-          const Vec z = load(state.z + at), grad = load(incoming_ + at),
+          const Vec z = load(state.z + at), grad = load(grad_output_ + at),
                     grad_slope = load(state.grad_slopes + at);
           const Vec grad_z = grad * load(state.slopes + at) + grad_slope * cubic.curvature(z);
           store(state.z + at, grad_z);
@@ -246,15 +250,15 @@ class Streams {
           totals[CubicNetwork::kBias] += grad_z;
         }
         for (Index row = 0; row <= CubicNetwork::kBias; ++row)
-          add_to(sums + layer.vector_sums + row * layer.stride + j, totals[row]);
+          add_to(sums + layer.vector_offset + row * layer.stride + j, totals[row]);
       }
-      const Left grad_z = Left::rows(state.z, layer.stride);
+      const Lhs grad_z = Lhs::rows(state.z, layer.stride);
       gemm(layer.width, padded(layer.inputs), samples_, grad_z.transposed(),
-           Right::rows(values_into(l), layer.input_stride), Mode::kAdd, sums + layer.weight_sums,
+           Rhs::rows(layer_input(l), layer.input_stride), Mode::kAdd, sums + layer.weight_offset,
            layer.input_stride);
       if (!l && !grad_x) return;
       gemm(samples_, padded(layer.inputs), layer.width, grad_z, layer.backward, Mode::kSet,
-           l ? incoming_ : inputs_, layer.input_stride);
+           l ? grad_output_ : inputs_, layer.input_stride);
     }
     store_matrix(inputs_, network_.layers[0].input_stride, grad_x);
   }
@@ -262,53 +266,59 @@ class Streams {
   const CubicNetwork& network_;
   Scratch scratch_;
   LayerState* const states_;
-  float *inputs_, *incoming_, *grad_norms_;
+  float *inputs_, *grad_output_, *grad_norms_;
   double* norms_;
   Index samples_ = 0;
 };
 
-// Calls work(own, number) for each batch of a worker's samples, where own(array) gives that batch's rows.
+// Calls work(batch_slice, batch_index) for each batch of `samples`. batch_slice(array) is the batch's rows.
 template <typename Work>
-void for_each_batch(Share samples, const Work& work) {
+void for_each_batch(Range samples, const Work& work) {
   const Index batches = ceil_div(samples.count(), kBatch);
-  for (Index number = 0; number < batches; ++number) {
-    const Share batch(samples.count(), number, batches);
-    work([&](const Array& all) { return all.slice(0, samples.begin + batch.begin, batch.count()); }, number);
+  for (Index batch_index = 0; batch_index < batches; ++batch_index) {
+    const Range batch(samples.count(), batch_index, batches);
+    work([&](const Array& all) { return all.slice(0, samples.begin + batch.begin, batch.count()); },
+         batch_index);
   }
 }
 
 }  // namespace
 
+// `parameters` lists all weights, then all biases, then all coefficients.
 void dual_stream_forward(Array x, const std::vector<Array>& parameters, Array hidden, Array norms) {
   const CubicNetwork network(parameters, x.size[0], CubicNetwork::Pass::kForward);
   const int workers = workers_for(network.work() * x.size[0], x.size[0]);
   in_parallel(workers, [&](int worker) {
-    Streams streams(network);
-    for_each_batch(Share(x.size[0], worker, workers),
-                   [&](auto own, Index) { streams.forward(own(x), own(hidden), own(norms)); });
+    DualStream stream(network);
+    for_each_batch(Range(x.size[0], worker, workers), [&](auto batch_slice, Index) {
+      stream.forward(batch_slice(x), batch_slice(hidden), batch_slice(norms));
+    });
   });
 }
 
+// grad_parameters has the order of `parameters`.
 void dual_stream_backward(Array grad_hidden, Array grad_norms, Array x, const std::vector<Array>& parameters,
                           Array grad_x, const std::vector<Array>& grad_parameters) {
   const CubicNetwork network(parameters, x.size[0],
                              grad_x ? CubicNetwork::Pass::kBackwardToInput : CubicNetwork::Pass::kBackward);
   const Index size = network.sums_size;
   const int workers =
-      workers_for(3 * network.work() * x.size[0], min(x.size[0], max<Index>(2, kMostSumFloats / size)));
+      workers_for(3 * network.work() * x.size[0], min(x.size[0], max<Index>(2, kMaxGradientFloats / size)));
   Scratch shared;
-  float* sums = shared.take(workers * size);
+  float* sums = shared.alloc(workers * size);
   in_parallel(workers, [&](int worker) {
-    Streams streams(network);
+    DualStream stream(network);
     Scratch scratch;
-    const Share samples(x.size[0], worker, workers);
-    // Later batches are summed apart, so that the rounding error does not grow with every tile.
-    float *own_sums = sums + worker * size, *batch_sums = scratch.take(samples.count() > kBatch ? size : 0);
-    for_each_batch(samples, [&](auto own, Index number) {
-      float* target = number ? batch_sums : own_sums;
+    const Range samples(x.size[0], worker, workers);
+    // Each later batch is summed in its own buffer, so that the rounding error does not grow with every tile.
+    float *worker_sums = sums + worker * size,
+          *batch_sums = scratch.alloc(samples.count() > kBatch ? size : 0);
+    for_each_batch(samples, [&](auto batch_slice, Index batch_index) {
+      float* target = batch_index ? batch_sums : worker_sums;
       fill(target, size, 0.0f);
-      streams.backward(own(grad_hidden), own(grad_norms), own(x), own(grad_x), target);
-      if (number) accumulate(own_sums, batch_sums, size);
+      stream.backward(batch_slice(grad_hidden), batch_slice(grad_norms), batch_slice(x), batch_slice(grad_x),
+                      target);
+      if (batch_index) accumulate(worker_sums, batch_sums, size);
     });
   });
   parallel_ranges(size, kMoveCost * (workers - 1), [&](Index begin, Index end) {
@@ -319,3 +329,6 @@ void dual_stream_backward(Array grad_hidden, Array grad_norms, Array x, const st
 }
 
 }  // namespace tilefuse::TILEFUSE_ISA
+
+TILEFUSE_REGISTER_KERNEL(dual_stream_forward);
+TILEFUSE_REGISTER_KERNEL(dual_stream_backward);

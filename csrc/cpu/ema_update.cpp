@@ -1,5 +1,6 @@
-// All tensors as one long row, shared equally among the threads.
-#include "cpu/kernels.h"
+// The tensors are treated as one concatenated vector, which is divided equally among the threads.
+#include "cpu/ema_update.h"
+
 #include "cpu/rows.h"
 #include "runtime/threads.h"
 
@@ -7,20 +8,20 @@ namespace tilefuse::TILEFUSE_ISA {
 namespace {
 
 constexpr Index kChunk = 2048;
-constexpr Index kAhead = 1024;           // a page: the processor's own prefetching stops at the end of each
-constexpr Index kMostInCache = 4 << 20;  // averages, which it would only slow down to ask for
+constexpr Index kPrefetchDistance = 1024;      // one page: hardware prefetch stops at page boundaries
+constexpr Index kMaxCachedElements = 4 << 20;  // up to this size, prefetching only slows it down
 
-// As torch.lerp does it: from the nearer end, so that weights of 0 and 1 are exact.
-void update(const Array& average, const Array& parameter, float weight, bool from_memory) {
-  float own[kChunk], theirs[kChunk];
-  const float* from = read_row(average, own);
-  const float* to = read_row(parameter, theirs);
-  float* out = row_to_write(average, own);
+// Interpolates from the nearer end, as torch.lerp does, so that weights of 0 and 1 are exact.
+void update(const Array& average, const Array& parameter, float weight, bool use_prefetch) {
+  float average_buffer[kChunk], parameter_buffer[kChunk];
+  const float* from = read_row(average, average_buffer);
+  const float* to = read_row(parameter, parameter_buffer);
+  float* out = row_to_write(average, average_buffer);
   const float *const origin = weight < 0.5f ? from : to, step = weight < 0.5f ? weight : weight - 1;
   const Index n = average.size[0];
   Index i = 0;
   for (; i + kLanes <= n; i += kLanes) {
-    if (from_memory) prefetch(from + i, kAhead), prefetch(to + i, kAhead);
+    if (use_prefetch) prefetch(from + i, kPrefetchDistance), prefetch(to + i, kPrefetchDistance);
     store(out + i, fma(splat(step), load(to + i) - load(from + i), load(origin + i)));
   }
   for (; i < n; ++i) out[i] = fma(splat(step), splat(to[i] - from[i]), splat(origin[i]))[0];
@@ -37,7 +38,7 @@ void ema_update(const std::vector<Array>& averages, const std::vector<Array>& pa
       const Index size = averages[t].size[0], last = min(end, size);
       for (Index i = max<Index>(begin, 0); i < last; i += kChunk) {
         const Index n = min(kChunk, last - i);
-        update(averages[t].slice(0, i, n), parameters[t].slice(0, i, n), weight, length > kMostInCache);
+        update(averages[t].slice(0, i, n), parameters[t].slice(0, i, n), weight, length > kMaxCachedElements);
       }
       begin -= size, end -= size;
     }

@@ -1,19 +1,20 @@
-// The kept patches as the rows of a matrix, then one product.
-#include "cpu/keep.h"
-#include "cpu/kernels.h"
+// Gathers the visible patches into the rows of a matrix, and embeds them with one GEMM.
+#include "cpu/matmul.h"
 #include "cpu/patches.h"
 #include "cpu/row_sum.h"
+#include "cpu/token_indices.h"
+#include "registry.h"
 #include "runtime/threads.h"
 
 namespace tilefuse::TILEFUSE_ISA {
 namespace {
 
-void gather(const Patches& patches, const Keep& keep, const Array& out) {
-  parallel_ranges(keep.batch * keep.kept, kMoveCost * patches.size, [&](Index begin, Index end) {
+void gather(const Patches& patches, const TokenIndices& indices, const Array& out) {
+  parallel_ranges(indices.batch * indices.slots, kMoveCost * patches.size, [&](Index begin, Index end) {
     for (Index row = begin; row < end; ++row) {
-      const Index sample = row / keep.kept, k = row % keep.kept;
-      const Array next = patches(sample, keep.place(sample, min(k + 1, keep.kept - 1)));
-      patches.load_planes(patches(sample, keep.place(sample, k)), next, &out.at<float>(row));
+      const Index sample = row / indices.slots, slot = row % indices.slots;
+      const Array next = patches(sample, indices.token(sample, min(slot + 1, indices.slots - 1)));
+      patches.load_planes(patches(sample, indices.token(sample, slot)), next, &out.at<float>(row));
     }
   });
 }
@@ -22,30 +23,35 @@ Index patch_count(const Array& images, Index side) { return images.size[2] / sid
 
 }  // namespace
 
-void gather_patches(Array images, Array indices, Index patch_size, Array patches) {
-  gather(Patches(images, patch_size), Keep(indices, patch_count(images, patch_size), Keep::Repeats::kAllowed),
-         patches);
+// images (B, C, H, W); keep (B, K); patches (B·K, C·P·P), float32.
+void gather_patches(Array images, Array keep, Index patch_size, Array patches) {
+  gather(Patches(images, patch_size),
+         TokenIndices(keep, patch_count(images, patch_size), TokenIndices::Repeats::kAllowed), patches);
 }
 
-void embed_visible_forward(Array images, Array weight, Array bias, Array position, Array indices,
+// images (B, C, H, W); weight (D, C·P·P); keep (B, K); tokens (B·K, D), float32.
+void embed_visible_forward(Array images, Array weight, Array bias, Array position, Array keep,
                            Index patch_size, Array tokens) {
-  const Keep keep(indices, patch_count(images, patch_size), Keep::Repeats::kAllowed);
+  const TokenIndices indices(keep, patch_count(images, patch_size), TokenIndices::Repeats::kAllowed);
   const Patches patches(images, patch_size);
   const Index rows = tokens.size[0], width = tokens.size[1], stride = row_stride_for(patches.size);
   Scratch scratch;
-  const Array kept = Array::matrix(scratch.take(rows * stride), rows, patches.size, stride);
-  gather(patches, keep, kept);
+  const Array visible = Array::matrix(scratch.alloc(rows * stride), rows, patches.size, stride);
+  gather(patches, indices, visible);
 
   if (bias || position) {
     parallel_ranges(rows, kMoveCost * width, [&](Index begin, Index end) {
       RowAdder adder(width);
       for (Index row = begin; row < end; ++row) {
-        const Array place = position[keep.place(row / keep.kept, row % keep.kept)];
-        adder.write(bias ? bias : place, bias ? place : Array{}, tokens[row]);
+        const Array position_row = position[indices.token(row / indices.slots, row % indices.slots)];
+        adder.write(bias ? bias : position_row, bias ? position_row : Array{}, tokens[row]);
       }
     });
   }
-  matmul(kept, weight.transposed(), bias || position, tokens);
+  matmul(visible, weight.transposed(), bias || position, tokens);
 }
 
 }  // namespace tilefuse::TILEFUSE_ISA
+
+TILEFUSE_REGISTER_KERNEL(gather_patches);
+TILEFUSE_REGISTER_KERNEL(embed_visible_forward);

@@ -1,13 +1,13 @@
-// A matrix as a lower triangular one times unit rows, by modified Gram-Schmidt.
+// LQ factorisation by modified Gram-Schmidt.
 #pragma once
 
 #include "cpu/simd.h"
 
 namespace tilefuse::TILEFUSE_ISA {
 
-// `rows` (count, length) becomes Q, and `upper` (count, count), which starts as zeros, becomes Lᵀ, such that
-// W = L·Q. L·Lᵀ is W·Wᵀ as nearly as if W had been rounded, even where dependent rows leave Q far from
-// orthogonal. The rows end in zeros up to whole vectors.
+// Factors W = L·Q. `rows` (count, length) holds W, zero-padded to whole vectors, and becomes Q. `upper`
+// (count, count) must start as zeros, and becomes Lᵀ. L·Lᵀ equals W·Wᵀ up to a rounding of W, even if
+// dependent rows leave Q far from orthogonal.
 void orthonormalize(float* rows, Index stride, Index count, Index length, float* upper, Index upper_stride);
 
 }  // namespace tilefuse::TILEFUSE_ISA

@@ -1,21 +1,23 @@
-// The neighbours come from knn. The distances come from the rows' differences: a cosine near 1 has lost them.
+// knn finds the neighbours. Distances are computed from the rows' differences, because 1 - cosine cancels for
+// close rows.
 #include <stdexcept>
 
-#include "cpu/kernels.h"
+#include "cpu/knn.h"
 #include "cpu/unit_rows.h"
+#include "registry.h"
 #include "runtime/threads.h"
 
 namespace tilefuse::TILEFUSE_ISA {
 namespace {
 
-// Normalised rows, and each one's way from its neighbour.
-class Gaps {
+// The normalised rows, and the distance from each anchor to its nearest neighbour.
+class NeighbourPairs {
  public:
-  Gaps(const Array& x, const Array& nearest, Index start, float eps)
+  NeighbourPairs(const Array& x, const Array& nearest, Index start, float eps)
       : width(x.size[1]),
         stride(padded(width)),
-        units(scratch_.take(x.size[0] * stride)),
-        norms(scratch_.take(x.size[0])),
+        unit_rows(scratch_.alloc(x.size[0] * stride)),
+        norms(scratch_.alloc(x.size[0])),
         nearest_(nearest),
         start_(start),
         eps_(eps) {
@@ -23,23 +25,23 @@ class Gaps {
       if (neighbour(i) < 0 || neighbour(i) >= x.size[0]) throw std::out_of_range("nearest lies outside x");
     }
     parallel_ranges(x.size[0], kMoveCost * width, [&](Index begin, Index end) {
-      load_unit_rows(x.slice(0, begin, end - begin), true, units + begin * stride, stride, norms + begin,
+      load_unit_rows(x.slice(0, begin, end - begin), true, unit_rows + begin * stride, stride, norms + begin,
                      eps);
     });
   }
 
   Index neighbour(Index i) const { return nearest_.at<Index>(i); }
-  const float* own(Index i) const { return units + (start_ + i) * stride; }
-  const float* other(Index i) const { return units + neighbour(i) * stride; }
+  const float* anchor_row(Index i) const { return unit_rows + (start_ + i) * stride; }
+  const float* neighbour_row(Index i) const { return unit_rows + neighbour(i) * stride; }
 
   double distance(Index i) const {
     const auto square = [eps = eps_](auto a, auto b) { return (a - b + eps) * (a - b + eps); };
-    return std::sqrt(double(sum_of(own(i), other(i), width, square)));
+    return std::sqrt(double(sum_of(anchor_row(i), neighbour_row(i), width, square)));
   }
 
-  bool coincide(Index i) const {
+  bool are_equal(Index i) const {
     for (Index d = 0; d < width; ++d) {
-      if (own(i)[d] != other(i)[d]) return false;
+      if (anchor_row(i)[d] != neighbour_row(i)[d]) return false;
     }
     return true;
   }
@@ -49,7 +51,7 @@ class Gaps {
 
  public:
   const Index width, stride;
-  float *const units, *const norms;
+  float *const unit_rows, *const norms;
 
  private:
   const Array nearest_;
@@ -59,37 +61,43 @@ class Gaps {
 
 }  // namespace
 
+// x (N, D). Writes nearest (B), the nearest neighbours of rows [start, start + B), and returns the sum of
+// those rows' losses.
 double koleo_forward(Array x, Index start, float eps, Array nearest) {
   const Index count = nearest.size[0];
   knn(x.slice(0, start, count), x, start, eps, {}, nearest.batch_of_one().transposed());
-  const Gaps gaps(x, nearest, start, eps);
+  const NeighbourPairs pairs(x, nearest, start, eps);
   double sum = 0;
-  for (Index i = 0; i < count; ++i) sum -= std::log(gaps.distance(i) + eps);
+  for (Index i = 0; i < count; ++i) sum -= std::log(pairs.distance(i) + eps);
   return sum;
 }
 
+// The gradient of `scale` times the sum that koleo_forward returns.
 void koleo_backward(double scale, Array x, Array nearest, Index start, float eps, Array grad_x) {
-  const Gaps gaps(x, nearest, start, eps);
-  const Index rows = x.size[0], count = nearest.size[0], width = gaps.width, stride = gaps.stride;
+  const NeighbourPairs pairs(x, nearest, start, eps);
+  const Index rows = x.size[0], count = nearest.size[0], width = pairs.width, stride = pairs.stride;
   Scratch shared;
-  float* sums = shared.take(rows * stride);
-  // A worker owns some rows of the gradient, and takes from every pair what falls to them.
+  float* sums = shared.alloc(rows * stride);
+  // Each worker owns a range of the gradient's rows, and scans all pairs for the terms of those rows.
   parallel_ranges(rows, 3 * kMoveCost * width, [&](Index begin, Index end) {
     fill(sums + begin * stride, (end - begin) * stride, 0.0f);
     const auto add = [&](Index i, Index row, double sign) {
-      if (row < begin || row >= end || gaps.coincide(i)) return;
-      const double distance = gaps.distance(i);
+      if (row < begin || row >= end || pairs.are_equal(i)) return;
+      const double distance = pairs.distance(i);
       const float factor = distance == 0 ? 0 : float(sign / (distance * (distance + eps)));
-      const float* __restrict own = gaps.own(i), * __restrict other = gaps.other(i);
+      const float* __restrict anchor = pairs.anchor_row(i), * __restrict other = pairs.neighbour_row(i);
       float* __restrict sum = sums + row * stride;
-      for (Index d = 0; d < width; ++d) sum[d] += (own[d] - other[d] + eps) * factor;
+      for (Index d = 0; d < width; ++d) sum[d] += (anchor[d] - other[d] + eps) * factor;
     };
-    for (Index i = 0; i < count; ++i) add(i, start + i, -1), add(i, gaps.neighbour(i), 1);
+    for (Index i = 0; i < count; ++i) add(i, start + i, -1), add(i, pairs.neighbour(i), 1);
     for (Index row = begin; row < end; ++row) {
-      store_row_gradient(sums + row * stride, scale, gaps.units + row * stride, width, true, gaps.norms[row],
-                         grad_x[row], eps);
+      store_row_gradient(sums + row * stride, scale, pairs.unit_rows + row * stride, width, true,
+                         pairs.norms[row], grad_x[row], eps);
     }
   });
 }
 
 }  // namespace tilefuse::TILEFUSE_ISA
+
+TILEFUSE_REGISTER_KERNEL(koleo_forward);
+TILEFUSE_REGISTER_KERNEL(koleo_backward);

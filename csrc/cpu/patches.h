@@ -13,15 +13,17 @@ class Patches {
         channels(images.size[1]),
         size(channels * side * side),
         images_(images),
-        across_(images.size[3] / side) {}
+        patches_per_row_(images.size[3] / side) {}
 
   // (C, P, P)
   Array operator()(Index sample, Index patch) const {
-    return images_[sample].slice(1, patch / across_ * side, side).slice(2, patch % across_ * side, side);
+    return images_[sample]
+        .slice(1, patch / patches_per_row_ * side, side)
+        .slice(2, patch % patches_per_row_ * side, side);
   }
 
-  // Copies a patch in (channel, row, column) order. Its rows are too many streams for the processor to
-  // follow, so with each it asks for the same row of the `next` patch.
+  // Copies a patch in (channel, row, column) order. The hardware prefetcher cannot track so many rows, so
+  // each row prefetches the same row of the `next` patch.
   void load_planes(const Array& patch, const Array& next, float* out) const {
     const Index n = side, bytes = size_of(patch.dtype), step = patch.stride[1] * bytes;
     const Index ahead = next.as<char>() - patch.as<char>() + (n - 1) * patch.stride[2] * bytes;
@@ -36,7 +38,7 @@ class Patches {
 
  private:
   const Array images_;
-  const Index across_;
+  const Index patches_per_row_;
 };
 
 }  // namespace tilefuse::TILEFUSE_ISA

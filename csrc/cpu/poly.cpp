@@ -1,22 +1,23 @@
 #include "cpu/cubics.h"
-#include "cpu/kernels.h"
+#include "registry.h"
 #include "runtime/threads.h"
 
 namespace tilefuse::TILEFUSE_ISA {
 namespace {
 
-// Rows go through L1 in blocks, and a block's sums are added up in doubles.
+// Rows are processed in blocks that fit L1. The blocks' float32 sums are accumulated in double.
 Index block_rows(Index width) { return max<Index>(1, min<Index>(32, 2048 / width)); }
 
 }  // namespace
 
+// z (N, H); coefficients (H, 4).
 void poly_forward(Array z, Array coefficients, Array out) {
   const Index width = z.size[1], stride = padded(width), block = block_rows(width);
   Scratch shared;
   const Cubics cubics(shared, coefficients);
   parallel_ranges(z.size[0], kMoveCost * stride, [&](Index begin, Index end) {
     Scratch scratch;
-    float* values = scratch.take(block * stride);
+    float* values = scratch.alloc(block * stride);
     for (Index row = begin; row < end; row += block) {
       const Index rows = min(block, end - row);
       load_matrix(z.slice(0, row, rows), values, stride);
@@ -38,11 +39,11 @@ void poly_backward(Array grad, Array z, Array coefficients, Array grad_z, Array 
   double* sums = shared.filled(workers * 4 * stride, 0.0);
   in_parallel(workers, [&](int worker) {
     Scratch scratch;
-    float *values = scratch.take(block * stride), *grads = scratch.take(block * stride);
-    float* block_sums = scratch.take(4 * stride);
-    const Share share(z.size[0], worker, workers);
-    for (Index row = share.begin; row < share.end; row += block) {
-      const Index rows = min(block, share.end - row);
+    float *values = scratch.alloc(block * stride), *grads = scratch.alloc(block * stride);
+    float* block_sums = scratch.alloc(4 * stride);
+    const Range range(z.size[0], worker, workers);
+    for (Index row = range.begin; row < range.end; row += block) {
+      const Index rows = min(block, range.end - row);
       load_matrix(z.slice(0, row, rows), values, stride);
       load_matrix(grad.slice(0, row, rows), grads, stride);
       for (Index j = 0; j < width; j += kLanes) {
@@ -69,3 +70,6 @@ void poly_backward(Array grad, Array z, Array coefficients, Array grad_z, Array 
 }
 
 }  // namespace tilefuse::TILEFUSE_ISA
+
+TILEFUSE_REGISTER_KERNEL(poly_forward);
+TILEFUSE_REGISTER_KERNEL(poly_backward);

@@ -1,11 +1,12 @@
-// One thread takes a view from its source pixels to the normalised output, through a Canvas in its cache.
+// One thread renders a whole view, from source pixels to normalised output, through an RgbImage in its cache.
 #include <type_traits>
 #include <utility>
+#include <vector>
 
-#include "cpu/canvas.h"
-#include "cpu/kernels.h"
+#include "cpu/rgb_image.h"
 #include "cpu/rows.h"
 #include "cpu/taps.h"
+#include "registry.h"
 #include "runtime/threads.h"
 
 namespace tilefuse::TILEFUSE_ISA {
@@ -31,13 +32,13 @@ Vec load(const Byte* source) {
 #endif
 }
 
-// The lanes of a and b in turn, from lane kFrom on.
+// Interleaves the lanes of a and b, from lane kFrom on.
 template <int kFrom, int... kLane>
 inline Vec zip(Vec a, Vec b, std::integer_sequence<int, kLane...>) {
 #ifdef __clang__
   return __builtin_shufflevector(a, b, (kFrom + kLane / 2 + kLane % 2 * kLanes)...);
 #else
-  return __builtin_shuffle(a, b, Bits{(kFrom + kLane / 2 + kLane % 2 * kLanes)...});
+  return __builtin_shuffle(a, b, VecBits{(kFrom + kLane / 2 + kLane % 2 * kLanes)...});
 #endif
 }
 
@@ -56,7 +57,7 @@ inline Vec zip(Vec a, Vec b, std::integer_sequence<int, kLane...>) {
   }
 }
 
-// Output i of a filter whose inputs are `step` floats apart, on three vectors that are `gap` apart.
+// Output i of a filter, for three vectors that are `gap` floats apart. Consecutive inputs are `step` apart.
 inline Rgb filtered(const Taps& taps, Index i, const float* inputs, Index step, Index gap) {
   Rgb sum = {};
   inputs += taps.first[i] * step;
@@ -70,7 +71,8 @@ inline Rgb filtered(const Taps& taps, Index i, const float* inputs, Index step, 
 
 inline float* floats(Rgb* pixels) { return reinterpret_cast<float*>(pixels); }
 
-// A copy of a box (3, h, w), in rows of whole vectors. Interleaved bytes stay so; else a row is three planes.
+// A copy of a box (3, h, w), with rows padded to whole vectors. Interleaved uint8 pixels stay interleaved.
+// Otherwise each row holds its three channels one after another.
 template <typename T>
 struct Crop {
   static constexpr bool kBytes = std::is_same_v<T, Byte>;
@@ -83,7 +85,7 @@ struct Crop {
         stride(padded(3 * box.size[2])),
         column_step(interleaved ? 3 : 1),
         color_step(interleaved ? 1 : box.size[2]),
-        values(scratch.take<T>(box.size[1] * stride)) {
+        values(scratch.alloc<T>(box.size[1] * stride)) {
     const Index width = box.size[2];
     for (Index y = 0; y < box.size[1]; ++y) {
       T* row = values + y * stride;
@@ -104,50 +106,50 @@ struct Crop {
 };
 
 template <typename T>
-void resize(const Array& box, const Taps& down, const Taps& across, bool flip, const Canvas canvas) {
+void resize(const Array& box, const Taps& vertical, const Taps& horizontal, bool flip, const RgbImage image) {
   Scratch scratch;
   const Crop<T> crop(scratch, box);
-  Vec* columns = scratch.take<Vec>(crop.stride);
-  const float white = crop.kBytes ? 1.0f / 255 : 1;
-  for (Index strip = 0, y = 0; strip < canvas.strips; ++strip, y += kLanes) {
+  Vec* columns = scratch.alloc<Vec>(crop.stride);
+  const float to_unit_range = crop.kBytes ? 1.0f / 255 : 1;
+  for (Index strip = 0, y = 0; strip < image.strips; ++strip, y += kLanes) {
     for (Index j = 0; j < crop.stride; j += kLanes) {
       Vec block[kLanes];
 #pragma GCC unroll 16
       for (Index i = 0; i < kLanes; ++i) block[i] = Vec{};
-      for (Index k = 0; k < down.count; ++k) {
+      for (Index k = 0; k < vertical.count; ++k) {
 #pragma GCC unroll 16
         for (Index i = 0; i < kLanes; ++i) {
-          const Vec values = load(crop.values + (down.first[y + i] + k) * crop.stride + j);
-          block[i] = fma(splat(down.weight(y + i, k)), values, block[i]);
+          const Vec values = load(crop.values + (vertical.first[y + i] + k) * crop.stride + j);
+          block[i] = fma(splat(vertical.weight(y + i, k)), values, block[i]);
         }
       }
       transpose_block(block);
 #pragma GCC unroll 16
       for (Index i = 0; i < kLanes; ++i) columns[j + i] = block[i];
     }
-    for (Index x = 0; x < canvas.size; ++x) {
-      const Rgb sum = filtered(across, x, reinterpret_cast<float*>(columns), crop.column_step * kLanes,
+    for (Index x = 0; x < image.size; ++x) {
+      const Rgb sum = filtered(horizontal, x, reinterpret_cast<float*>(columns), crop.column_step * kLanes,
                                crop.color_step * kLanes);
-      canvas.strip(strip)[flip ? canvas.size - 1 - x : x] =
-          sum.each([=](Vec v) { return clamped(v * white); });
+      image.strip(strip)[flip ? image.size - 1 - x : x] =
+          sum.map([=](Vec v) { return clamped(v * to_unit_range); });
     }
   }
 }
 
-// Calls take(i, j, v) with the values v from j on of row i of a strip, whose colours it interleaves.
-template <typename Take>
-inline void for_rows(Rgb* strip, Index length, const Take take) {
+// Transposes a strip to rows of interleaved RGB, and calls visit(i, j, v) with v = row i's [j, j + kLanes).
+template <typename Visit>
+inline void for_each_row_vector(Rgb* strip, Index length, const Visit visit) {
   for (Index j = 0; j < length; j += kLanes) {
     Vec block[kLanes];
 #pragma GCC unroll 16
     for (Index i = 0; i < kLanes; ++i) block[i] = load(floats(strip) + (j + i) * kLanes);
     transpose_block(block);
 #pragma GCC unroll 16
-    for (Index i = 0; i < kLanes; ++i) take(i, j, block[i]);
+    for (Index i = 0; i < kLanes; ++i) visit(i, j, block[i]);
   }
 }
 
-// Solarises, normalises and stores the values from j on of row y, as far as the image has them.
+// `put` solarises, normalises and stores values [j, j + kLanes) of row y, clipped to the image.
 struct Output {
   float* data;
   Index rows, length;
@@ -165,77 +167,82 @@ struct Output {
   }
 };
 
-void write(const Canvas canvas, const Output output) {
-  for (Index strip = 0; strip < canvas.strips; ++strip) {
-    for_rows(canvas.strip(strip), output.length,
-             [=](Index i, Index j, Vec v) { output.put(strip * kLanes + i, j, v); });
+void write(const RgbImage image, const Output output) {
+  for (Index strip = 0; strip < image.strips; ++strip) {
+    for_each_row_vector(image.strip(strip), output.length,
+                        [=](Index i, Index j, Vec v) { output.put(strip * kLanes + i, j, v); });
   }
 }
 
-// Blurs each strip across and puts it back as rows, which are then blurred down.
-void write_blurred(const Canvas canvas, float sigma, const Output output) {
+// Blurs each strip horizontally and stores it back as rows, and then blurs those vertically.
+void write_blurred(const RgbImage image, float sigma, const Output output) {
   Scratch scratch;
-  const Taps taps(scratch, canvas.size, sigma);
-  const Index stride = 3 * canvas.stride;
-  Rgb* blurred = scratch.filled(canvas.stride, Rgb{});
-  for (Index strip = 0; strip < canvas.strips; ++strip) {
-    float* values = floats(canvas.strip(strip));
-    for (Index x = 0; x < canvas.size; ++x) blurred[x] = filtered(taps, x, values, 3 * kLanes, kLanes);
-    for_rows(blurred, stride, [=](Index i, Index j, Vec v) { store(values + i * stride + j, v); });
+  const Taps taps(scratch, image.size, sigma);
+  const Index stride = 3 * image.stride;
+  Rgb* blurred = scratch.filled(image.stride, Rgb{});
+  for (Index strip = 0; strip < image.strips; ++strip) {
+    float* values = floats(image.strip(strip));
+    for (Index x = 0; x < image.size; ++x) blurred[x] = filtered(taps, x, values, 3 * kLanes, kLanes);
+    for_each_row_vector(blurred, stride, [=](Index i, Index j, Vec v) { store(values + i * stride + j, v); });
   }
-  for (Index y = 0; y < canvas.size; ++y) {
+  for (Index y = 0; y < image.size; ++y) {
     for (Index j = 0; j < stride; j += 3 * kLanes) {
-      const Rgb three = filtered(taps, y, floats(canvas.pixels) + j, stride, kLanes);
-      output.put(y, j, three.red);
-      output.put(y, j + kLanes, three.green);
-      output.put(y, j + 2 * kLanes, three.blue);
+      const Rgb vectors = filtered(taps, y, floats(image.pixels) + j, stride, kLanes);
+      output.put(y, j, vectors.red);
+      output.put(y, j + kLanes, vectors.green);
+      output.put(y, j + 2 * kLanes, vectors.blue);
     }
   }
 }
 
 }  // namespace
 
+// pixels (B, 3, H, W): floats or bytes. boxes to solarize are the fields of Draws, and may hold any values.
+// mean and stddev have 3 entries. views (N, S, S, 3) is contiguous float32.
 void render_views(Array pixels, Array boxes, Array flip, Array factors, Array order, Array grey, Array sigma,
                   Array solarize, bool bicubic, const std::vector<float>& mean,
-                  const std::vector<float>& deviation, Array views) {
+                  const std::vector<float>& stddev, Array views) {
   const Index count = views.size[0], size = views.size[1], batch = pixels.size[0], copies = count / batch;
   Scratch shared;
-  float *gains = shared.take(padded(3 * size)), *offsets = shared.take(padded(3 * size));
+  float *gains = shared.alloc(padded(3 * size)), *offsets = shared.alloc(padded(3 * size));
   for (Index j = 0; j < padded(3 * size); ++j) {
-    gains[j] = 1 / deviation[j % 3];
-    offsets[j] = -mean[j % 3] / deviation[j % 3];
+    gains[j] = 1 / stddev[j % 3];
+    offsets[j] = -mean[j % 3] / stddev[j % 3];
   }
 
-  const auto render = [&](Index n, const Canvas& canvas) {
+  const auto render = [&](Index n, const RgbImage& image) {
     Scratch scratch;
     const Span rows(boxes.at<float>(n, 0), boxes.at<float>(n, 2), pixels.size[2]);
     const Span columns(boxes.at<float>(n, 1), boxes.at<float>(n, 3), pixels.size[3]);
     const Array box =
         pixels[n % batch].slice(1, rows.first, rows.count).slice(2, columns.first, columns.count);
-    const Taps down(scratch, size, rows, bicubic), across(scratch, size, columns, bicubic);
-    (box.dtype == DType::kByte ? resize<Byte> : resize<float>)(box, down, across, flip.at<Byte>(n), canvas);
+    const Taps vertical(scratch, size, rows, bicubic), horizontal(scratch, size, columns, bicubic);
+    const auto resize_box = box.dtype == DType::kByte ? resize<Byte> : resize<float>;
+    resize_box(box, vertical, horizontal, flip.at<Byte>(n), image);
 
-    for (Index place = 0; place < 4; ++place) {
-      const Index kind = order.at<Index>(n, place);
-      if (kind >= 0 && kind < 4) canvas.jitter(kind, factors.at<float>(n, kind));
+    for (Index position = 0; position < 4; ++position) {
+      const Index adjustment = order.at<Index>(n, position);
+      if (adjustment >= 0 && adjustment < 4) image.jitter(adjustment, factors.at<float>(n, adjustment));
     }
-    if (grey.at<Byte>(n)) canvas.turn_grey();
+    if (grey.at<Byte>(n)) image.to_grey();
     const Output output{views[n].as<float>(), size, 3 * size, gains, offsets, solarize.at<Byte>(n) != 0};
-    sigma.at<float>(n) > 0 ? write_blurred(canvas, sigma.at<float>(n), output) : write(canvas, output);
+    sigma.at<float>(n) > 0 ? write_blurred(image, sigma.at<float>(n), output) : write(image, output);
   };
 
-  // A ticket is a few views, with those of one image together.
-  const Index share = ceil_div(8192, size * size);
-  Tickets tickets(ceil_div(count, share));
-  in_parallel(workers_for(8 * kMoveCost * count * size * size, ceil_div(count, share)), [&](int) {
+  // A task is a few views. Views of the same image are adjacent, so that its pixels stay in cache.
+  const Index views_per_task = ceil_div(8192, size * size);
+  WorkQueue queue(ceil_div(count, views_per_task));
+  in_parallel(workers_for(8 * kMoveCost * count * size * size, ceil_div(count, views_per_task)), [&](int) {
     const FlushSubnormals flush;
     Scratch scratch;
-    const Canvas canvas(scratch, size);
-    for (Index ticket; tickets.take(ticket);) {
-      for (Index i = ticket * share; i < min(count, (ticket + 1) * share); ++i)
-        render(i % copies * batch + i / copies, canvas);
+    const RgbImage image(scratch, size);
+    for (Index task; queue.pop(task);) {
+      for (Index i = task * views_per_task; i < min(count, (task + 1) * views_per_task); ++i)
+        render(i % copies * batch + i / copies, image);
     }
   });
 }
 
 }  // namespace tilefuse::TILEFUSE_ISA
+
+TILEFUSE_REGISTER_KERNEL(render_views);

@@ -1,5 +1,5 @@
-// Writing an output's rows. An ordinary store first reads its line from memory, which for an output that is
-// too large for the caches nearly doubles the traffic. Such an output is streamed.
+// Writes an output's rows. An ordinary store first reads its cache line, which nearly doubles the memory
+// traffic for an output larger than the caches. Such an output gets non-temporal (streaming) stores.
 #pragma once
 
 #include "cpu/rows.h"
@@ -9,15 +9,16 @@ namespace tilefuse::TILEFUSE_ISA {
 // For one thread.
 class RowWriter {
  public:
-  // `output` is contiguous, or absent.
+  // `output` is contiguous or empty.
   explicit RowWriter(const Array& output)
-      : streams_(output.dtype == DType::kFloat32 && output.size[0] * output.stride[0] >= kLeastStreamed) {}
+      : streams_(output.dtype == DType::kFloat32 && output.size[0] * output.stride[0] >= kMinStreamedFloats) {
+  }
   ~RowWriter() {
     if (streams_) end_streaming();
   }
 
-  // Where to compute a row before `store`: in place if that is quickest, else in `buffer`.
-  float* place_for(const Array& row, float* buffer) const {
+  // Where to compute a row before `store`: the row itself if that is fastest, else `buffer`.
+  float* buffer_for(const Array& row, float* buffer) const {
     return streams(row) ? buffer : row_to_write(row, buffer);
   }
 
@@ -34,9 +35,9 @@ class RowWriter {
   }
 
  private:
-  static constexpr Index kLeastStreamed = 4 << 20;  // floats
+  static constexpr Index kMinStreamedFloats = 4 << 20;
 
-  // Whole cache lines only: a part of one would be read after all.
+  // Only whole, aligned cache lines are streamed: a partial line would have to be read anyway.
   bool streams(const Array& row) const {
     return streams_ && (reinterpret_cast<std::uintptr_t>(row.data) | 4 * row.size[0]) % 64 == 0;
   }

@@ -4,102 +4,104 @@ namespace tilefuse::TILEFUSE_ISA {
 namespace {
 
 using Half = std::uint16_t;
-using Halves = Half __attribute__((vector_size(2 * kLanes)));
+using VecHalf = Half __attribute__((vector_size(2 * kLanes)));
 
-// By name where GCC would convert each half of the vector on its own.
+// Intrinsics, because GCC would convert the two halves of the vector separately.
 #if defined(TILEFUSE_X86_CALL) && TILEFUSE_LANES == 16
-inline Bits widen(Halves halves) { return (Bits)_mm512_cvtepu16_epi32((__m256i)halves); }
-inline Halves narrow(Bits bits) { return (Halves)_mm512_cvtepi32_epi16((__m512i)bits); }
+inline VecBits widen(VecHalf halves) { return (VecBits)_mm512_cvtepu16_epi32((__m256i)halves); }
+inline VecHalf narrow(VecBits bits) { return (VecHalf)_mm512_cvtepi32_epi16((__m512i)bits); }
 #elif defined(TILEFUSE_X86_CALL)
-inline Bits widen(Halves halves) { return (Bits)_mm256_cvtepu16_epi32((__m128i)halves); }
-inline Halves narrow(Bits bits) {
+inline VecBits widen(VecHalf halves) { return (VecBits)_mm256_cvtepu16_epi32((__m128i)halves); }
+inline VecHalf narrow(VecBits bits) {
   const __m256i all = (__m256i)bits;
-  return (Halves)_mm_packus_epi32(_mm256_castsi256_si128(all), _mm256_extracti128_si256(all, 1));
+  return (VecHalf)_mm_packus_epi32(_mm256_castsi256_si128(all), _mm256_extracti128_si256(all, 1));
 }
 #else
-inline Bits widen(Halves halves) { return __builtin_convertvector(halves, Bits); }
-inline Halves narrow(Bits bits) { return __builtin_convertvector(bits, Halves); }
+inline VecBits widen(VecHalf halves) { return __builtin_convertvector(halves, VecBits); }
+inline VecHalf narrow(VecBits bits) { return __builtin_convertvector(bits, VecHalf); }
 #endif
 
-// The first n < kLanes, as load_first and store_first take floats.
+// load_first and store_first for n < kLanes 16-bit values.
 #if defined(TILEFUSE_X86_CALL) && TILEFUSE_LANES == 16
-inline Halves load_few(const Half* in, Index n) {
-  return (Halves)_mm256_maskz_loadu_epi16((1u << n) - 1, in);
+inline VecHalf load_first_halves(const Half* in, Index n) {
+  return (VecHalf)_mm256_maskz_loadu_epi16((1u << n) - 1, in);
 }
-inline void store_few(Half* out, Halves halves, Index n) {
+inline void store_first_halves(Half* out, VecHalf halves, Index n) {
   _mm256_mask_storeu_epi16(out, (1u << n) - 1, (__m256i)halves);
 }
 #else
-inline Halves load_few(const Half* in, Index n) {
-  Halves halves;
+inline VecHalf load_first_halves(const Half* in, Index n) {
+  VecHalf halves;
   for (Index lane = 0; lane < kLanes; ++lane) halves[lane] = lane < n ? in[lane] : 0;
   return halves;
 }
-inline void store_few(Half* out, Halves halves, Index n) {
+inline void store_first_halves(Half* out, VecHalf halves, Index n) {
   for (Index lane = 0; lane < kLanes; ++lane) {
     if (lane < n) out[lane] = halves[lane];
   }
 }
 #endif
 
-inline Vec from_bfloat16(Halves halves) { return (Vec)(widen(halves) << 16); }
+inline Vec from_bfloat16(VecHalf halves) { return (Vec)(widen(halves) << 16); }
 
-inline Halves to_bfloat16(Vec v) {
-  const Bits bits = (Bits)v;
-  const Bits nearest_even = (bits + 0x7fff + ((bits >> 16) & 1)) >> 16;
-  return narrow(v == v ? nearest_even : Bits{} + 0x7fc0);
+inline VecHalf to_bfloat16(Vec v) {
+  const VecBits bits = (VecBits)v;
+  const VecBits nearest_even = (bits + 0x7fff + ((bits >> 16) & 1)) >> 16;
+  return narrow(v == v ? nearest_even : VecBits{} + 0x7fc0);
 }
 
 #if defined(TILEFUSE_X86_CALL)
-using PackedHalves = long long __attribute__((vector_size(2 * kLanes)));
-inline Vec from_float16(Halves halves) { return TILEFUSE_X86_CALL(cvtph_ps)((PackedHalves)halves); }
-inline Halves to_float16(Vec v) { return (Halves)TILEFUSE_X86_CALL(cvtps_ph)(v, _MM_FROUND_TO_NEAREST_INT); }
+using PackedVecHalf = long long __attribute__((vector_size(2 * kLanes)));
+inline Vec from_float16(VecHalf halves) { return TILEFUSE_X86_CALL(cvtph_ps)((PackedVecHalf)halves); }
+inline VecHalf to_float16(Vec v) {
+  return (VecHalf)TILEFUSE_X86_CALL(cvtps_ph)(v, _MM_FROUND_TO_NEAREST_INT);
+}
 #elif defined(__aarch64__)
-inline Vec from_float16(Halves halves) { return vcvt_f32_f16((float16x4_t)halves); }
-inline Halves to_float16(Vec v) { return (Halves)vcvt_f16_f32(v); }
+inline Vec from_float16(VecHalf halves) { return vcvt_f32_f16((float16x4_t)halves); }
+inline VecHalf to_float16(Vec v) { return (VecHalf)vcvt_f16_f32(v); }
 #else
 constexpr std::uint32_t kRebias = (127 - 15) << 23;
 
 // A subnormal float16 with significand m is m·2^-24, the amount by which 0.5f grows when m is added to its
 // bits.
-inline Vec from_float16(Halves halves) {
-  const Bits bits = widen(halves), magnitude = bits & 0x7fff;
-  Bits result = (magnitude << 13) + kRebias;
+inline Vec from_float16(VecHalf halves) {
+  const VecBits bits = widen(halves), magnitude = bits & 0x7fff;
+  VecBits result = (magnitude << 13) + kRebias;
   result = magnitude >= 0x7c00 ? result + kRebias : result;
-  result = magnitude < 0x0400 ? (Bits)((Vec)(magnitude + 0x3f000000) - 0.5f) : result;
+  result = magnitude < 0x0400 ? (VecBits)((Vec)(magnitude + 0x3f000000) - 0.5f) : result;
   return (Vec)(result | (bits & 0x8000) << 16);
 }
 
-inline Halves to_float16(Vec v) {
-  const Bits magnitude = (Bits)v & 0x7fffffff;
-  Bits result = (magnitude - kRebias + 0xfff + ((magnitude >> 13) & 1)) >> 13;
-  result = (Vec)magnitude < 0x1p-14f ? (Bits)((Vec)magnitude + 0.5f) - 0x3f000000 : result;
-  result = (Vec)magnitude >= 65520.0f ? Bits{} + 0x7c00 : result;
-  result = v == v ? result : Bits{} + 0x7e00;
-  return narrow(result | ((Bits)v >> 16 & 0x8000));
+inline VecHalf to_float16(Vec v) {
+  const VecBits magnitude = (VecBits)v & 0x7fffffff;
+  VecBits result = (magnitude - kRebias + 0xfff + ((magnitude >> 13) & 1)) >> 13;
+  result = (Vec)magnitude < 0x1p-14f ? (VecBits)((Vec)magnitude + 0.5f) - 0x3f000000 : result;
+  result = (Vec)magnitude >= 65520.0f ? VecBits{} + 0x7c00 : result;
+  result = v == v ? result : VecBits{} + 0x7e00;
+  return narrow(result | ((VecBits)v >> 16 & 0x8000));
 }
 #endif
 
-// A row of a vector or more ends with a whole one, which overlaps the one before.
-template <typename Whole, typename Few>
-[[gnu::always_inline]] inline void cover_row(Index n, const Whole& whole, const Few& few) {
-  if (n < kLanes) return few();
+// Calls whole(j) for vectors that cover [0, n); the last may overlap. If n < kLanes, calls partial().
+template <typename Whole, typename Partial>
+[[gnu::always_inline]] inline void for_each_vector(Index n, const Whole& whole, const Partial& partial) {
+  if (n < kLanes) return partial();
   for (Index j = 0; j < n - kLanes; j += kLanes) whole(j);
   whole(n - kLanes);
 }
 
-template <Vec (*convert)(Halves)>
+template <Vec (*convert)(VecHalf)>
 void load_halves(const Array& matrix, float* out, Index stride) {
   const Index n = matrix.size[1], step = matrix.stride[1], in_stride = matrix.stride[0];
   const Half* in = matrix.as<Half>();
   for (Index rows = matrix.size[0]; rows > 0; --rows, in += in_stride, out += stride) {
-    Halves halves = {};
+    VecHalf halves = {};
     if (step == 1) {
       const auto whole = [&](Index j) {
         std::memcpy(&halves, in + j, sizeof halves);
         store(out + j, convert(halves));
       };
-      cover_row(n, whole, [&] { store_first(out, convert(load_few(in, n)), n); });
+      for_each_vector(n, whole, [&] { store_first(out, convert(load_first_halves(in, n)), n); });
     }
     for (Index j = 0; step != 1 && j < n; j += kLanes) {
       const Index count = min(kLanes, n - j);
@@ -114,18 +116,18 @@ void load_floats(const Array& matrix, float* out, Index stride) {
   const float* in = matrix.as<float>();
   for (Index rows = matrix.size[0]; rows > 0; --rows, in += in_stride, out += stride) {
     const auto whole = [&](Index j) { store(out + j, load(in + j)); };
-    if (step == 1) cover_row(n, whole, [&] { store_first(out, load_first(in, n), n); });
+    if (step == 1) for_each_vector(n, whole, [&] { store_first(out, load_first(in, n), n); });
     for (Index j = 0; step != 1 && j < n; ++j) out[j] = in[j * step];
   }
 }
 
-template <Halves (*convert)(Vec)>
+template <VecHalf (*convert)(Vec)>
 void store_halves(const float* in, Index n, Half* out) {
   const auto whole = [&](Index j) {
-    const Halves halves = convert(load(in + j));
+    const VecHalf halves = convert(load(in + j));
     std::memcpy(out + j, &halves, sizeof halves);
   };
-  cover_row(n, whole, [&] { store_few(out, convert(load_first(in, n)), n); });
+  for_each_vector(n, whole, [&] { store_first_halves(out, convert(load_first(in, n)), n); });
 }
 
 void load_column_major(const Array& matrix, float* out, Index stride) {
@@ -137,10 +139,10 @@ void load_column_major(const Array& matrix, float* out, Index stride) {
   float block[kSide * kSide];
   for (Index j = 0; j < columns; j += kSide) {
     for (Index i = 0; i < rows; i += kSide) {
-      const Array part =
+      const Array view =
           matrix.slice(0, i, min(kSide, rows - i)).slice(1, j, min(kSide, columns - j)).transposed();
-      load_rows(part, block, kSide);
-      transpose(block, kSide, part.size[0], part.size[1], out + i * stride + j, stride);
+      load_rows(view, block, kSide);
+      transpose(block, kSide, view.size[0], view.size[1], out + i * stride + j, stride);
     }
   }
 }
@@ -162,7 +164,7 @@ void store_row(const float* values, const Array& row) {
 void load_matrix(const Array& matrix, float* out, Index stride) {
   const Index rows = matrix.size[0], columns = matrix.size[1];
   if (matrix.dtype == DType::kFloat32 && matrix.stride[1] == 1) {
-    const float* in = matrix.as<float>();  // rows are often short: spare them a call each
+    const float* in = matrix.as<float>();  // rows are often short, so avoid a call per row
     const Index whole = columns / kLanes * kLanes;
     for (Index i = 0; i < rows; ++i, in += matrix.stride[0], out += stride) {
       for (Index j = 0; j < whole; j += kLanes) store(out + j, load(in + j));

@@ -1,4 +1,4 @@
-// Moving between arrays of any dtype and strides, and the contiguous floats that kernels compute on.
+// Conversions between Arrays of any dtype and strides, and the contiguous float32 that kernels compute on.
 #pragma once
 
 #include "cpu/simd.h"
@@ -16,34 +16,33 @@ void load_rows(const Array& matrix, float* out, Index stride);
 
 inline void load_row(const Array& row, float* out) { load_rows(row.batch_of_one(), out, 0); }
 
-// The row's own memory if it holds contiguous floats, else a copy in `buffer`.
+// The row's data if it is contiguous float32, else a converted copy in `buffer`.
 inline const float* read_row(const Array& row, float* buffer) {
   if (is_float_row(row)) return row.as<float>();
   load_row(row, buffer);
   return buffer;
 }
 
-// Rounds to the dtype of `row`, which is contiguous. Does nothing if `values` is the row's own memory.
+// Converts to the dtype of the contiguous `row`. Does nothing if `values` is the row's data.
 void store_row(const float* values, const Array& row);
 
-// Where to compute an output row before store_row: in place if it holds floats, else in `buffer`.
+// Where to compute an output row before store_row: the row itself if it is float32, else `buffer`.
 inline float* row_to_write(const Array& row, float* buffer) {
   return row && row.dtype == DType::kFloat32 ? row.as<float>() : buffer;
 }
 
 inline void zero_row(const Array& row) { std::memset(row.data, 0, row.size[0] * size_of(row.dtype)); }
 
-// As load_rows, with each row filled up with zeros to whole vectors. Column-major matrices are transposed in
-// blocks.
+// As load_rows, with each row zero-padded to whole vectors. Column-major matrices are transposed in blocks.
 void load_matrix(const Array& matrix, float* out, Index stride);
 
-// Rounds rows that are `stride` apart to `matrix`, whose rows are contiguous.
+// Converts rows that are `stride` apart to the dtype of `matrix`, whose rows are contiguous.
 void store_matrix(const float* values, Index stride, const Array& matrix);
 
 // out[j][i] = in[i][j]
 void transpose(const float* in, Index in_stride, Index rows, Index columns, float* out, Index out_stride);
 
-// Starts loading a row that will be needed soon, where the processor cannot guess it.
+// Prefetches a row, for access patterns that the hardware prefetcher cannot predict.
 inline void prefetch_row(const Array& row) {
   if (row.stride[0] != 1) return;
   for (Index byte = 0; byte < row.size[0] * size_of(row.dtype); byte += 64) {

@@ -1,5 +1,6 @@
-// Scores of many candidates against a block of targets. The targets lie along the vectors' lanes, so that a
-// softmax over the candidates needs no sum across lanes, and the candidates need no packing.
+// Scores of many candidates (attention's keys) against a block of targets (its queries). The targets lie
+// along the SIMD lanes, so a softmax over the candidates needs no reduction across lanes, and the candidates
+// need no packing.
 #pragma once
 
 #include "cpu/gemm.h"
@@ -21,20 +22,20 @@ class ScoreTile {
 
   ScoreTile(Scratch& scratch, Index width);
 
-  // Takes up to kRows candidates, from `first` on and before `end`.
+  // Selects candidates [first, min(first + kRows, end)).
   void select(const Candidates& candidates, Index first, Index end);
 
-  // Scores them against targets `first_target` on, which `targets` (D, count) holds. Ignored ones get
+  // Scores them against `targets` (D, count), the first of which is number first_target. Ignored pairs get
   // -infinity.
-  void score(Right targets, Index first_target, Index count);
+  void score(Rhs targets, Index first_target, Index count);
 
   // Turns the scores into exp(score - shifts[target]).
-  void exponentiate(const float* shifts, Index count, TemperedExp exp);
+  void exponentiate(const float* shifts, Index count, ScaledExp exp);
 
   DType dtype() const { return candidates_.rows.dtype; }
 
   Index rows = 0;
-  Array features;  // (rows, D), normalised if the candidates are to be
+  Array features;  // (rows, D), normalised if candidates.normalize
   float* const norms;
   float* const scores;  // (rows, padded(count)), kStride apart
 
@@ -45,25 +46,27 @@ class ScoreTile {
   float* const buffer_;
 };
 
-// How many targets a task takes, so that `problems` sets of them give each worker the same number of tasks.
+// The number of targets per task that gives each worker equally many tasks, over a batch of `problems`.
 Index target_block_size(Index problems, Index targets, int workers);
 
-// For each of B problems and each of its targets (B, T, D): the greatest score (B, T), the sum of
-// exp(score - greatest) (B, T), and if `readout` (B, T, C) is present the sum of the values (B, R, C) with
-// those weights. Absent values stand for the candidates' features. candidates.rows is (B, R, D) here.
-// The scores go to `kept` (B, R, T), if that is present.
+// Unnormalised attention for targets (B, T, D), candidates.rows (B, R, D) and values (B, R, C):
+//   row_max (B, T) = the max score over the candidates
+//   sumexp (B, T) = sum(exp((score - row_max) / temperature))
+//   readout (B, T, C) = sum(exp((score - row_max) / temperature) * values)
+//   saved (B, R, T) = the scores
+// `readout` and `saved` may be empty. If `values` is empty, the candidates' features are the values.
 void softmax_readout(const Candidates& candidates, Array targets, Array values, float temperature,
-                     Array greatest, Array sums, Array readout, Array kept = {});
+                     Array row_max, Array sumexp, Array readout, Array saved = {});
 
-// Targets as the gradient of their candidates needs them.
+// The targets, packed for computing the candidates' gradient.
 struct WeightedTargets {
   Index count;
-  Right columns;        // (D, T), for the scores
+  Rhs columns;          // (D, T), for the scores
   const float* shifts;  // padded(T)
-  Right terms;  // (T, C): what a target adds to a candidate's gradient for each unit of exp(score - shift)
+  Rhs terms;            // (T, C): each target's row in the product below
 
-  // out (tile.rows, C) = or += exp(scores - shifts) · terms
-  void add_gradient(ScoreTile& tile, TemperedExp exp, Index channels, Mode mode, float* out,
+  // out (tile.rows, C) = exp(scores - shifts) · terms, or += with Mode::kAdd.
+  void add_gradient(ScoreTile& tile, ScaledExp exp, Index channels, Mode mode, float* out,
                     Index stride) const;
 };
 

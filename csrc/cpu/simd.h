@@ -1,4 +1,4 @@
-// The vector type that every kernel is written on, and the few operations that need an instruction by name.
+// The vector types that every kernel is written on, and the few operations that need intrinsics.
 #pragma once
 
 #include <cstdint>
@@ -23,12 +23,13 @@ namespace tilefuse::TILEFUSE_ISA {
 
 constexpr Index kLanes = TILEFUSE_LANES;
 using Vec = float __attribute__((vector_size(4 * kLanes)));
-using Bits = std::uint32_t __attribute__((vector_size(4 * kLanes)));
+using VecBits = std::uint32_t __attribute__((vector_size(4 * kLanes)));
 
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
 constexpr float kLowest = std::numeric_limits<float>::lowest();
 
-// Not the standard library's: a function outside this namespace may be shared among instruction sets.
+// Not std::min and std::max: the linker may merge copies of a function outside this namespace that were
+// compiled for different instruction sets.
 template <typename T>
 constexpr T min(T a, T b) {
   return a < b ? a : b;
@@ -43,7 +44,7 @@ constexpr Index round_up(Index a, Index step) { return ceil_div(a, step) * step;
 // n, rounded up to whole vectors.
 constexpr Index padded(Index n) { return round_up(n, kLanes); }
 
-// A row stride for n columns: an odd number of cache lines, so that a column's entries spread over all sets.
+// A row stride for n columns: an odd number of cache lines, so that a column spreads over all cache sets.
 constexpr Index row_stride_for(Index n) { return (ceil_div(n, 16) | 1) * 16; }
 
 inline Vec splat(float x) { return x - Vec{}; }
@@ -56,7 +57,7 @@ inline Vec load(const float* source) {
 
 inline void store(float* target, Vec v) { std::memcpy(target, &v, sizeof v); }
 
-// The first n lanes, for n from 0 to kLanes. The others are 0, and their memory is not touched.
+// Masked load and store of the first n <= kLanes lanes. Other lanes load as 0, and touch no memory.
 #if defined(TILEFUSE_X86_CALL) && TILEFUSE_LANES == 16
 inline Vec load_first(const float* source, Index n) { return _mm512_maskz_loadu_ps((1u << n) - 1, source); }
 inline void store_first(float* target, Vec v, Index n) { _mm512_mask_storeu_ps(target, (1u << n) - 1, v); }
@@ -80,13 +81,13 @@ inline void store_first(float* target, Vec v, Index n) {
 
 // The first n lanes of v, and the others of `rest`.
 inline Vec keep_first(Vec v, Index n, Vec rest = Vec{}) {
-  Bits lanes;
+  VecBits lanes;
   for (Index lane = 0; lane < kLanes; ++lane) lanes[lane] = lane;
   return lanes < std::uint32_t(n) ? v : rest;
 }
 
-// A store that passes by the caches, and so need not read its line first. `target` is aligned to a vector.
-// Other threads see it only after end_streaming.
+// A non-temporal store, which bypasses the caches and does not read its line first. `target` must be aligned
+// to a vector. Other threads see it only after end_streaming.
 inline void stream(float* target, Vec v) {
 #if defined(TILEFUSE_X86_CALL)
   TILEFUSE_X86_CALL(stream_ps)(target, v);
@@ -104,28 +105,28 @@ inline void end_streaming() {
 inline void add_to(float* target, Vec v) { store(target, load(target) + v); }
 
 // Long sums are kept in doubles.
-using Wide = double __attribute__((vector_size(8 * kLanes)));
+using VecDouble = double __attribute__((vector_size(8 * kLanes)));
 
-inline Wide widen(Vec v) { return __builtin_convertvector(v, Wide); }
+inline VecDouble widen(Vec v) { return __builtin_convertvector(v, VecDouble); }
 
-inline Wide load(const double* source) {
-  Wide v;
+inline VecDouble load(const double* source) {
+  VecDouble v;
   std::memcpy(&v, source, sizeof v);
   return v;
 }
 
-inline void store(double* target, Wide v) { std::memcpy(target, &v, sizeof v); }
+inline void store(double* target, VecDouble v) { std::memcpy(target, &v, sizeof v); }
 
 inline void scale_and_add(double* target, Vec factor, Vec v) {
   store(target, load(target) * widen(factor) + widen(v));
 }
 
-// Starts loading into L2 what lies `ahead` floats on, which may be past the array's end.
+// Prefetches at[ahead] into L2. The address may be past the array's end.
 inline void prefetch(const float* at, Index ahead) {
   __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<std::uintptr_t>(at) + 4 * ahead), 0, 2);
 }
 
-// a * b + c. By name, because some compilers' tunings split a chain of them into products and sums.
+// a * b + c. An intrinsic, because some compilers' tunings split a chain of FMAs into multiplies and adds.
 inline Vec fma(Vec a, Vec b, Vec c) {
 #if defined(TILEFUSE_X86_CALL)
   return TILEFUSE_X86_CALL(fmadd_ps)(a, b, c);
@@ -136,7 +137,7 @@ inline Vec fma(Vec a, Vec b, Vec c) {
 #endif
 }
 
-// b where either is NaN.
+// Returns b where either is NaN.
 inline Vec max(Vec a, Vec b) {
 #if defined(TILEFUSE_X86_CALL) && TILEFUSE_LANES == 8
   return _mm256_max_ps(a, b);
@@ -146,7 +147,7 @@ inline Vec max(Vec a, Vec b) {
 }
 
 // A bit for each lane in which a > b, or either is NaN.
-inline std::uint64_t lanes_beyond(Vec a, Vec b) {
+inline std::uint64_t greater_or_nan_mask(Vec a, Vec b) {
 #if defined(TILEFUSE_X86_CALL) && TILEFUSE_LANES == 16
   return _mm512_cmp_ps_mask(a, b, _CMP_NLE_UQ);
 #elif defined(TILEFUSE_X86_CALL)
@@ -154,42 +155,42 @@ inline std::uint64_t lanes_beyond(Vec a, Vec b) {
 #elif defined(__SSE2__) && TILEFUSE_LANES == 4
   return _mm_movemask_ps(_mm_cmpnle_ps(a, b));
 #else
-  const auto within = a <= b;
+  const auto less_or_equal = a <= b;
   std::uint64_t bits = 0;
-  for (Index lane = 0; lane < kLanes; ++lane) bits |= ~within[lane] & 1 << lane;
+  for (Index lane = 0; lane < kLanes; ++lane) bits |= ~less_or_equal[lane] & 1 << lane;
   return bits;
 #endif
 }
 
-// Lanes picked from those of a, followed by those of b.
-template <int... kPicks, typename Vector>
+// Selects lanes by index from the concatenation of a and b.
+template <int... kIndices, typename Vector>
 inline Vector shuffle(Vector a, Vector b) {
 #ifdef __clang__
-  return __builtin_shufflevector(a, b, kPicks...);
+  return __builtin_shufflevector(a, b, kIndices...);
 #else
-  return __builtin_shuffle(a, b, decltype(a < b){kPicks...});
+  return __builtin_shuffle(a, b, decltype(a < b){kIndices...});
 #endif
 }
 
-// Combines the lanes by halves.
+// A tree reduction across the lanes.
 template <typename Combine>
 inline float reduce_lanes(Vec v, Combine combine) {
-  using Quad = float __attribute__((vector_size(16)));
-  Quad quads[kLanes / 4];
-  std::memcpy(quads, &v, sizeof v);
+  using Float4 = float __attribute__((vector_size(16)));
+  Float4 parts[kLanes / 4];
+  std::memcpy(parts, &v, sizeof v);
   for (Index half = kLanes / 8; half > 0; half /= 2) {
-    for (Index i = 0; i < half; ++i) quads[i] = combine(quads[i], quads[i + half]);
+    for (Index i = 0; i < half; ++i) parts[i] = combine(parts[i], parts[i + half]);
   }
-  return combine(combine(quads[0][0], quads[0][2]), combine(quads[0][1], quads[0][3]));
+  return combine(combine(parts[0][0], parts[0][2]), combine(parts[0][1], parts[0][3]));
 }
 
 inline float sum_lanes(Vec v) {
   return reduce_lanes(v, [](auto a, auto b) { return a + b; });
 }
 
-inline double sum_lanes(Wide v) {
-  using Pair = double __attribute__((vector_size(16)));
-  Pair pairs[kLanes / 2];
+inline double sum_lanes(VecDouble v) {
+  using Double2 = double __attribute__((vector_size(16)));
+  Double2 pairs[kLanes / 2];
   std::memcpy(pairs, &v, sizeof v);
   for (Index half = kLanes / 4; half > 0; half /= 2) {
     for (Index i = 0; i < half; ++i) pairs[i] += pairs[i + half];
@@ -235,8 +236,8 @@ inline double total(const double* values, Index n) {
   return sum;
 }
 
-// While it lives, this thread takes subnormal numbers for 0. A softmax makes many, and each one costs some
-// x86 processors over a hundred cycles.
+// Flushes subnormals to 0 on this thread while in scope. A softmax produces many, and each costs over a
+// hundred cycles on some x86 CPUs.
 class FlushSubnormals {
 #ifdef __SSE2__
  public:

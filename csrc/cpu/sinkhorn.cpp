@@ -1,33 +1,35 @@
-// A whole assignment on one rank. The output holds one matrix of exponentials, shifted so that each row's
-// greatest is 1, and the rounds change only a scale for each column. Should the scales drift so far apart
-// that an entry which underflowed could come to count, they move into the exponents.
-#include "cpu/kernels.h"
+// Sinkhorn-Knopp in a single process. The exponentials are computed once, into the output, shifted so that
+// each row's max is 1. The iterations then update only one scale per column. If the scales drift so far apart
+// that an underflowed entry could matter, they are absorbed into the exponents.
 #include "cpu/rows.h"
 #include "cpu/softmax.h"
+#include "registry.h"
 #include "runtime/threads.h"
 
 namespace tilefuse::TILEFUSE_ISA {
 namespace {
 
-constexpr Index kRunRows = 16, kRunColumns = 64 * kLanes;  // summed in floats
-constexpr float kLeastScale = 1e-12f;                      // a round may divide it by B·K more
+constexpr Index kChunkRows = 16, kChunkColumns = 64 * kLanes;  // summed in float32, then in double
+constexpr float kMinScale = 1e-12f;                            // one iteration may shrink it by a further B·K
 
-// Calls work(j, lanes) for each vector of a row, with a constant for the whole ones.
+// Calls work(j, lanes) for each vector of [begin, end). `lanes` is a compile-time constant for full ones.
 template <typename Work>
-[[gnu::always_inline]] inline void along(Index begin, Index end, const Work& work) {
+[[gnu::always_inline]] inline void for_each_vector(Index begin, Index end, const Work& work) {
   for (; begin + kLanes <= end; begin += kLanes) work(begin, kLanes);
   if (begin < end) work(begin, end - begin);
 }
 
-inline Vec take(const float* at, Index lanes, float filler = 0) {
-  return lanes == kLanes ? load(at) : keep_first(load_first(at, lanes), lanes, splat(filler));
+inline Vec load_lanes(const float* at, Index lanes, float padding = 0) {
+  return lanes == kLanes ? load(at) : keep_first(load_first(at, lanes), lanes, splat(padding));
 }
 
-inline void put(float* at, Vec v, Index lanes) { lanes == kLanes ? store(at, v) : store_first(at, v, lanes); }
+inline void store_lanes(float* at, Vec v, Index lanes) {
+  lanes == kLanes ? store(at, v) : store_first(at, v, lanes);
+}
 
-class Balance {
+class Sinkhorn {
  public:
-  Balance(const Array& logits, float temperature, const Array& out)
+  Sinkhorn(const Array& logits, float temperature, const Array& out)
       : logits_(logits),
         out_(out),
         temperature_(temperature),
@@ -35,17 +37,17 @@ class Balance {
         count_(logits.size[1]),
         stride_(row_stride_for(count_)),
         workers_(workers_for(kMoveCost / 2 * rows_ * (count_ + 64), ceil_div(rows_, 4))),
-        peaks_(scratch_.take(workers_ * stride_)),
+        column_max_(scratch_.alloc(workers_ * stride_)),
         offsets_(scratch_.filled(stride_, 0.0f)),
         scales_(scratch_.filled(stride_, 1.0f)),
-        sums_(scratch_.take<double>(workers_ * stride_)) {}
+        sums_(scratch_.alloc<double>(workers_ * stride_)) {}
 
   void run(Index iterations) {
-    find_peaks();
-    const TemperedExp exp(temperature_);
+    find_column_max();
+    const ScaledExp exp(temperature_);
     rescale_columns([&](Index i) { return exp(splat(exponentiate(i)))[0]; });
-    for (Index round = 1; round < iterations; ++round) {
-      const bool drifted = least_scale_ < kLeastScale;
+    for (Index iteration = 1; iteration < iterations; ++iteration) {
+      const bool drifted = min_scale_ < kMinScale;
       for (Index j = 0; drifted && j < count_; ++j) {
         offsets_[j] -= temperature_ * std::log(scales_[j]);
         scales_[j] = 1;
@@ -55,11 +57,13 @@ class Balance {
         return row_scale(i);
       });
     }
-    each_worker([&](int, Share share) {
-      for (Index i = share.begin; i < share.end; ++i) {
+    for_each_worker([&](int, Range range) {
+      for (Index i = range.begin; i < range.end; ++i) {
         const float scale = row_scale(i), *const scales = scales_;
         float* const z = row(i);
-        along(0, count_, [=](Index j, Index n) { put(z + j, take(z + j, n) * load(scales + j) * scale, n); });
+        for_each_vector(0, count_, [=](Index j, Index n) {
+          store_lanes(z + j, load_lanes(z + j, n) * load(scales + j) * scale, n);
+        });
       }
     });
   }
@@ -68,78 +72,84 @@ class Balance {
   float* row(Index i) const { return &out_.at<float>(i); }
 
   template <typename Work>
-  void each_worker(const Work& work) const {
+  void for_each_worker(const Work& work) const {
     in_parallel(workers_, [&](int worker) {
       const FlushSubnormals flush;
-      work(worker, Share(rows_, worker, workers_));
+      work(worker, Range(rows_, worker, workers_));
     });
   }
 
-  void find_peaks() {
-    each_worker([&](int worker, Share share) {
-      float* const peaks = peaks_ + worker * stride_;
-      fill(peaks, stride_, kLowest);
-      for (Index i = share.begin; i < share.end; ++i) {
+  void find_column_max() {
+    for_each_worker([&](int worker, Range range) {
+      float* const column_max = column_max_ + worker * stride_;
+      fill(column_max, stride_, kLowest);
+      for (Index i = range.begin; i < range.end; ++i) {
         const float* const x = read_row(logits_[i], row(i));
-        along(0, count_, [=](Index j, Index n) { store(peaks + j, max(take(x + j, n), load(peaks + j))); });
+        for_each_vector(0, count_, [=](Index j, Index n) {
+          store(column_max + j, max(load_lanes(x + j, n), load(column_max + j)));
+        });
       }
     });
-    for (const float* other = peaks_ + stride_; other < peaks_ + workers_ * stride_; other += stride_) {
-      for (Index j = 0; j < count_; j += kLanes) store(peaks_ + j, max(load(other + j), load(peaks_ + j)));
+    for (const float* other = column_max_ + stride_; other < column_max_ + workers_ * stride_;
+         other += stride_) {
+      for (Index j = 0; j < count_; j += kLanes)
+        store(column_max_ + j, max(load(other + j), load(column_max_ + j)));
     }
   }
 
   // Writes a row's exponentials, and returns its shift.
   float exponentiate(Index i) const {
-    const TemperedExp exp(temperature_);
+    const ScaledExp exp(temperature_);
     float* const z = row(i);
-    const float *const x = read_row(logits_[i], z), *const peaks = peaks_, *const offsets = offsets_;
+    const float *const x = read_row(logits_[i], z), *const column_max = column_max_,
+                       *const offsets = offsets_;
     const auto exponent = [=](Index j, Index n) {
-      return take(x + j, n, -kInfinity) - load(peaks + j) - load(offsets + j);
+      return load_lanes(x + j, n, -kInfinity) - load(column_max + j) - load(offsets + j);
     };
-    Vec greatest = splat(kLowest);
-    along(0, count_, [&](Index j, Index n) { greatest = max(exponent(j, n), greatest); });
-    const float shift = max_lanes(greatest);
-    along(0, count_, [=](Index j, Index n) { put(z + j, exp(exponent(j, n) - shift), n); });
+    Vec largest = splat(kLowest);
+    for_each_vector(0, count_, [&](Index j, Index n) { largest = max(exponent(j, n), largest); });
+    const float shift = max_lanes(largest);
+    for_each_vector(0, count_, [=](Index j, Index n) { store_lanes(z + j, exp(exponent(j, n) - shift), n); });
     return shift;
   }
 
-  // What makes a row's sum 1.
+  // 1 / the row's sum.
   float row_scale(Index i) const {
     double sum = 0;
-    for (Index j = 0; j < count_; j += kRunColumns)
-      sum += dot(row(i) + j, scales_ + j, min(kRunColumns, count_ - j));
+    for (Index j = 0; j < count_; j += kChunkColumns)
+      sum += dot(row(i) + j, scales_ + j, min(kChunkColumns, count_ - j));
     return float(1 / sum);
   }
 
-  // Gives the columns equal sums, where each row has the scale that prepare(row) returns. The greatest scale
-  // is 1.
+  // Sets the column scales so that all columns have equal sums, with row i scaled by prepare(i). The largest
+  // scale is 1.
   template <typename Prepare>
   void rescale_columns(const Prepare& prepare) {
-    each_worker([&](int worker, Share share) {
+    for_each_worker([&](int worker, Range range) {
       Scratch scratch;
-      float* const recent = scratch.take(stride_);
+      float* const chunk_sums = scratch.alloc(stride_);
       fill(sums_ + worker * stride_, count_, 0.0);
-      for (Index first = share.begin; first < share.end; first += kRunRows) {
-        fill(recent, stride_, 0.0f);
-        for (Index i = first; i < min(first + kRunRows, share.end); ++i) {
+      for (Index first = range.begin; first < range.end; first += kChunkRows) {
+        fill(chunk_sums, stride_, 0.0f);
+        for (Index i = first; i < min(first + kChunkRows, range.end); ++i) {
           const float scale = prepare(i), *const z = row(i);
-          along(0, count_, [=](Index j, Index n) { add_to(recent + j, take(z + j, n) * scale); });
+          for_each_vector(0, count_,
+                          [=](Index j, Index n) { add_to(chunk_sums + j, load_lanes(z + j, n) * scale); });
         }
-        accumulate(sums_ + worker * stride_, recent, count_);
+        accumulate(sums_ + worker * stride_, chunk_sums, count_);
       }
     });
     for (int worker = 1; worker < workers_; ++worker) accumulate(sums_, sums_ + worker * stride_, count_);
     float* const sums = scales_;
     for (Index j = 0; j < count_; ++j) sums[j] = float(sums_[j]);
-    Vec greatest = {}, negated_least = splat(kLowest);
-    along(0, count_, [&](Index j, Index n) {
-      greatest = max(take(sums + j, n), greatest);
-      negated_least = max(-take(sums + j, n, kInfinity), negated_least);
+    Vec largest = {}, negated_smallest = splat(kLowest);
+    for_each_vector(0, count_, [&](Index j, Index n) {
+      largest = max(load_lanes(sums + j, n), largest);
+      negated_smallest = max(-load_lanes(sums + j, n, kInfinity), negated_smallest);
     });
-    const float least = -max_lanes(negated_least);
-    for (Index j = 0, count = count_; j < count; ++j) sums[j] = least / sums[j];
-    least_scale_ = least / max_lanes(greatest);
+    const float smallest = -max_lanes(negated_smallest);
+    for (Index j = 0, count = count_; j < count; ++j) sums[j] = smallest / sums[j];
+    min_scale_ = smallest / max_lanes(largest);
   }
 
   Scratch scratch_;
@@ -147,15 +157,18 @@ class Balance {
   const float temperature_;
   const Index rows_, count_, stride_;
   const int workers_;
-  float *const peaks_, *const offsets_, *const scales_;  // of the columns; exponent = logit - peak - offset
+  float *const column_max_, *const offsets_, *const scales_;  // exponent = logit - column_max - offset
   double* const sums_;
-  float least_scale_ = 1;
+  float min_scale_ = 1;
 };
 
 }  // namespace
 
+// logits (B, K); assignments (B, K), float32.
 void sinkhorn(Array logits, float temperature, Index iterations, Array assignments) {
-  Balance(logits, temperature, assignments).run(iterations);
+  Sinkhorn(logits, temperature, assignments).run(iterations);
 }
 
 }  // namespace tilefuse::TILEFUSE_ISA
+
+TILEFUSE_REGISTER_KERNEL(sinkhorn);

@@ -1,4 +1,4 @@
-// The exponential, and the arithmetic of a softmax that is computed in pieces.
+// The exponential, and the building blocks of an online softmax.
 #pragma once
 
 #include <cmath>
@@ -7,13 +7,13 @@
 
 namespace tilefuse::TILEFUSE_ISA {
 
-// x -> exp(x / temperature), for x / temperature < 88. Below -88 it is exactly 0, and a NaN stays one.
-class TemperedExp {
+// x -> exp(x / temperature), for x / temperature < 88. Below -88 it returns exactly 0. NaN propagates.
+class ScaledExp {
  public:
-  explicit TemperedExp(float temperature) : rate_(float(M_LOG2E / temperature)), floor_(-127 / rate_) {}
+  explicit ScaledExp(float temperature) : rate_(float(M_LOG2E / temperature)), floor_(-127 / rate_) {}
 
   Vec operator()(Vec x) const {
-    constexpr float kRounder = 0x1.8p23f + 127;  // a sum with it holds an exponent field in its low bits
+    constexpr float kRounder = 0x1.8p23f + 127;  // adding it leaves the biased exponent in the low bits
     x = max(splat(floor_), x);
     const Vec rounded = fma(x, splat(rate_), splat(kRounder));
     const Vec f = fma(x, splat(rate_), kRounder - rounded);
@@ -23,7 +23,7 @@ class TemperedExp {
     power = fma(power, f, splat(0.240222421f));
     power = fma(power, f, splat(0.693146978f));
     power = fma(power, f, splat(1));
-    return power * (Vec)((Bits)rounded << 23);
+    return power * (Vec)((VecBits)rounded << 23);
   }
 
   double operator()(double x) const { return std::exp2(x * rate_); }
@@ -35,12 +35,12 @@ class TemperedExp {
   float rate_, floor_;
 };
 
-// The sum of exp(score - shift) over the scores seen so far.
-struct ShiftedSum {
+// The sum of exp(score - shift) over the scores seen so far. `shift` is normally their max.
+struct RunningSumExp {
   float shift;
   double sum;
 
-  void merge(float other_shift, double other_sum, const TemperedExp& exp) {
+  void merge(float other_shift, double other_sum, const ScaledExp& exp) {
     if (other_shift > shift) {
       sum = sum * exp(double(shift) - other_shift) + other_sum;
       shift = other_shift;
@@ -50,26 +50,26 @@ struct ShiftedSum {
   }
 };
 
-// Picking one positive among negatives. The positive is kept out of their sum, so that neither a loss near 0
-// nor its gradient is a difference of nearly equal numbers.
-struct Pick {
+// The cross-entropy of one positive among negatives. The positive is left out of the sumexp, so that neither
+// a loss near 0 nor its gradient, 1 - p_pos = prob_scale * sumexp, suffers cancellation.
+struct ContrastiveLoss {
   double loss;
-  double weight;  // a negative's probability is weight * exp(score - shift)
+  double prob_scale;  // a negative's probability is prob_scale * exp(score - shift)
 
-  Pick(float positive, ShiftedSum negatives, const TemperedExp& exp) {
-    const double lead = positive == kInfinity ? NAN : double(negatives.shift) - positive;
-    const double factor = exp(lead);
+  ContrastiveLoss(float positive, RunningSumExp negatives, const ScaledExp& exp) {
+    const double margin = positive == kInfinity ? NAN : double(negatives.shift) - positive;
+    const double factor = exp(margin);
     const bool overflows = factor > 1e200;
-    loss = overflows ? exp.logit(lead) + std::log(negatives.sum) : std::log1p(negatives.sum * factor);
-    weight = overflows ? 1 / negatives.sum : factor / (1 + negatives.sum * factor);
+    loss = overflows ? exp.logit(margin) + std::log(negatives.sum) : std::log1p(negatives.sum * factor);
+    prob_scale = overflows ? 1 / negatives.sum : factor / (1 + negatives.sum * factor);
   }
 };
 
-// The rows of the statistics (3, anchors) that a contrastive loss keeps for its backward pass.
-enum Statistic { kShift, kSum, kWeight };
+// The rows of `statistics` (3, anchors), which a contrastive loss saves for its backward pass.
+enum Statistic { kShift, kSumExp, kProbScale };
 
-// The scores that follow the two rows kShift and kSum, if the caller made room for them.
-inline Array kept_scores(const Array& statistics) {
+// The rows after kShift and kSumExp, which hold the scores if the caller allocated them. Else empty.
+inline Array saved_scores(const Array& statistics) {
   return statistics.size[0] > 2 ? statistics.slice(0, 2, statistics.size[0] - 2) : Array{};
 }
 

@@ -6,14 +6,14 @@
 
 namespace tilefuse::TILEFUSE_ISA {
 
-// A box's extent along one axis, cut to the image. Whatever numbers it is made from, it touches a pixel.
+// A box's extent along one axis, clipped to the image. It covers at least one pixel, even for NaN inputs.
 struct Span {
   Index first, count;   // the pixels that it touches
-  float start, extent;  // from the first of them
+  float start, extent;  // relative to `first`
 
-  Span(float wanted_start, float wanted_extent, Index length) {
-    const float begin = min<float>(max(wanted_start, 0.0f), length);  // max takes NaN for 0
-    const float end = min<float>(begin + max(wanted_extent, 0.0f), length);
+  Span(float box_start, float box_extent, Index length) {
+    const float begin = min<float>(max(box_start, 0.0f), length);  // max maps NaN to 0
+    const float end = min<float>(begin + max(box_extent, 0.0f), length);
     first = min(static_cast<Index>(begin), length - 1);
     count = max<Index>(min(static_cast<Index>(__builtin_ceilf(end)), length) - first, 1);
     start = begin - first;
@@ -29,9 +29,9 @@ struct Taps {
   Index* first;
   float* weights;
 
-  // Antialiased, from the pixels that the span touches.
+  // An antialiased resize of the span's pixels.
   Taps(Scratch& scratch, Index size, const Span& span, bool bicubic);
-  // A Gaussian that reaches 3 sigma, mirrored at the edges.
+  // A Gaussian truncated at 3 sigma, with reflect padding.
   Taps(Scratch& scratch, Index size, float sigma);
 
   float& weight(Index i, Index k) const { return weights[k * stride + i]; }

@@ -1,4 +1,4 @@
-// Each of many targets' k best candidates, from scores that pass by once.
+// A running top-k for many targets, in one pass over the scores.
 #pragma once
 
 #include <cmath>
@@ -9,8 +9,8 @@
 
 namespace tilefuse::TILEFUSE_ISA {
 
-// A score and its candidate in one number. Greater is better: NaN, then the higher score, then the lower
-// index.
+// A score and its candidate's index, packed in one sortable key. A greater key is better: NaN first, then the
+// higher score, then the lower index.
 struct Match {
   std::uint64_t key;
 
@@ -24,7 +24,7 @@ struct Match {
     return {std::uint64_t{bits} << 32 | std::uint32_t(~candidate)};
   }
 
-  static void require_room(Index candidates) {
+  static void check_candidate_count(Index candidates) {
     if (candidates >> 32) throw std::length_error("a search takes fewer than 2^32 candidates");
   }
 
@@ -41,36 +41,36 @@ struct Match {
 
 class TopK {
  public:
-  static constexpr Index kGroup = 64;  // targets, a bit each
+  static constexpr Index kGroup = 64;  // targets per bit mask
 
   TopK(Scratch& scratch, Index targets, Index k)
-      : k_(k), heaps_(scratch.take<Match>(targets * k)), worst_(scratch.take(round_up(targets, kGroup))) {}
+      : k_(k), heaps_(scratch.alloc<Match>(targets * k)), worst_(scratch.alloc(round_up(targets, kGroup))) {}
 
   void start(Index targets) {
     fill(heaps_, targets * k_, Match::none());
     fill(worst_, round_up(targets, kGroup), Match::none().score());
   }
 
-  // Offers a candidate to those of the kGroup targets from `first` on whose bit is set in `allowed`. Their
-  // scores are `scale` times `scores`. Candidates come in rising order.
-  void offer(Index candidate, const float* scores, float scale, Index first, std::uint64_t allowed) {
+  // Pushes a candidate, with scores `scale * scores`, to each target in [first, first + kGroup) whose bit is
+  // set in `allowed`. Candidates must come in increasing order.
+  void push(Index candidate, const float* scores, float scale, Index first, std::uint64_t allowed) {
     std::uint64_t hits = 0;
     for (Index j = 0; j < kGroup; j += kLanes)
-      hits |= lanes_beyond(load(scores + j) * scale, load(worst_ + first + j)) << j;
+      hits |= greater_or_nan_mask(load(scores + j) * scale, load(worst_ + first + j)) << j;
     for (hits &= allowed; hits; hits &= hits - 1) {
       const Index j = __builtin_ctzll(hits);
-      offer(first + j, Match::of(scores[j] * scale, candidate));
+      push(first + j, Match::of(scores[j] * scale, candidate));
     }
   }
 
-  void offer(Index target, Match match) {
+  void push(Index target, Match match) {
     Match* heap = heaps_ + target * k_;
     if (match.key <= heap[0].key) return;
     replace_worst(heap, k_, match);
     worst_[target] = heap[0].score();
   }
 
-  // A target's k matches, best first, with none() where it had too few. It takes no more offers.
+  // A target's k matches, best first, padded with none(). This destroys its heap: push no more to it.
   const Match* sorted(Index target) {
     Match* heap = heaps_ + target * k_;
     for (Index size = k_ - 1; size > 0; --size) {
@@ -93,11 +93,11 @@ class TopK {
   }
 
   const Index k_;
-  Match* const heaps_;  // (targets, k), each with its worst on top
+  Match* const heaps_;  // (targets, k): min-heaps
   float* const worst_;
 };
 
-// The bits from `begin` up to `end`, as far as they lie in [0, 64).
+// A mask of bits [begin, end), clipped to [0, 64).
 constexpr std::uint64_t bit_range(Index begin, Index end) {
   begin = max<Index>(begin, 0), end = min<Index>(end, 64);
   return begin < end ? ~std::uint64_t{0} >> (64 - (end - begin)) << begin : 0;

@@ -5,7 +5,7 @@ namespace tilefuse::TILEFUSE_ISA {
 #if defined(TILEFUSE_X86_CALL) && TILEFUSE_LANES == 16
 namespace {
 
-// Four perfect shuffles of a square of 16 vectors transpose it. What lies outside m × n is masked.
+// Transposes a 16 × 16 block by four perfect shuffles. Entries outside m × n are masked.
 [[gnu::always_inline]] inline void transpose_square(const float* in, Index in_stride, Index m, Index n,
                                                     float* out, Index out_stride) {
   const __m512i low = _mm512_setr_epi32(0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23);
@@ -49,16 +49,16 @@ void transpose(const float* in, Index in_stride, Index rows, Index columns, floa
 #else
 namespace {
 
-using Quad = float __attribute__((vector_size(16)));
+using Float4 = float __attribute__((vector_size(16)));
 
 inline void transpose_4x4(const float* in, Index in_stride, float* out, Index out_stride) {
-  Quad r[4];
-  for (Index i = 0; i < 4; ++i) std::memcpy(&r[i], in + i * in_stride, sizeof(Quad));
-  const Quad low01 = shuffle<0, 4, 1, 5>(r[0], r[1]), high01 = shuffle<2, 6, 3, 7>(r[0], r[1]);
-  const Quad low23 = shuffle<0, 4, 1, 5>(r[2], r[3]), high23 = shuffle<2, 6, 3, 7>(r[2], r[3]);
-  const Quad columns[4] = {shuffle<0, 1, 4, 5>(low01, low23), shuffle<2, 3, 6, 7>(low01, low23),
-                           shuffle<0, 1, 4, 5>(high01, high23), shuffle<2, 3, 6, 7>(high01, high23)};
-  for (Index j = 0; j < 4; ++j) std::memcpy(out + j * out_stride, &columns[j], sizeof(Quad));
+  Float4 r[4];
+  for (Index i = 0; i < 4; ++i) std::memcpy(&r[i], in + i * in_stride, sizeof(Float4));
+  const Float4 low01 = shuffle<0, 4, 1, 5>(r[0], r[1]), high01 = shuffle<2, 6, 3, 7>(r[0], r[1]);
+  const Float4 low23 = shuffle<0, 4, 1, 5>(r[2], r[3]), high23 = shuffle<2, 6, 3, 7>(r[2], r[3]);
+  const Float4 columns[4] = {shuffle<0, 1, 4, 5>(low01, low23), shuffle<2, 3, 6, 7>(low01, low23),
+                             shuffle<0, 1, 4, 5>(high01, high23), shuffle<2, 3, 6, 7>(high01, high23)};
+  for (Index j = 0; j < 4; ++j) std::memcpy(out + j * out_stride, &columns[j], sizeof(Float4));
 }
 
 }  // namespace

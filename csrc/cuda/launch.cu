@@ -6,12 +6,12 @@
 
 namespace tilefuse::cuda {
 
-extern __shared__ Quad shared_memory[];
+extern __shared__ Float4 shared_memory[];
 
 struct ThreadBlock {
   TF_DEVICE int index() const { return blockIdx.x; }
   TF_DEVICE int count() const { return gridDim.x; }
-  TF_DEVICE Quad* shared() const { return shared_memory; }
+  TF_DEVICE Float4* shared() const { return shared_memory; }
 
   template <class Body>
   TF_DEVICE void for_each(int items, Body body) const {
@@ -21,18 +21,19 @@ struct ThreadBlock {
   }
 };
 
-// __grid_constant__: indexing the layers would otherwise copy the whole argument to each thread's stack.
-// Room for a third block on a multiprocessor would make the backward pass spill registers.
-template <class Call>
-__global__ void __launch_bounds__(kThreads, 2) kernel(const __grid_constant__ Call call) {
+// __grid_constant__: indexing the layers would otherwise copy the whole struct to each thread's stack.
+// Two blocks per SM: with three, the backward pass would spill registers.
+template <class Params>
+__global__ void __launch_bounds__(kThreads, 2) kernel(const __grid_constant__ Params params) {
   ThreadBlock block;
-  run(block, call);
+  run(block, params);
 }
 
-template <class Call>
-void launch(const Call& call, int blocks, int shared_quads, uintptr_t stream) {
-  static_assert(sizeof(Call) <= 4096, "the most that a kernel's arguments may take");
-  kernel<<<blocks, kThreads, shared_quads * sizeof(Quad), reinterpret_cast<cudaStream_t>(stream)>>>(call);
+template <class Params>
+void launch(const Params& params, int blocks, int shared_float4s, uintptr_t stream) {
+  static_assert(sizeof(Params) <= 4096, "CUDA limits a kernel's parameters to 4 KiB");
+  kernel<<<blocks, kThreads, shared_float4s * sizeof(Float4), reinterpret_cast<cudaStream_t>(stream)>>>(
+      params);
   if (const cudaError_t error = cudaGetLastError(); error != cudaSuccess) {
     throw std::runtime_error(std::string("tilefuse could not launch a CUDA kernel: ") +
                              cudaGetErrorString(error) +
@@ -40,8 +41,8 @@ void launch(const Call& call, int blocks, int shared_quads, uintptr_t stream) {
   }
 }
 
-template void launch(const Forward&, int, int, uintptr_t);
-template void launch(const Backward&, int, int, uintptr_t);
-template void launch(const SumPartials&, int, int, uintptr_t);
+template void launch(const ForwardParams&, int, int, uintptr_t);
+template void launch(const BackwardParams&, int, int, uintptr_t);
+template void launch(const SumPartialsParams&, int, int, uintptr_t);
 
 }  // namespace tilefuse::cuda

@@ -12,9 +12,9 @@
 
 namespace tilefuse::cuda {
 
-// Calls `body` with the matrix's address as a pointer to its type of element.
+// Calls `body` with the matrix's data as a pointer to its element type.
 template <class Body>
-TF_DEVICE auto with_elements(const Matrix& matrix, Body body) {
+TF_DEVICE auto dispatch_dtype(const Matrix& matrix, Body body) {
   if (matrix.dtype == DType::kBFloat16) return body(static_cast<__nv_bfloat16*>(matrix.data));
   if (matrix.dtype == DType::kFloat16) return body(static_cast<__half*>(matrix.data));
   return body(static_cast<float*>(matrix.data));
@@ -28,15 +28,15 @@ TF_DEVICE Matrix transposed(const Matrix& matrix) {
   return {matrix.data, matrix.column_stride, matrix.row_stride, matrix.dtype};
 }
 
-// For inputs alone: __ldg promises that nothing writes them, so that several loads can be in flight.
+// Only for inputs: __ldg assumes read-only memory, which lets several loads be in flight.
 TF_DEVICE float load(const Matrix& matrix, int64_t row, int64_t column = 0) {
   const int64_t at = offset(matrix, row, column);
-  return with_elements(matrix, [&](auto* elements) { return static_cast<float>(__ldg(elements + at)); });
+  return dispatch_dtype(matrix, [&](auto* elements) { return static_cast<float>(__ldg(elements + at)); });
 }
 
 TF_DEVICE void store(const Matrix& matrix, int64_t row, int64_t column, float value) {
   const int64_t at = offset(matrix, row, column);
-  with_elements(matrix, [&](auto* elements) { elements[at] = value; });
+  dispatch_dtype(matrix, [&](auto* elements) { elements[at] = value; });
 }
 
 }  // namespace tilefuse::cuda

@@ -1,5 +1,5 @@
-// Working memory. A page's first touch costs more than filling it, so each thread keeps small blocks for
-// the next call. Large ones are Pages.
+// Scratch memory. A page fault costs more than filling the page, so each thread caches small blocks for the
+// next call. Large blocks come from pages.h.
 #pragma once
 
 #include <cstddef>
@@ -8,7 +8,7 @@
 
 namespace tilefuse {
 
-// Hands out uninitialised memory, aligned to a cache line, which lasts as long as the Scratch does.
+// An arena of uninitialised, cache-line-aligned memory, which its destructor frees.
 class Scratch {
  public:
   struct Block;
@@ -19,19 +19,19 @@ class Scratch {
   ~Scratch();
 
   template <typename T = float>
-  T* take(Index count) {
-    return static_cast<T*>(take_bytes(count * sizeof(T)));
+  T* alloc(Index count) {
+    return static_cast<T*>(alloc_bytes(count * sizeof(T)));
   }
 
   template <typename T = float>
   T* filled(Index count, T value) {
-    T* data = take<T>(count);
+    T* data = alloc<T>(count);
     for (Index i = 0; i < count; ++i) data[i] = value;
     return data;
   }
 
  private:
-  void* take_bytes(std::size_t bytes);
+  void* alloc_bytes(std::size_t bytes);
 
   Block* blocks_ = nullptr;
 };

@@ -11,16 +11,16 @@
 namespace tilefuse {
 namespace {
 
-constexpr int kMostBlocks = 16;
+constexpr int kMaxBlocks = 16;
 
 std::mutex lock;
-Pages kept[kMostBlocks + 1];  // oldest first
+Pages cached[kMaxBlocks + 1];  // oldest first
 int count = 0;
-std::size_t kept_bytes = 0, most_kept_bytes = 0;
+std::size_t cached_bytes = 0, max_cached_bytes = 0;
 
-// Kernels wait only so long for the lock, and then do without the kept blocks: after a fork it may be held
-// for ever.
-std::unique_lock<std::mutex> try_briefly() {
+// Gives up after a few tries, and the caller then bypasses the cache: after a fork the lock may never be
+// released.
+std::unique_lock<std::mutex> try_lock_briefly() {
   std::unique_lock held(lock, std::try_to_lock);
   for (int tries = 0; !held && tries < 100; ++tries) {
     std::this_thread::yield();
@@ -45,52 +45,52 @@ Pages map(std::size_t bytes) {
 void unmap(Pages pages) { munmap(pages.data, pages.bytes); }
 
 Pages remove(int i) {
-  const Pages pages = kept[i];
-  std::copy(kept + i + 1, kept + count, kept + i);
+  const Pages pages = cached[i];
+  std::copy(cached + i + 1, cached + count, cached + i);
   --count;
-  kept_bytes -= pages.bytes;
+  cached_bytes -= pages.bytes;
   return pages;
 }
 
 void trim() {
-  while (count > kMostBlocks || kept_bytes > most_kept_bytes) unmap(remove(0));
+  while (count > kMaxBlocks || cached_bytes > max_cached_bytes) unmap(remove(0));
 }
 
 }  // namespace
 
-Pages take_pages(std::size_t bytes) {
+Pages acquire_pages(std::size_t bytes) {
   bytes = round_up(bytes);
-  if (const auto held = try_briefly()) {
+  if (const auto held = try_lock_briefly()) {
     int best = -1;
     for (int i = 0; i < count; ++i) {
-      const bool fits = kept[i].bytes >= bytes && kept[i].bytes <= bytes + bytes / 2;
-      if (fits && (best < 0 || kept[i].bytes <= kept[best].bytes)) best = i;
+      const bool fits = cached[i].bytes >= bytes && cached[i].bytes <= bytes + bytes / 2;
+      if (fits && (best < 0 || cached[i].bytes <= cached[best].bytes)) best = i;
     }
     if (best >= 0) return remove(best);
-    // The new block will serve for those a little smaller, as where a size changes from step to step.
+    // Free the slightly smaller blocks, whose requests the new one can serve. Sizes may vary between steps.
     for (int i = count - 1; i >= 0; --i) {
-      if (kept[i].bytes < bytes && bytes <= kept[i].bytes + kept[i].bytes / 2) unmap(remove(i));
+      if (cached[i].bytes < bytes && bytes <= cached[i].bytes + cached[i].bytes / 2) unmap(remove(i));
     }
   }
   return map(bytes);
 }
 
-void return_pages(Pages pages) {
+void release_pages(Pages pages) {
 #ifdef MADV_FREE
   madvise(pages.data, pages.bytes, MADV_FREE);
 #endif
-  const auto held = try_briefly();
-  if (!held || pages.bytes > most_kept_bytes) return unmap(pages);
-  kept[count++] = pages;
-  kept_bytes += pages.bytes;
+  const auto held = try_lock_briefly();
+  if (!held || pages.bytes > max_cached_bytes) return unmap(pages);
+  cached[count++] = pages;
+  cached_bytes += pages.bytes;
   trim();
 }
 
-std::size_t keep_pages(std::size_t most_bytes) {
+std::size_t set_page_cache_limit(std::size_t max_bytes) {
   const std::lock_guard held(lock);
-  std::swap(most_bytes, most_kept_bytes);
+  std::swap(max_bytes, max_cached_bytes);
   trim();
-  return most_bytes;
+  return max_bytes;
 }
 
 void advise_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] std::size_t bytes) {

@@ -1,5 +1,5 @@
-// Large blocks of memory. The allocator maps each afresh, and the system's clearing of its pages then costs
-// as much as a memory-bound kernel. So they ask for huge pages, and a few are kept for the next step.
+// Large allocations. malloc maps each one anew, and the OS takes as long to zero the pages as a memory-bound
+// kernel takes to run. So these blocks use huge pages, and a few are cached for the next step.
 #pragma once
 
 #include <cstddef>
@@ -14,13 +14,13 @@ struct Pages {
 };
 
 // At least this many bytes, uninitialised.
-Pages take_pages(std::size_t bytes);
+Pages acquire_pages(std::size_t bytes);
 
-// The system may still reclaim pages that are kept, if it runs short.
-void return_pages(Pages pages);
+// Caches the pages if they fit the limit. The OS may still reclaim them under memory pressure (MADV_FREE).
+void release_pages(Pages pages);
 
-// Sets how many bytes may be kept, frees the oldest blocks beyond that, and returns the earlier limit.
-std::size_t keep_pages(std::size_t most_bytes);
+// Sets the cache's size limit, frees the oldest blocks beyond it, and returns the previous limit.
+std::size_t set_page_cache_limit(std::size_t max_bytes);
 
 // Asks Linux to back this range with huge pages. Does nothing elsewhere.
 void advise_huge_pages(void* data, std::size_t bytes);

@@ -1,4 +1,4 @@
-"""csrc/cuda/module.cpp. Each function queues its kernels on `stream`, which belongs to the current device."""
+"""The CUDA extension, csrc/cuda/module.cpp. Each function launches on `stream` of the current device."""
 
 from collections.abc import Sequence
 

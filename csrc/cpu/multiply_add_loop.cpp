@@ -1,12 +1,13 @@
-// The arithmetic ceiling that the benchmarks measure the kernels against.
-#include "cpu/kernels.h"
+// Measures peak FMA throughput, which the benchmarks compare the kernels with.
 #include "cpu/simd.h"
+#include "registry.h"
 #include "runtime/threads.h"
 
 namespace tilefuse::TILEFUSE_ISA {
 
+// Runs `steps` iterations of independent FMAs on every thread. Returns the number of flops.
 double multiply_add_loop(Index steps) {
-  constexpr Index kChains = 12;  // more than the units' count times their latency
+  constexpr Index kChains = 12;  // more than FMA units × latency
   const int workers = workers_for(1e18, 1 << 20);
   in_parallel(workers, [&](int) {
     volatile float opaque = 0.5f;
@@ -23,3 +24,5 @@ double multiply_add_loop(Index steps) {
 }
 
 }  // namespace tilefuse::TILEFUSE_ISA
+
+TILEFUSE_REGISTER_KERNEL(multiply_add_loop);
