@@ -27,7 +27,7 @@ _ROI_SIZE = 7
 class Detection(Task):
     """Faster R-CNN. Anchors and proposal counts scale with the image size, and the head with the encoder."""
 
-    metrics = ("map", "map50")
+    score_keys = ("map", "map50")
 
     def __init__(self, pyramid: Pyramid, letterbox: Letterbox, classes: list[str]) -> None:
         super().__init__(pyramid, letterbox, classes)

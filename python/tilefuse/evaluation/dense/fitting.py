@@ -54,7 +54,7 @@ class DenseTrainer:
                 scores = task.score(self.predict(task, val_samples))
             except FloatingPointError:
                 return DIVERGED
-            return tuple(scores[key] for key in task.metrics)
+            return tuple(scores[key] for key in task.score_keys)
 
         return climb(trial_score)
 

@@ -22,7 +22,7 @@ class _FinestLevel(nn.Module):
 
 
 class Segmentation(Task):
-    metrics = ("miou",)
+    score_keys = ("miou",)
 
     def __init__(self, pyramid: Pyramid, letterbox: Letterbox, classes: list[str]) -> None:
         super().__init__(pyramid, letterbox, classes)

@@ -15,7 +15,7 @@ from tilefuse.methods.base import Method
 class Task(Method, abc.ABC):
     """A head on a feature pyramid. `task(images, *targets)` returns the loss, given one target per image."""
 
-    metrics: ClassVar[tuple[str, ...]]  # the keys of `score`; the first one selects the learning rate
+    score_keys: ClassVar[tuple[str, ...]]  # the first one selects the learning rate
 
     def __init__(self, pyramid: Pyramid, letterbox: Letterbox, classes: list[str]) -> None:
         super().__init__()
@@ -35,4 +35,4 @@ class Task(Method, abc.ABC):
 
     @abc.abstractmethod
     def score(self, predictions: Iterable[tuple[Scene, Any]]) -> dict[str, Any]:
-        """The `metrics` in percent, and the first of them by class under "per_class"."""
+        """The `score_keys` in percent, and the first of them by class under "per_class"."""
