@@ -1,4 +1,4 @@
-"""The derivative of the affinity readout by its scores, and the four numbers a target that it needs.
+"""The gradient of the affinity readout's scores, and the four statistics per target that it needs.
 
 Those are row_max, 1 / sumexp, 1 / (sumexp * temperature) and delta.
 """
@@ -85,7 +85,7 @@ def rows_from_readout(
 
 
 def rows_from_slab(rows: Statistics, scores: Tensor, dp: Tensor, temperature: Scalar) -> None:
-    """For exact float32, where the rounding of `grad . readout` would be the gradients' greatest error."""
+    """For exact float32, where the rounding of `grad . readout` would dominate the gradients' error."""
     batches = len(scores) if scores.ndim == 3 else 1
     launch(
         _from_slab_kernel,
@@ -195,14 +195,14 @@ def _save(
 
 # fmt: off
 @triton.jit
-def _dp(own: Matrix, rows: tl.tensor, other: Matrix, columns: tl.tensor, batch: tl.tensor,
+def _dp(source: Matrix, rows: tl.tensor, other: Matrix, columns: tl.tensor, batch: tl.tensor,
         BLOCK_C: tl.constexpr, ONE_STEP: tl.constexpr, PRECISION: tl.constexpr) -> tl.tensor:
     if ONE_STEP:  # with a loop here, Triton would not pipeline the register design's loop around it
         channels = tl.arange(0, BLOCK_C)
         tile = load(other, columns, channels, batch)
-        dp = dot(load(own, rows, channels, batch), tl.trans(tile), None, PRECISION)
+        dp = dot(load(source, rows, channels, batch), tl.trans(tile), None, PRECISION)
     else:
-        dp = products(own, rows, other, columns, batch, BLOCK_C, PRECISION)
+        dp = products(source, rows, other, columns, batch, BLOCK_C, PRECISION)
     return dp
 
 

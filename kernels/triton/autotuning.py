@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 Timer = Callable[["Launch"], float]  # -> seconds
 
 _HIDDEN_SECONDS = 10e-6  # a kernel this short ends before the host has launched the next
-_REACH = 4  # a timing serves launches up to this many times as large or as small
+_MAX_SIZE_RATIO = 4  # a timing serves launches up to this many times as large or as small
 
 _in_process: dict[torch.device, Winners] = {}  # TILEFUSE_AUTOTUNE's
 _searching: tuple[Winners, Timer] | None = None
@@ -47,13 +47,13 @@ def tuned(
     known = search[0] if search else winners(device)
     if not search and not known.entries:
         return planned
-    question, sizes = _question(planned, first), (math.prod(planned.grid), first.numel())
-    if entry := known.nearest(question, sizes, reach=1 if search else _REACH):
+    key, sizes = _tuning_key(planned, first), (math.prod(planned.grid), first.numel())
+    if entry := known.nearest(key, sizes, max_ratio=1 if search else _MAX_SIZE_RATIO):
         return plan(entry[1]) if entry[1] else planned
     if not search or (first.is_cuda and torch.cuda.is_current_stream_capturing()):
         return planned  # timing waits for the GPU, which a capture forbids
     settings = _fastest(planned, plan, table, search[1])
-    known.record(question, sizes, settings)
+    known.record(key, sizes, settings)
     return plan(settings) if settings else planned
 
 
@@ -64,24 +64,24 @@ def gpu_seconds(trial: "Launch") -> float:
         return math.inf
 
 
-def _question(planned: "Launch", first: Tensor) -> str:
+def _tuning_key(planned: "Launch", first: Tensor) -> str:
     """What selects the kernel's code, and so the registers and shared memory that it needs."""
     values = [getattr(x, "__name__", x) for x in planned.keywords.values()]
-    absent = "".join(["-" if x is None else "x" for x in planned.arguments])
-    return f"launch {planned.kernel.fn.__module__}.{planned.kernel.__name__} {first.dtype} {absent} {values}"
+    nones = "".join(["-" if x is None else "x" for x in planned.arguments])
+    return f"launch {planned.kernel.fn.__module__}.{planned.kernel.__name__} {first.dtype} {nones} {values}"
 
 
 def _fastest(
     planned: "Launch", plan: Callable[[dict[str, Any]], "Launch"], table: "Table", timer: Timer
 ) -> dict[str, int] | None:
     """Of the table's block sizes, each with several counts of warps and stages. None if `planned` stays."""
-    best, least = None, timer(planned)
+    best, best_seconds = None, timer(planned)
     tried = [planned.keywords]
     for entry, warps, stages in itertools.product(table.entries.values(), (4, 8), (2, 3, 4)):
         settings = entry | {"num_warps": warps, "num_stages": stages}
         trial = plan(settings)
-        if least > _HIDDEN_SECONDS and trial.keywords not in tried:
+        if best_seconds > _HIDDEN_SECONDS and trial.keywords not in tried:
             tried.append(trial.keywords)
-            if (seconds := timer(trial)) < 0.98 * least:  # less is noise
-                best, least = settings, seconds
+            if (seconds := timer(trial)) < 0.98 * best_seconds:  # a smaller gain is noise
+                best, best_seconds = settings, seconds
     return best

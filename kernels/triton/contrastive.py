@@ -45,11 +45,11 @@ def batch_losses(
     returned. `cosines` prepares the statistics for `both_cosine_softmaxes`.
     """
     count, sides = by_row.rows, 1 if by_column is None else 2
-    alone = factor is not None and sides * count * by_row.splits <= _MOST_FOR_ONE_PROGRAM
-    table = _ONE_PROGRAM if alone else _MANY_PROGRAMS
+    one_program = factor is not None and sides * count * by_row.splits <= _MOST_FOR_ONE_PROGRAM
+    table = _ONE_PROGRAM if one_program else _MANY_PROGRAMS
     block = table.on(positives.device)["BLOCK_M"]
-    programs = 1 if alone else ceil_div(count, block)
-    losses = empty_float32(positives, *([count] if factor is None else [] if alone else [programs]))
+    programs = 1 if one_program else ceil_div(count, block)
+    losses = empty_float32(positives, *([count] if factor is None else [] if one_program else [programs]))
     statistics = empty_float32(positives, 3, sides * count)
     operands = positives, by_row, by_column, scale, factor, losses, statistics
     launch(
@@ -61,7 +61,7 @@ def batch_losses(
         BLOCK_M=block,
         sanitize_overflow=False,
     )
-    return losses if factor is None or alone else losses.sum(), statistics
+    return losses if factor is None or one_program else losses.sum(), statistics
 
 
 def query_losses(
@@ -135,7 +135,7 @@ def _batch_loss_kernel(
     by_row: Partials,
     by_column: Partials,  # or None
     logit_scale: LogitScale,
-    factor: tl.tensor,  # a number, or None for a loss a row
+    factor: tl.tensor,  # a number, or None for per-row losses
     losses: tl.tensor,
     statistics: tl.tensor,
     COSINES: tl.constexpr,

@@ -1,4 +1,4 @@
-"""A loss's derivative by its scores, as the backward kernels of both designs take it, and a softmax's.
+"""`Derivative`: a loss's d(loss)/d(scores), in the form that both designs' backward kernels take.
 
 It is a jit function from one float32 tile of scores to the tile of derivatives:
 

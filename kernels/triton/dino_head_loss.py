@@ -25,7 +25,7 @@ from tilefuse.kernels.splits import check_counts, slab_length
 from tilefuse.kernels.tiles import Matrix, Scalar, block_range, load, load_scalar, matrix, store
 from tilefuse.utils.dtypes import empty_float32
 
-_LEAST_ROWS = 128  # of the student's, in a slab
+_LEAST_ROWS = 128  # the minimum number of student rows in a slab
 _COPY = Table(Settings(4, 1))
 _FINISH = Table(Settings(4, 1, BLOCK_M=16))
 

@@ -58,7 +58,7 @@ def forward(
     statistics = empty_float32(student, 2, views + teacher_views, batch)
     if same == 1:  # one view has no pair, so nothing writes its statistics
         statistics.zero_()
-    tile = long_tile(splits, _MERGE_TILE, least=1)
+    tile = long_tile(splits, _MERGE_TILE, minimum=1)
     blocks = ceil_div(rows, tile["BLOCK_M"])
     programs = 1 if blocks <= _MERGE_STEPS else blocks
     if divisor is None:

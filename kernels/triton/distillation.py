@@ -26,9 +26,9 @@ def as_row(vector: Tensor) -> Matrix:
     return Matrix(vector, 1, vector.shape[0], 0, vector.stride(0), 0)
 
 
-def long_tile(columns: int, elements: int, least: int = 64) -> dict[str, int]:
+def long_tile(columns: int, elements: int, minimum: int = 64) -> dict[str, int]:
     """A tile that is as long as the rows allow: each of its rows costs a reduction across threads."""
-    length = block_size(columns, elements, least)
+    length = block_size(columns, elements, minimum)
     return {"BLOCK_M": elements // length, "BLOCK_N": length}
 
 

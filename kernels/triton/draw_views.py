@@ -39,8 +39,8 @@ def draw(
     )
     first, length = 0, len(distributions) // len(uniforms)
     for index, numbers in enumerate(uniforms):
-        own = distributions[index * length : (index + 1) * length]
-        _draw_rows(numbers.contiguous(), sizes, draws, first, height, width, own)
+        view_distributions = distributions[index * length : (index + 1) * length]
+        _draw_rows(numbers.contiguous(), sizes, draws, first, height, width, view_distributions)
         first += len(numbers)
     return list(draws)
 
@@ -132,10 +132,10 @@ def _draw_kernel(
         tl.store(draws.factors + 4 * rows + kind, factor, mask=inside)
 
         # A stable argsort: a kind's step is the count of those that sort before it.
-        own, step = tl.load(numbers + _RANKS + kind), tl.full((BLOCK,), 0, tl.int32)
+        kind_rank, step = tl.load(numbers + _RANKS + kind), tl.full((BLOCK,), 0, tl.int32)
         for other in tl.static_range(4):
             rank = tl.load(numbers + _RANKS + other)
-            step += (rank <= own if other < kind else rank < own).to(tl.int32)
+            step += (rank <= kind_rank if other < kind else rank < kind_rank).to(tl.int32)
         tl.store(draws.order + 4 * rows + step, kind, mask=inside)
 
 

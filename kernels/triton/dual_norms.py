@@ -66,14 +66,14 @@ _FLOAT32_TILES = _Tiles(  # float16 too, whose G is float32
     Table(Settings(8, 2, BLOCK_M=64, BLOCK_N=32, BLOCK_K=16, BLOCK_IN=128, maxnreg=255)),
     Table(Settings(8, 2, BLOCK_M=32, BLOCK_N=32, BLOCK_K=16, BLOCK_IN=256, maxnreg=255)),
 )
-_FEW_PARTIALS = 4  # so many for each slope are kept for the whole batch; more are summed after each chunk
+_FEW_PARTIALS = 4  # up to this many per slope are stored for the whole batch; more are summed per chunk
 _OUTSIDE = tl.constexpr(2**31 - 1)  # an index that loads zeros and stores nothing
 
 
 class Network(NamedTuple):
     weights: list[Matrix]
     slopes: list[Matrix]  # (B, H) float32
-    all_slopes: Matrix  # (B, ΣH), which they are parts of
+    all_slopes: Matrix  # (B, ΣH): every layer side by side
     # Of a factored network, else None.
     row_norms: Matrix | None  # (1, H1): the squared norms of W1's rows
     gram: Matrix | None  # None for a single layer too
@@ -116,7 +116,7 @@ def backward(network: Network, grad_norms: Matrix) -> list[Gradients]:
     like, columns, stored_widths = first_weight.data, first_weight.columns, [w.rows for w in stored]
     table, constants, shapes, tiles, partial_shapes = _backward_tiling(layers, like)
 
-    # The chunks: what a sample's tangents and adjoints take, and its slopes' partials if they are many.
+    # Bytes per sample, which set the chunk size: tangents, adjoints, and the slopes' partials if many.
     sample_bytes = sum(weight.rows + weight.columns for weight in stored) * columns * like.itemsize
     has_many_partials = any(count > _FEW_PARTIALS for count, _ in partial_shapes)
     if has_many_partials:
@@ -342,9 +342,9 @@ def _norm_kernel(
         elif tangents is not None:
             rows = places - bounds[FIRST + 1]
             squares = _row_squares(tangents, None, gram, rows, slot, sample, BLOCK_N, BLOCK_K, GRAM_PRECISION)
-        own_slopes = load_row(slopes, sample, places)
+        layer_slopes = load_row(slopes, sample, places)
         # Rounding can take U G Uᵀ just below zero. Unlike a clamp, `abs` hides no NaN and no infinity.
-        terms = tl.where(neurons < end - begin, own_slopes * own_slopes * tl.abs(squares), 0.0)
+        terms = tl.where(neurons < end - begin, layer_slopes * layer_slopes * tl.abs(squares), 0.0)
         norm += tl.sum(terms, 0, keep_dims=True)
     _store_row(norms, 0, sample, layer + tl.arange(0, 1), norm)
 
@@ -517,7 +517,7 @@ def _first_weight_gradient(
     total = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
     for slot in tl.range(chunk.split, chunk.samples, chunk.splits, disable_licm=True):
         sample = chunk.first_sample + slot
-        own_slopes = load_row(chunk.slopes, sample, places)
+        layer_slopes = load_row(chunk.slopes, sample, places)
         if chunk.adjoints is None:  # this is the last layer too
             z = _times_gram(
                 chunk.first_weight,
@@ -530,7 +530,7 @@ def _first_weight_gradient(
                 BLOCK_K,
                 GRAM_PRECISION,
             )
-            z *= (twice_grad(chunk.grad_norms, sample, FIRST) * own_slopes)[:, None]
+            z *= (twice_grad(chunk.grad_norms, sample, FIRST) * layer_slopes)[:, None]
         else:
             rows = places - chunk.bounds[FIRST]
             z = _times_gram(
@@ -538,13 +538,13 @@ def _first_weight_gradient(
             )
         weighted = z * load(chunk.first_weight, neurons, columns).to(tl.float32)
         if chunk.gram is not None:
-            grad_scales = tl.sum(weighted * own_slopes[:, None], 0)
+            grad_scales = tl.sum(weighted * layer_slopes[:, None], 0)
             _store_row(scale_partials, row_block, first_partial_row + slot, columns, grad_scales)
             scales = load_row(chunk.column_scales, sample, columns)[None, :]
             weighted *= scales
             z *= scales
         _store_row(slope_partials, column_block, first_partial_row + slot, neurons, tl.sum(weighted, 1))
-        total += own_slopes[:, None] * z
+        total += layer_slopes[:, None] * z
     return total
 
 
@@ -572,19 +572,19 @@ def _later_weight_gradient(
         row_sums = tl.zeros((places.shape[0],), tl.float32)
         for block in tl.range(tl.cdiv(chunk.tangents.columns, BLOCK_N), disable_licm=True):
             columns = block_range(block, BLOCK_N)
-            own_slopes = load_row(chunk.slopes, sample, places)
+            layer_slopes = load_row(chunk.slopes, sample, places)
             if layer == len(chunk.bounds) - 2:
                 z = _times_gram(
                     chunk.tangents, None, chunk.gram, rows, columns, slot, sample, BLOCK_K, GRAM_PRECISION
                 )
-                z *= (twice_grad(chunk.grad_norms, sample, layer) * own_slopes)[:, None]
+                z *= (twice_grad(chunk.grad_norms, sample, layer) * layer_slopes)[:, None]
             else:
-                own = places - chunk.bounds[FIRST]
+                offsets = places - chunk.bounds[FIRST]
                 z = _times_gram(
-                    chunk.adjoints, None, chunk.gram, own, columns, slot, sample, BLOCK_K, GRAM_PRECISION
+                    chunk.adjoints, None, chunk.gram, offsets, columns, slot, sample, BLOCK_K, GRAM_PRECISION
                 )
             row_sums += tl.sum(z * load(chunk.tangents, rows, columns, slot).to(tl.float32), 1)
-            left = round_to(z * own_slopes[:, None], DTYPE)
+            left = round_to(z * layer_slopes[:, None], DTYPE)
             if layer == FIRST + 1:
                 below = load_tangents(chunk.first_weight, chunk.column_scales, inputs, columns, slot, sample)
             else:
@@ -608,19 +608,19 @@ def _gram_gradient(
     for step in range(tl.cdiv(chunk.samples - chunk.split, chunk.splits) * steps):
         slot, neurons = chunk.split + step // steps * chunk.splits, block_range(step % steps, BLOCK_K)
         sample, places = chunk.first_sample + slot, _places(neurons, chunk.bounds[1], chunk.bounds[2])
-        own_slopes = load_row(chunk.slopes, sample, places)
+        layer_slopes = load_row(chunk.slopes, sample, places)
         if chunk.adjoints is None:  # the second layer is the last
             right = _load_rounded(
                 chunk.first_weight, chunk.column_scales, chunk.gram, neurons, columns, slot, sample
             )
-            own_slopes *= twice_grad(chunk.grad_norms, sample, 1) * own_slopes
+            layer_slopes *= twice_grad(chunk.grad_norms, sample, 1) * layer_slopes
         else:
             right = _load_rounded(
                 chunk.adjoints, None, chunk.gram, places - chunk.bounds[1], columns, slot, sample
             )
         left = (
             load_tangents(chunk.first_weight, chunk.column_scales, neurons, rows, slot, sample)
-            * own_slopes[:, None]
+            * layer_slopes[:, None]
         )
         total = dot(tl.trans(round_to(left, right.dtype)), right, total, GRAM_PRECISION)
     return total

@@ -238,11 +238,11 @@ def _adjoint_kernel(
         tile = dot(left, round_to(right, left.dtype), tile, PRECISION)
     for i in tl.static_range(len(weights)):
         if i == len(weights) - 1:
-            own = load_tangents(tangents[i], column_scales, neurons, columns, slot, sample)
+            tangent = load_tangents(tangents[i], column_scales, neurons, columns, slot, sample)
         else:
-            own = load(tangents[i], neurons, columns, slot).to(tl.float32)
-        own_slopes = load_row(slopes[i + 1], sample, neurons)
-        tile += (twice_grad(grad_norms, sample, source_layer - 1 - i) * own_slopes)[:, None] * own
+            tangent = load(tangents[i], neurons, columns, slot).to(tl.float32)
+        layer_slopes = load_row(slopes[i + 1], sample, neurons)
+        tile += (twice_grad(grad_norms, sample, source_layer - 1 - i) * layer_slopes)[:, None] * tangent
         store(adjoints[i], neurons, columns, tile, slot)
         if i < len(weights) - 1:
-            tile = _times_tile(weights[i + 1], tile * own_slopes[:, None], BLOCK_K, PRECISION)
+            tile = _times_tile(weights[i + 1], tile * layer_slopes[:, None], BLOCK_K, PRECISION)

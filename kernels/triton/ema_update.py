@@ -24,9 +24,9 @@ _DTYPES = {torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16
 # The two addresses, the shape, and the two strides.
 Pair = tuple[int, int, tuple[int, ...], tuple[int, ...], tuple[int, ...]]
 
-_MOST_TABLES = 16
+_MAX_TABLES = 16
 _tables: dict[tuple[torch.device, tuple[Pair, ...]], tuple[Tensor, int]] = {}  # the last used comes last
-_captured: list[Tensor] = []  # what a CUDA graph reads at each replay, and so is never freed
+_captured: list[Tensor] = []  # tables that a CUDA graph reads at each replay, so never freed
 
 
 def update(averages: Sequence[Tensor], parameters: Sequence[Tensor], weight: Tensor) -> None:
@@ -67,7 +67,7 @@ def _table_on_gpu(pairs: tuple[Pair, ...], device: torch.device) -> tuple[Tensor
             _captured.extend((on_host, table))
             return table, programs
     _tables[key] = table, programs
-    if len(_tables) > _MOST_TABLES:
+    if len(_tables) > _MAX_TABLES:
         del _tables[next(iter(_tables))]
     if capturing:
         _captured.append(table)

@@ -66,7 +66,7 @@ def row_statistics(
     )
     if splits == 1:
         return partials.data
-    statistics, tile = empty_float32(like, 2, rows), long_tile(splits, 1024, least=1)
+    statistics, tile = empty_float32(like, 2, rows), long_tile(splits, 1024, minimum=1)
     arguments = partials, statistics, *temperatures, views * batch
     launch(_merge_kernel, (ceil_div(rows, tile["BLOCK_M"]),), _FOUR_WARPS, *arguments, **tile)
     return statistics
@@ -207,8 +207,8 @@ def _merge_kernel(
     BLOCK_N: tl.constexpr,
 ) -> None:
     rows = block_range(tl.program_id(0), BLOCK_M)
-    own = tl.where(rows < student_rows, load_scalar(temperature), load_scalar(teacher_temperature))
-    row_max, sumexp, _, _ = merge_splits(partials, 0, rows, tl.arange(0, BLOCK_N), own[:, None])
+    temperatures = tl.where(rows < student_rows, load_scalar(temperature), load_scalar(teacher_temperature))
+    row_max, sumexp, _, _ = merge_splits(partials, 0, rows, tl.arange(0, BLOCK_N), temperatures[:, None])
     tl.store(statistics + rows, row_max, mask=rows < partials.rows)
     tl.store(statistics + partials.rows + rows, sumexp, mask=rows < partials.rows)
 

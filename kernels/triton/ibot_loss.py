@@ -31,5 +31,5 @@ def _patch_weights_kernel(
     first, count = tl.sum(earlier), tl.load(counts + image)
     weight = tl.div_rn(tl.full((BLOCK,), 1.0, tl.float32), count.to(tl.float32) * load_scalar(divisor))
     for block in range(tl.cdiv(count, BLOCK)):
-        own = block_range(block, BLOCK)
-        tl.store(weights + first + own, weight, mask=(own < count) & (first + own < patches))
+        offsets = block_range(block, BLOCK)
+        tl.store(weights + first + offsets, weight, mask=(offsets < count) & (first + offsets < patches))

@@ -34,7 +34,7 @@ def _designs(problem: Problem) -> dict[str, Cost]:
     queries, negatives, width = problem.sizes
     costs = softmax_designs.costs(problem, queries, negatives, width, gradients=2)
     listed = {name: cost for name, cost in costs.items() if name.endswith("slabs")}
-    if "registers" in costs:  # the readout spares it a product
+    if "registers" in costs:  # the forward pass's readout saves one product
         listed["registers"] = Cost(1, costs["slabs"].flops, 0)
     return listed
 

@@ -9,21 +9,13 @@ An op's module declares a `Table` of settings for each kernel (or several, and p
 `tilefuse tune`, or TILEFUSE_AUTOTUNE=1, times variations of the table's settings: see `autotuning`. That runs
 the kernel many times, so no kernel may read a buffer that it writes.
 
-The ahead-of-time test compiles whatever the launchers launch under `recording`. An op joins it with a file
-tests/kernels/cases/<op>.py that lists calls of its launchers on meta tensors:
-
-    from tests.kernels.case import Case, empty
-
-    def step(dtype):
-        from tilefuse.kernels import poly  # here, so that the file imports without Triton
-        poly.forward(empty(1024, 128, dtype=dtype), empty(128, 4, dtype=dtype))
-
-    CASES = [Case("benchmark", step)]
+tests/kernels/test_compile.py compiles, ahead of time, whatever the launchers launch under `recording`. An op
+joins it through `compile_cases` in tilefuse/opinfo/<op>.py, which call its launchers on meta tensors.
 
 A tuple argument that holds tuples may hold nothing else, but for Nones at its end. Otherwise Triton 3.6 loses
 the inner tuples' constants, such as a stride of 1.
 
-See `Case` for its options. A kernel is a jit function whose name ends in `_kernel`; each must have a case.
+A kernel is a jit function whose name ends in `_kernel`. Each must be launched by some `CompileCase`.
 """
 
 import contextlib
@@ -159,9 +151,9 @@ def ceil_div(count: int, block: int) -> int:
 
 
 @functools.lru_cache(maxsize=1024)
-def block_size(count: int, most: int, least: int = 16) -> int:
+def block_size(count: int, maximum: int, minimum: int = 16) -> int:
     """The power of two that holds `count`, kept within the bounds. `tiles.dot` needs 16 or more."""
-    return max(least, min(most, 1 << (count - 1).bit_length()))
+    return max(minimum, min(maximum, 1 << (count - 1).bit_length()))
 
 
 @functools.cache

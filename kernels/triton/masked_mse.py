@@ -68,7 +68,7 @@ def backward(
 def _plan(prediction: Tensor, patch_size: int, norm_pix: bool) -> tuple[int, int, Table, dict[str, int]]:
     """The splits of the batch, the number of programs, and their settings."""
     batch, length, width = prediction.shape
-    columns = block_size(width, 4096, least=4)
+    columns = block_size(width, 4096, minimum=4)
     rows = max(1, 1024 // columns)
     constants = {
         "WIDTH": width,

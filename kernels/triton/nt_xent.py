@@ -41,12 +41,12 @@ def forward(
     units = empty_units(a, count)
     normalize_into(_halves(a) if b is None else (a, b), _halves(units))
     positives, kept = empty_float32(a, count), empty_float32(a, count, count) if keep else None
-    own = Statistics(positives, 0, count, count)
+    paired = Statistics(positives, 0, count, count)
     if softmax_designs.best(_designs(a, count, a.shape[1]), keep) == "registers":
         rows = matrix(units)
-        partials = registers_forward.softmax(rows, rows, None, scale, skip=_OWN_PAIR, positives=own)
+        partials = registers_forward.softmax(rows, rows, None, scale, skip=_OWN_PAIR, positives=paired)
     else:
-        partials, _ = slabs_forward.logsumexp(units, units, scale, _OWN_PAIR, kept=kept, positives=own)
+        partials, _ = slabs_forward.logsumexp(units, units, scale, _OWN_PAIR, kept=kept, positives=paired)
     factor = None if reduction == "none" else _factor(reduction, count)
     losses, statistics = batch_losses(positives, partials, None, scale, factor, cosines=shares_exponential(a))
     if reduction == "none" and b is not None:

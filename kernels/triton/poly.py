@@ -38,7 +38,7 @@ def backward(
 
 def _tiling(z: Tensor, elements: int) -> tuple[int, int, dict[str, int]]:
     """The number of tiles down and across, and their shape."""
-    columns = block_size(z.shape[1], 128, least=4)
+    columns = block_size(z.shape[1], 128, minimum=4)
     rows = elements // columns
     return ceil_div(z.shape[0], rows), ceil_div(z.shape[1], columns), {"BLOCK_M": rows, "BLOCK_N": columns}
 

@@ -31,7 +31,7 @@ def forward(
         # The kernel gathers positions, so its loads are vectorised only if their features are contiguous.
         queries, candidates = (x.flatten(0, -2).contiguous() for x in (target, reference))
         keys = best_keys(queries, candidates, top_k, window=Window(height, width, radius))
-    out, block_n = labels.new_empty(height, width, channels), block_size(channels, 64, least=4)
+    out, block_n = labels.new_empty(height, width, channels), block_size(channels, 64, minimum=4)
     launch(
         _weighted_labels_kernel,
         lambda settings: (ceil_div(len(keys), settings["BLOCK_M"]) * ceil_div(channels, block_n),),

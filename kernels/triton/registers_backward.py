@@ -126,8 +126,8 @@ def _accumulate(
 ) -> Any:
     """Adds `weights @ tile` to the sum `total * unit[:, None]`.
 
-    Derivatives may lie far below float16's range, or above it under GradScaler. So in float16 each row counts
-    in a unit of its own: the power of two that puts its largest weight so far between 2^14 and 2^15.
+    Derivatives may lie far below float16's range, or above it under GradScaler. So in float16 each row has
+    its own scale, `unit`: the power of two that puts its largest weight so far between 2^14 and 2^15.
     """
     if tile.dtype == tl.float16:
         exponent = tl.max(tl.abs(weights), 1).to(tl.int32, bitcast=True) & 0x7F800000

@@ -111,10 +111,10 @@ def _forward_kernel(
         held = load(anchors, rows, features, batch)
     if positives is not None and split == 0:  # not in the loop, which has no registers to spare
         if HELD:
-            own = dot(held, tl.trans(held), None, PRECISION)
+            self_scores = dot(held, tl.trans(held), None, PRECISION)
         else:
-            own = products(anchors, rows, anchors, rows, batch, BLOCK_K, PRECISION)
-        store_positives(positives, own, top, top, skip)
+            self_scores = products(anchors, rows, anchors, rows, batch, BLOCK_K, PRECISION)
+        store_positives(positives, self_scores, top, top, skip)
 
     row_max, sumexp = tl.full((BLOCK_M,), LOWEST, tl.float32), tl.zeros((BLOCK_M,), tl.float32)
     total = tl.zeros((BLOCK_M, BLOCK_D), tl.float32)

@@ -7,7 +7,7 @@ Contrast needs the mean grey of a whole view, which divides the work:
 
 The second kernel gets the first one's pixels in one of two ways:
 
-- "recompute" resizes them again. It moves the least bytes and needs no scratch.
+- "recompute" resizes them again. It moves the fewest bytes and needs no scratch.
 - "cache" reads them from scratch in 16-bit fixed point. It gathers each filter tap once, also for the border
   that a blurred tile needs. Its rounding is too coarse for float32 views.
 
@@ -63,7 +63,7 @@ class _View(NamedTuple):
 
 @designs("render_views")
 def _designs(problem: Problem) -> dict[str, Cost]:
-    count, size, taps = problem.sizes  # the least taps along one axis
+    count, size, taps = problem.sizes  # the minimum number of taps along one axis
     # By its instructions, a tap takes as long as moving 4 to 6 bytes, with the blur's border included.
     costs = {"recompute": Cost(launches=2, flops=0, bytes=count * size * size * taps * taps * 5)}
     cache_bytes = count * size * ceil_div(size, _TILE) * 3 * _TILE * 2
@@ -172,7 +172,7 @@ def _render_kernel(
     sigma = tl.load(draws.sigma + view.index) if BLURS else 0.0
 
     if BLURS and sigma > 0:
-        SPLIT: tl.constexpr = views.dtype.element_ty != tl.bfloat16  # whose own rounding is 8 times as coarse
+        SPLIT: tl.constexpr = views.dtype.element_ty != tl.bfloat16  # bfloat16 rounds 8 times as coarsely
         gaussian = make_gaussian(sigma, SIZE)
         bottom, right = tl.minimum(top + _BLOCK, SIZE), tl.minimum(left + _BLOCK, SIZE)
         red = tl.full((_BLOCK, _BLOCK), 0, tl.float32)

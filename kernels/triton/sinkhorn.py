@@ -135,7 +135,7 @@ def _tiling(logits: Tensor, max_columns: int) -> tuple[tuple[int, int], dict[str
     """The number of tiles along each axis, and their shape."""
     batch, prototypes = logits.shape
     check_counts(samples=batch, prototypes=prototypes)
-    block_n = block_size(prototypes, max_columns, least=64)
+    block_n = block_size(prototypes, max_columns, minimum=64)
     block_m = _TILE_ELEMENTS // block_n
     return (ceil_div(batch, block_m), ceil_div(prototypes, block_n)), {"BLOCK_M": block_m, "BLOCK_N": block_n}
 

@@ -82,15 +82,15 @@ def softmax(
         if slab.kept is None:
             slab = slab._replace(kept=slab.empty(torch.float32))
         partials, _ = _tile_partials(slab, scale, skip, None, columns_too=False)
-        own = slab.statistics(whole)
-        merge_into(own._replace(rows=partials.rows), partials, scale)
-        derivative = Derivative(_exponentials, (own, (factor,)), slab.skip(skip))
+        slab_statistics = slab.statistics(whole)
+        merge_into(slab_statistics._replace(rows=partials.rows), partials, scale)
+        derivative = Derivative(_exponentials, (slab_statistics, (factor,)), slab.skip(skip))
         terms = write_derivatives(slab, slab.kept, scale, derivative)
         matmul_into(slab.of_anchors(readouts), terms, slab.of_candidates(values))
 
     for slab in slabs(anchors, candidates, beside(kept, 4 * (kept is None) + anchors.itemsize), kept):
         read_out(slab)
-    # Divided last, so that the greatest term is multiplied unrounded.
+    # Divided last, so that the largest term is multiplied unrounded.
     sumexp = statistics[1, ..., None]
     readouts /= sumexp if factor == 1 else sumexp * factor
     return Partials(statistics, readouts, 1, shape.numel(), channels)
@@ -155,12 +155,12 @@ def _store_partial(
     AXIS: tl.constexpr,
 ) -> Any:
     """Returns the maxima along AXIS, and the exponentials below them."""
-    greatest = tl.maximum(tl.max(scores, AXIS), LOWEST)
-    terms = tl.exp2((scores - tl.expand_dims(greatest, AXIS)) * scale)
+    tile_max = tl.maximum(tl.max(scores, AXIS), LOWEST)
+    terms = tl.exp2((scores - tl.expand_dims(tile_max, AXIS)) * scale)
     pointers = partials.statistics + to_int64(split) * 2 * partials.rows + indices
-    tl.store(pointers, greatest, mask=inside)
+    tl.store(pointers, tile_max, mask=inside)
     tl.store(pointers + partials.rows, tl.sum(terms, AXIS), mask=inside)
-    return greatest, terms
+    return tile_max, terms
 
 
 @triton.jit

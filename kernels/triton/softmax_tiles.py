@@ -1,7 +1,7 @@
 """Tile code for a softmax over dot products, shared by the register design and the slab design.
 
 A score is the raw dot product of an anchor (a row) and a candidate (a column). A row's softmax is
-`exp2((score - row_max) * scale) / sumexp`. The subtraction comes first, so that the greatest term is exactly
+`exp2((score - row_max) * scale) / sumexp`. The subtraction comes first, so that the largest term is exactly
 1, however large the scores.
 """
 
@@ -135,9 +135,9 @@ def store_positives(
     offset = skip.anchor_start + top - left
     if (offset < scores.shape[1]) & (offset + scores.shape[0] > 0):
         rows = top + tl.arange(0, scores.shape[0])
-        own = ((skip.anchor_start + rows) ^ (skip.span - 1)) - left
-        picked = tl.sum(tl.where(own[:, None] == tl.arange(0, scores.shape[1])[None, :], scores, 0.0), 1)
-        here = (rows < positives.rows) & (own >= 0) & (own < scores.shape[1])
+        column = ((skip.anchor_start + rows) ^ (skip.span - 1)) - left
+        picked = tl.sum(tl.where(column[:, None] == tl.arange(0, scores.shape[1])[None, :], scores, 0.0), 1)
+        here = (rows < positives.rows) & (column >= 0) & (column < scores.shape[1])
         tl.store(positives.data + positives.start + rows, picked, mask=here)
 
 

@@ -33,10 +33,10 @@ def slab_length(count: int, bytes_each: int, multiple: int = 128) -> int:
 
     The slabs are of about equal length, and start at multiples of `multiple`, so that they stay aligned.
     """
-    most = max(1, memory_budget() // (bytes_each * multiple)) * multiple
-    if count <= most or count * bytes_each <= memory_budget():
+    max_length = max(1, memory_budget() // (bytes_each * multiple)) * multiple
+    if count <= max_length or count * bytes_each <= memory_budget():
         return count
-    return ceil_div(ceil_div(count, ceil_div(count, most)), multiple) * multiple
+    return ceil_div(ceil_div(count, ceil_div(count, max_length)), multiple) * multiple
 
 
 def check_counts(**counts: int) -> None:

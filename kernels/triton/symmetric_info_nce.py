@@ -1,4 +1,4 @@
-"""CLIP's loss: the queries pick among the keys, and the keys among the queries, from the same tiles."""
+"""CLIP's loss: cross-entropy of queries over keys and of keys over queries, from the same tiles."""
 
 from collections.abc import Sequence
 
@@ -44,9 +44,9 @@ def forward(
         rows = units.unbind()
         normalize_into((query, key), rows)
     positives, kept = empty_float32(query, count), empty_float32(query, count, count) if keep else None
-    own = Statistics(positives, 0, count, count)
+    diagonal = Statistics(positives, 0, count, count)
     partials = slabs_forward.logsumexp(
-        rows[0], rows[1], scale, _OWN_PARTNER, kept=kept, positives=own, columns_too=True
+        rows[0], rows[1], scale, _OWN_PARTNER, kept=kept, positives=diagonal, columns_too=True
     )
     factor = None if reduction == "none" else 1 / count if reduction == "mean" else 1.0
     cosines = normalize and shares_exponential(query)

@@ -34,7 +34,7 @@ def in_passes(
     in its registers. `previous` holds the keys of the pass before, and is None in the first.
     """
     passes: list[Tensor] = []
-    slots = block_size(min(k, MAX_K), MAX_K, least=8)
+    slots = block_size(min(k, MAX_K), MAX_K, minimum=8)
     for found in range(0, k, MAX_K):
         count = min(k - found, MAX_K)
         partials = like.new_empty(rows, splits, count, dtype=torch.int64)

@@ -28,7 +28,7 @@ def _row_tile(width: int) -> tuple[int, int, int]:
     if width > tl.TRITON_MAX_TENSOR_NUMEL:
         raise ValueError(f"rows may be at most {tl.TRITON_MAX_TENSOR_NUMEL} wide on a GPU; got {width}")
     block = block_size(width, tl.TRITON_MAX_TENSOR_NUMEL)
-    return block_size(1024 // block, 32, least=1), block, block_size(block // 256, 16, least=4)
+    return block_size(1024 // block, 32, minimum=1), block, block_size(block // 256, 16, minimum=4)
 
 
 def empty_units(like: Tensor, *counts: int) -> Tensor:
