@@ -48,7 +48,7 @@ def tuned(
     if not search and not known.entries:
         return planned
     key, sizes = _tuning_key(planned, first), (math.prod(planned.grid), first.numel())
-    if entry := known.nearest(key, sizes, max_ratio=1 if search else _MAX_SIZE_RATIO):
+    if entry := known.nearest(key, sizes, 1 if search else _MAX_SIZE_RATIO):
         return plan(entry[1]) if entry[1] else planned
     if not search or (first.is_cuda and torch.cuda.is_current_stream_capturing()):
         return planned  # timing waits for the GPU, which a capture forbids
