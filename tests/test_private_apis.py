@@ -20,7 +20,7 @@ from tilefuse.utils import private_apis
 
 PACKAGE = Path(tilefuse.__file__).parent
 # Names that have a wrapper in private_apis, and users that have yet to call it.
-KNOWN = {"_BatchNorm", "_foreach_copy_", "_foreach_lerp_", "_pytree", "_reset_parameters"}
+KNOWN = {"_BatchNorm", "_foreach_lerp_", "_reset_parameters"}
 
 
 def is_private(name):
@@ -127,8 +127,7 @@ def check_fallbacks(expected_path):
     tree = private_apis.tree_map(max, {"a": pair(1, [5]), "b": 3}, {"b": 4, "a": pair(2, [0])})
     assert (tree["a"].second, private_apis.tree_leaves(tree)) == ([5], [2, 5, 4])
     assert isinstance(nn.BatchNorm2d(1), private_apis.BATCH_NORM)
-    values = [torch.zeros(2)]
-    private_apis.foreach_copy_(values, [torch.ones(2)])
+    values = [torch.ones(2)]
     private_apis.foreach_lerp_(values, [torch.zeros(2)], 0.25)
     assert values[0].tolist() == [0.75, 0.75]
     private_apis.assert_async(torch.tensor(True), "holds")

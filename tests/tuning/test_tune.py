@@ -13,9 +13,9 @@ import tilefuse
 from benchmarks.counts.recorder import watch
 from tilefuse.backends.tuning import file
 from tilefuse.bench import tune, workload
-from tilefuse.bench.cases import clip_loss, nt_xent
 from tilefuse.cli import main
 from tilefuse.kernels.launch import Launch
+from tilefuse.opinfo import clip_loss, nt_xent
 
 META = torch.device("meta")
 MIB = 2**20

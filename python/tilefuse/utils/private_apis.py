@@ -151,13 +151,7 @@ def _lerp_each(tensors: Sequence[Tensor], ends: Sequence[Tensor], weight: float)
         tensor.lerp_(end, weight)
 
 
-def _copy_each(tensors: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
-    for tensor, source in zip(tensors, sources, strict=True):
-        tensor.copy_(source)
-
-
 foreach_lerp_: Callable[..., Any] = _find("torch._foreach_lerp_", _lerp_each)
-foreach_copy_: Callable[..., Any] = _find("torch._foreach_copy_", _copy_each)
 
 
 # Devices and the installation
