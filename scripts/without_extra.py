@@ -14,7 +14,7 @@ NEED_THE_EXTRA = [
     "from tilefuse.chainzrule import ChainzRuleClassifier",
     "from tilefuse.chainzrule.study import study",
     "from tilefuse.chainzrule.tables import TableModel",
-    "from tilefuse.chainzrule.text import embed",
+    "from tilefuse.chainzrule.text import embed; embed(['a'], cache=False)",
     "from tilefuse.curation import deduplicate",
     "from tilefuse.data import open_data",
     "from tilefuse.demo import run",

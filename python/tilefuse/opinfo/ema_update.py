@@ -22,6 +22,7 @@ from tilefuse.opinfo.core import (
     formula_peers,
 )
 from tilefuse.opinfo.shared.vit import BASE, CHANNELS
+from tilefuse.utils import private_apis
 
 
 def ema_update_call(batch: int = 35, shapes: Sequence[Sequence[int]] | None = None, **options: Any) -> Call:
@@ -52,7 +53,7 @@ def ours(averages: list[Tensor], parameters: list[Tensor]) -> None:
 
 
 def eager(averages: list[Tensor], parameters: list[Tensor]) -> None:
-    torch._foreach_lerp_(averages, parameters, 1 - MOMENTUM)
+    private_apis.foreach_lerp_(averages, parameters, 1 - MOMENTUM)
 
 
 def loop(averages: list[Tensor], parameters: list[Tensor]) -> None:
