@@ -7,7 +7,7 @@ import torch
 from tilefuse.encoders import creation
 from tilefuse.methods import VideoColor, settings_for
 from tilefuse.training import Recipe
-from tilefuse.training.step import Learner
+from tilefuse.training.step import TrainStep
 
 _VIT = {"embed_dim": 16, "depth": 1, "num_heads": 2, "mlp_ratio": 1}
 ENCODERS = {
@@ -57,11 +57,12 @@ def samples_for(method, seed=0):
 def losses(method, steps, device="cpu", **options):
     """Takes these steps of a run of five, with an optimizer that has no state."""
     recipe = Recipe(5, 0.01, optimizer="sgd", momentum=0.0, warmup=0.0)
-    learner, found = Learner(method.to(device), recipe, **options), []
+    train_step, found = TrainStep(method.to(device), recipe, **options), []
     for step in steps:
         samples = tuple(x.to(device) for x in samples_for(method, step))
-        found.append(learner.backward(samples, torch.Generator().manual_seed(step), step).item())
-        learner.update(step)
+        train_step.begin(step, step / recipe.steps)
+        found.append(train_step.backward(samples, torch.Generator().manual_seed(step)).item())
+        train_step.update()
     return found
 
 

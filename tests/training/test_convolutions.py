@@ -6,7 +6,7 @@ from torch import nn
 
 from tilefuse.methods import Method
 from tilefuse.training import Recipe
-from tilefuse.training.hardware import open_hardware
+from tilefuse.training.distributed import distributed_context
 
 
 class Convolution(Method):
@@ -27,10 +27,11 @@ def test_bfloat16_gives_a_strided_convolution_of_few_pixels_its_gradient(kernel,
     x = torch.randint(-1, 2, (128, 64, *shape)).float().contiguous(memory_format=torch.channels_last)
     exact = copy.deepcopy(method)
     exact(x).backward()
-    with open_hardware("cpu") as hardware:
-        learner = hardware.learner(method, Recipe(1, 0.1), "bf16")
+    with distributed_context("cpu") as distributed:
+        train_step = distributed.prepare(method, Recipe(1, 0.1), "bf16")
         for _ in range(5):
             for count in (2**14, 2**16, 2**18, method.layer.weight.numel()):
-                torch.full((count,), torch.nan)  # soils the memory that the gradient may get
-            learner.backward((x,), torch.Generator(), 0)
+                torch.full((count,), torch.nan)  # fills with NaN the memory that the gradient may reuse
+            train_step.begin(0, 0.0)
+            train_step.backward((x,), torch.Generator())
             assert torch.equal(method.layer.weight.grad, exact.layer.weight.grad)

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from tilefuse.training.hardware import open_hardware
+from tilefuse.training.distributed import distributed_context
 from tilefuse.utils.devices import find_device, quick_in_bfloat16
 
 
@@ -23,5 +23,5 @@ def test_a_name_finds_its_gpu_and_that_gpu_decides_on_bfloat16(two_gpus):
 
 def test_torchruns_ranks_may_not_all_take_one_gpu(two_gpus, monkeypatch):
     monkeypatch.setenv("LOCAL_RANK", "0")
-    with pytest.raises(ValueError, match="each rank takes its own"), open_hardware("cuda:1"):
+    with pytest.raises(ValueError, match="each rank takes its own"), distributed_context("cuda:1"):
         pass

@@ -10,7 +10,7 @@ from tests.support.pans import write_video
 from tilefuse.encoders import creation, load_encoder, untrained_twin
 from tilefuse.methods import METHODS
 from tilefuse.training import Recipe, pretrain
-from tilefuse.training.step import Learner
+from tilefuse.training.step import TrainStep
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 WAITING = {"dinov2"}  # for the number of masked patches
@@ -35,14 +35,15 @@ def test_a_run_trains_its_encoder_and_exports_it(name, precision, tmp_path, out,
 @pytest.mark.parametrize("name", [name for name in METHODS if name not in WAITING])
 def test_a_step_never_waits_for_the_gpu(name):
     method = small.build(name).to("cuda")
-    learner, generator = Learner(method, Recipe(2, 0.01)), torch.Generator("cuda")
+    train_step, generator = TrainStep(method, Recipe(2, 0.01)), torch.Generator("cuda")
     samples = tuple(x.to("cuda") for x in small.samples_for(method))
     try:
         for step, mode in enumerate(["default", "error"]):  # the first compiles kernels and fits a palette
             torch.cuda.set_sync_debug_mode(mode)
-            loss = learner.backward(samples, generator, step)
-            learner.clip()
-            learner.update(step)
+            train_step.begin(step, step / 2)
+            loss = train_step.backward(samples, generator)
+            train_step.clip()
+            train_step.update()
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert loss.isfinite()

@@ -7,17 +7,17 @@ import torch
 from safetensors.torch import load_file
 
 from tests.training.toy import log_of, outcome, run, send
-from tilefuse.training.hardware import Hardware
-from tilefuse.training.step import Learner
+from tilefuse.training.distributed import DistributedContext
+from tilefuse.training.step import TrainStep
 
 
 @pytest.fixture
 def scale_from(monkeypatch):
     def patch(scale):
-        def learner(self, method, recipe, precision):
-            return Learner(method, recipe, scaler=torch.amp.GradScaler("cpu", scale))
+        def prepare(self, method, recipe, precision):
+            return TrainStep(method, recipe, scaler=torch.amp.GradScaler("cpu", scale))
 
-        monkeypatch.setattr(Hardware, "learner", learner)
+        monkeypatch.setattr(DistributedContext, "prepare", prepare)
 
     return patch
 

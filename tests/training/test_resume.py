@@ -12,7 +12,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from tests.support.pans import write_frames
 from tests.training.toy import IMAGES, contents, log_of, outcome, run, send, stop_in_step
 from tilefuse.methods.presets import METHODS
-from tilefuse.training import pretrain, sitting
+from tilefuse.training import pretrain
 from tilefuse.utils.files import STAGE
 
 FORMAT_1 = Path(__file__).parent / "format_1"
@@ -54,7 +54,7 @@ def test_every_method_keeps_all_that_it_needs_in_a_checkpoint(tmp_path, out, mon
     if method == "video-color":
         data = write_frames(tmp_path / "clip", 6)
         options["settings"] = {"image_size": 16, "bins": 4}
-    monkeypatch.setattr(sitting, "PICTURED_IMAGES", 1)
+    monkeypatch.setattr("tilefuse.training.run.PICTURED_IMAGES", 1)
     pretrain(method, data, tmp_path / "unbroken", **options)
     with monkeypatch.context() as patch:
         stop_in_step(patch, 2)

@@ -10,7 +10,7 @@ from accelerate.state import AcceleratorState, GradientState, PartialState
 from safetensors.torch import load_file
 
 from tests.training.toy import IMAGES, Toy, contents, log_of, outcome, run, send
-from tilefuse.training import loop, pretrain
+from tilefuse.training import pretrain
 
 
 def test_a_run_leaves_its_record_log_encoder_and_pictures(out):
@@ -56,7 +56,7 @@ def test_any_dataset_trains_and_resumes(tmp_path, out, events):
 
 def test_with_minutes_the_schedules_follow_the_clock_over_a_stop(out, events, monkeypatch):
     now = [100.0]
-    monkeypatch.setattr(loop, "time", types.SimpleNamespace(monotonic=lambda: now[0]))
+    monkeypatch.setattr("tilefuse.training.run.time", types.SimpleNamespace(monotonic=lambda: now[0]))
     monkeypatch.setattr(Toy, "after_step", lambda self: (self.steps.add_(1), now.append(now.pop() + 7.5)))
     events[3] = send()
     with pytest.raises(KeyboardInterrupt):

@@ -14,7 +14,7 @@ from tilefuse.encoders import create_encoder
 from tilefuse.methods import Method
 from tilefuse.methods.presets import Settings
 from tilefuse.training import pretrain
-from tilefuse.training.step import Learner
+from tilefuse.training.step import TrainStep
 
 IMAGES = (torch.arange(24 * 3 * 6 * 6) * 7919 % 251).to(torch.uint8).view(24, 3, 6, 6)
 
@@ -88,14 +88,14 @@ def send(number=signal.SIGINT):
 
 def stop_in_step(patch, step):
     """Sends Ctrl-C during that step of any method."""
-    update = Learner.update
+    begin = TrainStep.begin
 
-    def signalling(learner, position):
-        if position + 1 == step:
+    def signalling(train_step, index, progress):
+        if index + 1 == step:
             send()(None)
-        update(learner, position)
+        begin(train_step, index, progress)
 
-    patch.setattr(Learner, "update", signalling)
+    patch.setattr(TrainStep, "begin", signalling)
 
 
 def log_of(folder):

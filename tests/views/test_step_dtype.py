@@ -7,7 +7,7 @@ from tests.methods.small import OPTIONS, batch, build, losses, samples_for
 from tilefuse.encoders.channels import ChannelEncoder
 from tilefuse.methods import SimCLR
 from tilefuse.training import Recipe
-from tilefuse.training.hardware import open_hardware
+from tilefuse.training.distributed import distributed_context
 from tilefuse.views import Tone, View
 
 STRAIGHT_INTO_THE_ENCODER = {"simclr", "moco", "dino", "dinov2", "rotation"}
@@ -57,6 +57,6 @@ def test_rounding_early_changes_no_loss_under_autocast_and_ends_with_the_step(na
 def test_a_run_rounds_its_views_on_a_gpu_alone(device, precision):
     if device == "cuda" and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
-    with open_hardware(device) as hardware:
-        learner = hardware.learner(build("simclr"), Recipe(1, 0.01), precision)
-    assert learner.view_dtype == (torch.bfloat16 if (device, precision) == ("cuda", "bf16") else None)
+    with distributed_context(device) as distributed:
+        train_step = distributed.prepare(build("simclr"), Recipe(1, 0.01), precision)
+    assert train_step.view_dtype == (torch.bfloat16 if (device, precision) == ("cuda", "bf16") else None)

@@ -62,7 +62,7 @@ def train(
 
     from tilefuse.cli.heap import freed_memory_kept
     from tilefuse.methods.presets import settings_for
-    from tilefuse.training import pretrain
+    from tilefuse.training import Trainer
     from tilefuse.training.signals import Interrupted
     from tilefuse.utils.devices import find_device
 
@@ -77,22 +77,19 @@ def train(
         if find_device(device).type == "cpu":
             stack.enter_context(freed_memory_kept())
         try:
-            run = pretrain(
+            trainer = Trainer(
                 method,
-                data,
-                out,
                 preset=preset,
                 settings=settings,
                 steps=steps,
                 minutes=minutes,
                 seed=seed,
-                resume=resume,
-                overwrite=overwrite,
                 device=device,
                 precision=precision,
                 workers=workers,
                 checkpoint_seconds=checkpoint_seconds,
             )
+            run = trainer.fit(data, out, resume=resume, overwrite=overwrite)
         except (FloatingPointError, Interrupted) as stop:
             console(stderr=True).print(f"tilefuse: {stop}", soft_wrap=True)
             raise typer.Exit(128 + stop.number if isinstance(stop, Interrupted) else 1) from stop

@@ -1,7 +1,19 @@
-"""Training. `pretrain` is the `tilefuse train` command; `train` takes the same steps with no run folder."""
+"""Training. `Trainer` has the one loop; `pretrain` and `train` are short ways to call it."""
 
+from tilefuse.training.batches import shuffled_batches
+from tilefuse.training.callbacks import Callback
+from tilefuse.training.functions import pretrain, train
 from tilefuse.training.recipe import Recipe
-from tilefuse.training.run import Summary, pretrain
-from tilefuse.training.step import shuffled_batches, train
+from tilefuse.training.state import Summary, TrainerState
+from tilefuse.training.trainer import Trainer
 
-__all__ = ["Recipe", "Summary", "pretrain", "shuffled_batches", "train"]
+__all__ = [
+    "Callback",
+    "Recipe",
+    "Summary",
+    "Trainer",
+    "TrainerState",
+    "pretrain",
+    "shuffled_batches",
+    "train",
+]

@@ -1,86 +1,145 @@
-"""A learner's whole state, as one safetensors file. docs/training.md gives the format."""
+"""A run's whole state, as one safetensors file. docs/training.md gives the format."""
 
+import time
 import zlib
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 
-from tilefuse.training.hardware import Hardware
-from tilefuse.training.step import Learner
+from tilefuse.training.data import TrainingData
+from tilefuse.training.distributed import DistributedContext
+from tilefuse.training.logger import Logger
+from tilefuse.training.state import TrainerState
+from tilefuse.training.step import TrainStep
 from tilefuse.utils.files import staged
 from tilefuse.utils.tensor_files import TensorFormat, UnreadableFileError, cpu_copy
 
-
-@dataclass(frozen=True)
-class Checkpoint:
-    tensors: dict[str, Tensor]
-    state: dict[str, Any]  # the loop's, and the loss scaler's
-
-    def save(self, path: Path) -> None:
-        tensors = {name: cpu_copy(x) for name, x in self.tensors.items()}
-        for name, tensor in tensors.items():
-            if not tensor.isfinite().all():
-                raise FloatingPointError(f"{name} is not finite after step {self.state['step']}")
-        with staged(path.parent) as stage:
-            FORMAT.write(stage / path.name, self.state, tensors)
-
-    @classmethod
-    def load(cls, path: Path) -> "Checkpoint":
-        try:
-            state, tensors = FORMAT.read(path)
-        except UnreadableFileError as error:
-            raise ValueError(
-                f"{path} is damaged ({error}): restore a copy, or delete it to start from the first step"
-            ) from error
-        return cls(tensors, state)
-
-    @classmethod
-    def capture(cls, learner: Learner, hardware: Hardware, state: dict[str, Any]) -> "Checkpoint":
-        """Every rank calls it. The result shares the learner's memory."""
-        tensors = {f"method/{name}": x for name, x in learner.method.state_dict().items()}
-        for name, parameter in learner.method.named_parameters():
-            for key, value in learner.optimizer.state.get(parameter, {}).items():
-                if value is not None:
-                    tensors[f"optimizer/{name}/{key}"] = value
-        if hardware.ranks > 1:
-            for rank, buffers in enumerate(hardware.gather(_own_buffers(learner))):
-                tensors |= {f"rank{rank}/{name}": x for name, x in buffers.items()}
-        return cls(tensors, state | {"scaler": learner.scaler.state_dict() if learner.scaler else None})
-
-    def restore(self, learner: Learner, rank: int) -> None:
-        try:
-            learner.method.load_state_dict(self._under("method/") | self._under(f"rank{rank}/"))
-        except RuntimeError as error:
-            cause = str(error).splitlines()[1].strip()[:200]
-            raise ValueError(f"the checkpoint does not fit the run's settings: {cause}") from error
-        parameters = dict(learner.method.named_parameters())
-        for entry, saved in self._under("optimizer/").items():
-            name, _, key = entry.rpartition("/")
-            parameter = parameters[name]
-            # Fused optimizers walk memory in order, so a moment must be laid out as its parameter is.
-            value = saved.to(parameter.device) if key == "step" else torch.empty_like(parameter).copy_(saved)
-            learner.optimizer.state[parameter][key] = value
-        if learner.scaler and self.state["scaler"]:
-            learner.scaler.load_state_dict(self.state["scaler"])
-
-    def _under(self, prefix: str) -> dict[str, Tensor]:
-        return {name.removeprefix(prefix): x for name, x in self.tensors.items() if name.startswith(prefix)}
+MIN_INTERVAL = 30  # seconds between checkpoints, by default
+MAX_OVERHEAD = 0.02  # the fraction of the time that they may take, by default
 
 
-def _own_buffers(learner: Learner) -> dict[str, Tensor]:
-    """The buffers in which this rank differs from the first, such as BatchNorm's statistics."""
-    own = {}
-    for name, buffer in learner.method.state_dict(keep_vars=True).items():
-        if not isinstance(buffer, torch.nn.Parameter):
-            first = buffer.detach().clone(memory_format=torch.contiguous_format)
-            dist.broadcast(first, 0)
-            if not torch.equal(first, buffer):
-                own[name] = cpu_copy(buffer)
-    return own
+class Checkpointer:
+    """Every rank calls `save` and `restore`. Only rank 0 touches the file."""
+
+    def __init__(
+        self,
+        path: Path,
+        train_step: TrainStep,
+        state: TrainerState,
+        data: TrainingData,
+        logger: Logger,
+        distributed: DistributedContext,
+        interval: float | None,
+    ) -> None:
+        self.path, self.train_step, self.state, self.data = path, train_step, state, data
+        self.logger, self.distributed, self.interval = logger, distributed, interval
+        self.step = 0  # of the checkpoint on disk
+        self._schedule_next(duration=0)
+
+    def is_due(self) -> bool:
+        return self.state.seconds >= self._due_at
+
+    def save(self) -> None:
+        started, state, scaler = time.monotonic(), self.state, self.train_step.scaler
+        self.data.gather_unreadable()
+        header = {
+            "step": state.step,
+            "seconds": state.seconds,
+            "loss": state.loss,
+            "unreadable": self.data.unreadable,
+            "scaler": scaler.state_dict() if scaler else None,
+        }
+        tensors = _collect_tensors(self.train_step, self.distributed)
+        self.logger.sync()
+        self.distributed.on_main(lambda: _write(self.path, header, tensors))
+        self.step = state.step
+        self._schedule_next(*self.distributed.max(time.monotonic() - started))
+
+    def restore(self) -> None:
+        """Does nothing if the run was stopped before its first checkpoint."""
+        stored = self.distributed.on_main(lambda: _read(self.path) if self.path.exists() else None)
+        if stored is None:
+            return
+        header, tensors = stored
+        _load_tensors(self.train_step, tensors, self.distributed.rank)
+        if self.train_step.scaler and header["scaler"]:
+            self.train_step.scaler.load_state_dict(header["scaler"])
+        state = self.state
+        state.step, state.seconds, state.loss = header["step"], header["seconds"], header["loss"]
+        self.step, self.data.unreadable = state.step, header["unreadable"]
+        self._schedule_next(duration=0)
+
+    def describe(self) -> str:
+        return f"{self.path} holds step {self.step}" if self.step else "there is no checkpoint yet"
+
+    def _schedule_next(self, duration: float) -> None:
+        """`duration` is how long the last checkpoint took, in seconds."""
+        interval = max(MIN_INTERVAL, duration / MAX_OVERHEAD) if self.interval is None else self.interval
+        self._due_at = self.state.seconds + duration + interval
+
+
+def _collect_tensors(train_step: TrainStep, distributed: DistributedContext) -> dict[str, Tensor]:
+    method = train_step.method
+    tensors = {f"method/{name}": x for name, x in method.state_dict().items()}
+    for name, parameter in method.named_parameters():
+        for key, value in train_step.optimizer.state.get(parameter, {}).items():
+            if value is not None:
+                tensors[f"optimizer/{name}/{key}"] = value
+    if distributed.world_size > 1:
+        for rank, buffers in enumerate(distributed.all_gather(_rank_specific_buffers(method))):
+            tensors |= {f"rank{rank}/{name}": x for name, x in buffers.items()}
+    return tensors
+
+
+def _rank_specific_buffers(method: nn.Module) -> dict[str, Tensor]:
+    """The buffers that differ from rank 0's, such as BatchNorm's statistics."""
+    buffers = {}
+    for name, buffer in method.state_dict(keep_vars=True).items():
+        if not isinstance(buffer, nn.Parameter):
+            on_main = buffer.detach().clone(memory_format=torch.contiguous_format)
+            dist.broadcast(on_main, 0)
+            if not torch.equal(on_main, buffer):
+                buffers[name] = cpu_copy(buffer)
+    return buffers
+
+
+def _load_tensors(train_step: TrainStep, tensors: dict[str, Tensor], rank: int) -> None:
+    def under(prefix: str) -> dict[str, Tensor]:
+        return {name.removeprefix(prefix): x for name, x in tensors.items() if name.startswith(prefix)}
+
+    try:
+        train_step.method.load_state_dict(under("method/") | under(f"rank{rank}/"))
+    except RuntimeError as error:
+        cause = str(error).splitlines()[1].strip()[:200]
+        raise ValueError(f"the checkpoint does not fit the run's settings: {cause}") from error
+    parameters = dict(train_step.method.named_parameters())
+    for entry, saved in under("optimizer/").items():
+        name, _, key = entry.rpartition("/")
+        parameter = parameters[name]
+        # Fused optimizers ignore strides, so a moment must have its parameter's memory layout.
+        value = saved.to(parameter.device) if key == "step" else torch.empty_like(parameter).copy_(saved)
+        train_step.optimizer.state[parameter][key] = value
+
+
+def _write(path: Path, header: dict[str, Any], tensors: dict[str, Tensor]) -> None:
+    tensors = {name: cpu_copy(x) for name, x in tensors.items()}
+    for name, tensor in tensors.items():
+        if not tensor.isfinite().all():
+            raise FloatingPointError(f"{name} is not finite after step {header['step']}")
+    with staged(path.parent) as stage:
+        FORMAT.write(stage / path.name, header, tensors)
+
+
+def _read(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    try:
+        return FORMAT.read(path)
+    except UnreadableFileError as error:
+        raise ValueError(
+            f"{path} is damaged ({error}): restore a copy, or delete it to start from the first step"
+        ) from error
 
 
 def _checksum(state: str, tensors: dict[str, Tensor]) -> str:

@@ -1,4 +1,4 @@
-"""A way round a fault in PyTorch's bfloat16 convolutions on CPUs (seen in 2.14).
+"""A workaround for a bug in PyTorch's bfloat16 convolutions on CPUs (seen in 2.14).
 
 With a stride and padding, a 1×1 input leaves part of the weight's gradient unwritten. A ResNet's last stage
 meets such inputs in views of 16 pixels, as DINO's local ones can be.
@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 
 def widen_lone_pixels(module: nn.Module) -> None:
-    """Gives such inputs a row and a column of the zeros that padding would supply. No output changes."""
+    """Zero-pads an input of height or width 1 to 2, as the layer's padding would. No output changes."""
     for layer in module.modules():
         if (
             isinstance(layer, nn.Conv2d)

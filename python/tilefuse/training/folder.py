@@ -1,4 +1,4 @@
-"""A run's folder: who may write there, and what may be deleted."""
+"""A run's folder: its lock, its run.json, and what --overwrite may delete."""
 
 import errno
 import json
@@ -11,7 +11,7 @@ from tilefuse.utils.files import STAGE, staged
 
 FORMAT = 1
 LOCK = ".lock"
-NOT_CONTENT = {LOCK, STAGE, "lost+found", ".DS_Store"}
+IGNORED_FILES = {LOCK, STAGE, "lost+found", ".DS_Store"}
 ENCODER_FILES = ("config.json", "model.safetensors")
 RECORD_TYPES = {
     "format": int,
@@ -26,7 +26,7 @@ RECORD_TYPES = {
 
 
 class RunFolder:
-    """Only `claim` and what follows it change a run. Leaving the `with` block gives up the lock."""
+    """No run is changed before `claim`. Leaving the `with` block releases the lock."""
 
     def __init__(self, path: Path, *, resume: bool, overwrite: bool) -> None:
         if resume and overwrite:
@@ -35,7 +35,7 @@ class RunFolder:
         self.checkpoint, self.encoder = path / "checkpoint.safetensors", path / "encoder"
         self.log, self.tensorboard = path / "log.jsonl", path / "tensorboard"
         self._lock: int | None = None
-        self._seen: dict[str, Any] | None = None
+        self._inspected: dict[str, Any] | None = None
 
     def __enter__(self) -> Self:
         return self
@@ -54,7 +54,7 @@ class RunFolder:
         if self._read_record() is None:
             return None
         self._take_lock()
-        self._seen = record = self._read_record()
+        self._inspected = record = self._read_record()
         if record and not self.resume and not self.overwrite:
             if self.is_finished(record):
                 raise ValueError(f"{self.path} holds a finished run: choose another --out, or --overwrite it")
@@ -65,13 +65,13 @@ class RunFolder:
         return "result" in record and all((self.encoder / name).exists() for name in ENCODER_FILES)
 
     def claim(self, record: dict[str, Any]) -> None:
-        """Makes the folder that of the run which `record` describes."""
+        """Creates and locks the folder, clears a run that is to be overwritten, and writes run.json."""
         self.path.mkdir(parents=True, exist_ok=True)
         self._take_lock()
-        if self._read_record() != self._seen:
+        if self._read_record() != self._inspected:
             raise ValueError(f"another process has just trained into {self.path}")
-        if self.overwrite and self._seen:
-            self._clear(self._seen)
+        if self.overwrite and self._inspected:
+            self._clear(self._inspected)
         self.write_record(record)
 
     def write_record(self, record: dict[str, Any]) -> None:
@@ -81,7 +81,7 @@ class RunFolder:
     def _read_record(self) -> dict[str, Any] | None:
         file = self.path / "run.json"
         if not file.exists():
-            names = sorted(set(os.listdir(self.path)) - NOT_CONTENT) if self.path.exists() else []
+            names = sorted(set(os.listdir(self.path)) - IGNORED_FILES) if self.path.exists() else []
             if names:
                 raise ValueError(
                     f"{self.path} is not a run's folder, and holds {names[0]!r}: choose a new or empty --out"
@@ -109,7 +109,7 @@ class RunFolder:
             raise OSError(f"cannot lock {self.path / LOCK}: {error.strerror}") from error
 
     def _clear(self, record: dict[str, Any]) -> None:
-        """Deletes what the run wrote, latest first, so that a kill leaves an earlier state of that run."""
+        """Deletes the run's own files, newest first, so that a kill leaves a valid earlier state."""
         drawn = record.get("result", {}).get("pictures", [])
         for file in [
             *(x for x in self.path.glob("pictures/*") if x.name in drawn),

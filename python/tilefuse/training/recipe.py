@@ -13,13 +13,31 @@ from tilefuse.utils.checks import check_choice, check_integer
 
 @dataclass(frozen=True)
 class Recipe:
-    """The learning rate rises over the `warmup` share of the steps, then falls as a cosine.
+    """An optimizer and its schedules: a linear warm-up of the learning rate, then a cosine decay.
 
-    The weight decay is constant, or follows a cosine to `final_weight_decay`. `betas` are AdamW's, and
-    `momentum` is that of SGD and LARS.
+    Weight decay, and the trust ratio of LARS (You et al., 2017, "Large Batch Training of Convolutional
+    Networks"), apply to weight matrices alone.
+
+    Attributes:
+        steps: the run's length. None in a run of so many minutes, whose schedules follow the clock.
+        learning_rate: the highest rate, at the end of the warm-up.
+        weight_decay: its value at the first step.
+        warmup: the fraction of the run that the warm-up takes.
+        max_gradient_norm: clips the gradients to this total norm.
+        optimizer: "adamw", "sgd" or "lars".
+        final_learning_rate: where the cosine ends.
+        final_weight_decay: if given, the weight decay follows a cosine to this value.
+        betas: AdamW's.
+        momentum: SGD's and LARS's.
+
+    Example:
+        >>> from tilefuse.training import Recipe
+        >>> recipe = Recipe(steps=100, learning_rate=0.5, warmup=0.2)
+        >>> [recipe.learning_rate_at(step) for step in (9, 19, 60, 100)]
+        [0.25, 0.5, 0.25, 0.0]
     """
 
-    steps: int
+    steps: int | None
     learning_rate: float
     weight_decay: float = 0.05
     warmup: float = 0.05
@@ -32,38 +50,50 @@ class Recipe:
     momentum: float = 0.9
 
     def __post_init__(self) -> None:
-        check_integer("steps", self.steps, least=1)
+        if self.steps is not None:
+            check_integer("steps", self.steps, least=1)
         check_choice("optimizer", self.optimizer, OPTIMIZERS)
         if not 0 <= self.warmup <= 1:
-            raise ValueError(f"warmup must be a share of the steps, from 0 to 1; got {self.warmup}")
+            raise ValueError(f"warmup must be a fraction of the steps, from 0 to 1; got {self.warmup}")
         if self.max_gradient_norm is not None and not self.max_gradient_norm > 0:
             raise ValueError(f"max_gradient_norm must be above 0, or None; got {self.max_gradient_norm}")
 
     @classmethod
-    def from_settings(cls, settings: Settings, steps: int) -> Self:
+    def from_settings(cls, settings: Settings, steps: int | None) -> Self:
         """The optimizer and the schedules of a method's settings, over `steps`."""
         return cls(steps, **{x.name: getattr(settings, x.name) for x in fields(cls) if x.name != "steps"})
 
     def learning_rate_at(self, step: int) -> float:
-        rise = math.ceil(self.warmup * self.steps)
-        if step < rise:
-            return self.learning_rate * (step + 1) / rise
-        return _cosine(self.learning_rate, self.final_learning_rate, step - rise, self.steps - rise)
+        """The learning rate of the step with this index, counted from 0."""
+        return self.schedule(step)[0]
 
     def weight_decay_at(self, step: int) -> float:
+        """The weight decay of the step with this index, counted from 0."""
+        return self.schedule(step)[1]
+
+    def schedule(self, step: int, progress: float = 0.0) -> tuple[float, float]:
+        """The learning rate and the weight decay at `step`, or at `progress` (0 to 1) if `steps` is None."""
+        if self.steps is None:
+            now, warmup, end, increment = progress, self.warmup, 1, 0
+        else:  # counting the step itself, so that the first has a rate above 0
+            now, warmup, end, increment = step, math.ceil(self.warmup * self.steps), self.steps, 1
+        if now < warmup:
+            rate = self.learning_rate * (now + increment) / warmup
+        else:
+            rate = _cosine(self.learning_rate, self.final_learning_rate, now - warmup, end - warmup)
         if self.final_weight_decay is None:
-            return self.weight_decay
-        return _cosine(self.weight_decay, self.final_weight_decay, step, self.steps)
+            return rate, self.weight_decay
+        return rate, _cosine(self.weight_decay, self.final_weight_decay, now, end)
 
 
-def _cosine(first: float, last: float, step: int, steps: int) -> float:
-    return last + (first - last) * (1 + math.cos(math.pi * step / steps)) / 2
+def _cosine(first: float, last: float, now: float, end: float) -> float:
+    return last + (first - last) * (1 + math.cos(math.pi * now / end)) / 2
 
 
 def create_optimizer(module: nn.Module, recipe: Recipe) -> torch.optim.Optimizer:
-    """Its first group holds the weight matrices, which alone decay and, under LARS, adapt their rates.
+    """The first parameter group has the weight matrices, which get weight decay and LARS's trust ratio.
 
-    Its second holds the biases, norms' gains, position tables and cubics.
+    The second has the biases, normalisation gains, position embeddings and cubics' coefficients.
     """
     matrices: list[nn.Parameter] = []
     others: list[nn.Parameter] = []

@@ -1,91 +1,172 @@
-"""`pretrain`: from images to a run folder with an encoder in it."""
+"""What `Trainer.fit` sets up around the loop: the data, the folder, the logger and the checkpointer."""
 
-import math
-import os
-from collections.abc import Mapping
-from dataclasses import dataclass
-from pathlib import Path
+import contextlib
+import dataclasses
+import signal
+import time
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 
-from tilefuse.utils.checks import check_integer
-from tilefuse.utils.extras import train_extra
+from tilefuse.methods.base import Batch, Method
+from tilefuse.training.checkpoint import Checkpointer
+from tilefuse.training.config import RunConfig
+from tilefuse.training.data import TrainingData
+from tilefuse.training.display import Display
+from tilefuse.training.distributed import DistributedContext
+from tilefuse.training.export import PICTURED_IMAGES, export
+from tilefuse.training.folder import RunFolder
+from tilefuse.training.logger import Logger
+from tilefuse.training.recipe import Recipe
+from tilefuse.training.signals import Interrupted, deferred_signals
+from tilefuse.training.state import Summary, TrainerState
+from tilefuse.training.step import TrainStep
 
 
-@dataclass(frozen=True)
-class Summary:
-    """A finished run."""
+class Run:
+    """Every rank has one, and calls its methods in the same order. Only rank 0 uses the folder."""
 
-    encoder: Path  # for tilefuse.encoders.load_encoder, or timm
-    pictures: list[Path]
-    steps: int
-    seconds: float  # of training
-    loss: float  # of the last step
-    images_per_second: float
-    unreadable: int  # images that were skipped
-    classes: list[str] | None = None  # their names, if the data gives any; training reads no label
+    def __init__(
+        self,
+        config: RunConfig,
+        data: Any,
+        folder: RunFolder,
+        stored: dict[str, Any] | None,
+        distributed: DistributedContext,
+        precision: str,
+        quiet: bool,
+    ) -> None:
+        """`stored` is the run.json of a run to resume."""
+        self.config, self.folder, self.stored, self.distributed = config, folder, stored, distributed
+        self.display = Display(quiet=quiet or distributed.rank > 0)
+        if stored and precision == "auto" and stored["hardware"]["device"] == distributed.device.type:
+            precision = stored["hardware"]["precision"]
+        self.precision = distributed.choose_precision(precision)
+        self.data = TrainingData(data, config, distributed, stored["data"] if stored else None)
+        hardware = distributed.describe(self.precision)
+        self.record = config.record() | {"data": self.data.record, "hardware": hardware}
+        self.finished = distributed.on_main(lambda: stored is not None and folder.is_finished(stored))
+        if stored and self.finished:
+            self.record = stored
+            self.display.say(f"{folder.path} is finished already.")
+        self._started = False
 
+    def prepare(self, method: Method, checkpoint_seconds: float | None) -> tuple[TrainStep, TrainerState]:
+        """Moves the method to its device, and restores the checkpoint of a resumed run."""
+        config, distributed = self.config, self.distributed
+        steps = config.max_steps(self.data.steps_per_epoch)
+        step = distributed.prepare(method, Recipe.from_settings(config.settings, steps), self.precision)
+        state = TrainerState(steps, 60 * config.length["minutes"] if steps is None else None)
+        self.method, self.state = method, state
+        self.logger = Logger(step, state, self.data, distributed, self.display)
+        self.checkpointer = Checkpointer(
+            self.folder.checkpoint, step, state, self.data, self.logger, distributed, checkpoint_seconds
+        )
+        if self.stored:
+            self.checkpointer.restore()
+        return step, state
 
-def pretrain(
-    method: str,
-    data: Any,
-    out: str | os.PathLike[str],
-    *,
-    preset: str | None = None,
-    settings: Mapping[str, Any] | None = None,
-    epochs: int | None = None,
-    steps: int | None = None,
-    minutes: float | None = None,
-    seed: int | None = None,
-    resume: bool = False,
-    overwrite: bool = False,
-    device: str | torch.device = "auto",
-    precision: str = "auto",
-    workers: int | None = None,
-    checkpoint_seconds: float | None = None,
-    quiet: bool = False,
-) -> Summary:
-    """Trains an encoder as `tilefuse train` does. docs/training.md explains each argument.
+    @contextlib.contextmanager
+    def training(self, workers: int | None) -> Iterator[Iterator[tuple[Batch, torch.Generator]]]:
+        """Wraps the loop, and yields its batches. Signals wait, and errors say what the user can do."""
+        batches = self.data.batches(self.state.step, workers)
+        with deferred_signals() as self._signals, contextlib.closing(batches), self.logger, self._explained():
+            # The data may have fewer images than the batch size, and then too few for the method.
+            dataclasses.replace(self.config.settings, batch_size=self.data.batch_size)
+            self._clock_zero = time.monotonic() - self.state.seconds
+            yield batches
+            self.start()  # a resumed run may have had no step left
 
-    `data` is a path, a torch Dataset or a tensor of images. `settings` replace the preset's, by name.
+    def start(self) -> None:
+        """Claims the folder, opens the logs and says what is being trained. Later calls do nothing."""
+        if self._started:
+            return
+        self._started = True
+        self.distributed.on_main(lambda: self.folder.claim(self.record))
+        self._announce()
+        self.logger.open(self.folder, self.checkpointer.step)
 
-    Raises:
-        ValueError: an argument, the data or the folder is unfit. `out` is as it was.
-        FloatingPointError: the run diverged. Its last good checkpoint is kept.
-        KeyboardInterrupt: after Ctrl-C or SIGTERM, once the run is saved.
-    """
-    # These take seconds to import, and `train` needs none of them.
-    with train_extra():
-        from tilefuse.training.display import Display
-        from tilefuse.training.folder import RunFolder
-        from tilefuse.training.hardware import open_hardware
-        from tilefuse.training.plan import Request
-        from tilefuse.training.sitting import Sitting
+    def poll(self) -> tuple[float, int]:
+        """The training time, and the number of a signal that any rank has received, or 0."""
+        elapsed = time.monotonic() - self._clock_zero
+        seconds, number = self.distributed.max(elapsed, max(self._signals, default=0))
+        return seconds, int(number)
 
-    if workers is not None:
-        check_integer("workers", workers, least=0)
-    if checkpoint_seconds is not None and not 0 <= checkpoint_seconds <= math.inf:
-        raise ValueError(f"checkpoint_seconds must be 0 or more; got {checkpoint_seconds}")
-    request = Request(method, preset, dict(settings or {}), seed, epochs, steps, minutes)
-    folder = RunFolder(Path(out).expanduser(), resume=resume, overwrite=overwrite)
-    with open_hardware(device) as hardware, folder:
-        display = Display(quiet=quiet or hardware.rank > 0)
-        sitting = Sitting(request, data, folder, hardware, precision, display)
-        if sitting.finished:
-            display.say(f"{folder.path} is finished already.")
-        else:
-            sitting.train(workers, checkpoint_seconds)
-        result = sitting.record["result"]
-    summary = Summary(
-        folder.encoder,
-        [folder.path / "pictures" / name for name in result["pictures"]],
-        **{name: result[name] for name in ("steps", "seconds", "loss", "images_per_second", "unreadable")},
-        classes=sitting.images.classes,
-    )
-    display.say(
-        f"Trained {summary.steps} steps in {summary.seconds:.0f} s, at {summary.images_per_second:,.0f} "
-        f"images/s. Unreadable images: {summary.unreadable}."
-    )
-    display.say(f"Saved {', '.join(map(str, [summary.encoder, *summary.pictures]))}")
-    return summary
+    def interrupted(self, number: int) -> Interrupted:
+        name, saved = signal.Signals(number).name, self.checkpointer.describe()
+        return Interrupted(number, f"stopped by {name}; {saved}. Add --resume to go on")
+
+    def export(self) -> None:
+        """Writes the encoder, the pictures and the result."""
+        self.record = self.distributed.on_main(self._export)
+
+    def summarize(self) -> Summary:
+        result = self.record["result"]
+        summary = Summary(
+            self.folder.encoder,
+            [self.folder.path / "pictures" / name for name in result["pictures"]],
+            **{key: result[key] for key in ("steps", "seconds", "loss", "images_per_second", "unreadable")},
+            classes=self.data.images.classes,
+        )
+        self.display.say(
+            f"Trained {summary.steps} steps in {summary.seconds:.0f} s, at {summary.images_per_second:,.0f} "
+            f"images/s. Unreadable images: {summary.unreadable}."
+        )
+        self.display.say(f"Saved {', '.join(map(str, [summary.encoder, *summary.pictures]))}")
+        return summary
+
+    @contextlib.contextmanager
+    def _explained(self) -> Iterator[None]:
+        size = self.data.batch_size
+        try:
+            yield
+        except FloatingPointError as error:
+            saved = self.checkpointer.describe()
+            raise FloatingPointError(f"{error}; {saved}. A lower learning_rate may help") from None
+        except RuntimeError as error:
+            if isinstance(error, torch.OutOfMemoryError) and not self._started:
+                raise ValueError(
+                    f"batches of {size} do not fit in the memory of {self.distributed.device}: "
+                    "lower --batch-size or --image-size, or use more GPUs"
+                ) from error
+            if self._signals:  # the signal also killed a data worker, or another rank
+                raise self.interrupted(self._signals[0]) from None
+            raise
+        except ValueError as error:
+            if not self._started and size < self.config.settings.batch_size:
+                raise ValueError(f"the data has too few images to fill a batch ({size}): {error}") from error
+            raise
+
+    def _announce(self) -> None:
+        config, settings, hardware = self.config, self.config.settings, self.record["hardware"]
+        ((unit, amount),) = config.length.items()
+        millions = sum(x.numel() for x in self.method.trained_encoder().parameters()) / 1e6
+        self.display.say(
+            f"{config.method} ({config.preset}) trains {settings.encoder} ({millions:.2f} M parameters) "
+            f"at {settings.image_size} pixels on {len(self.data.images):,} images "
+            f"for {amount:,.10g} {unit}, in batches of {self.data.batch_size}"
+        )
+        self.display.say(", ".join(f"{name} {value}" for name, value in hardware.items()))
+        if self.stored:
+            self.display.say(f"Resuming after step {self.checkpointer.step}.")
+            before = self.stored["hardware"]
+            if changes := [f"{key} {value}" for key, value in before.items() if hardware.get(key) != value]:
+                self.display.say(
+                    f"It had {', '.join(changes)}: its weights will differ from an uninterrupted run's."
+                )
+
+    def _export(self) -> dict[str, Any]:
+        state = self.state
+        pictures = export(self.method, *self.data.sample(PICTURED_IMAGES), self.folder.path)
+        result = {
+            "steps": state.step,
+            "seconds": state.seconds,
+            "loss": state.loss,
+            "images_per_second": state.step * self.data.batch_size / state.seconds,
+            "unreadable": len(self.data.unreadable),
+            "pictures": pictures,
+        }
+        record = self.record | {"result": result}
+        self.folder.write_record(record)
+        return record

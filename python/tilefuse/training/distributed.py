@@ -9,30 +9,31 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 from accelerate import Accelerator, DistributedDataParallelKwargs
-from accelerate.state import AcceleratorState, GradientState, PartialState
+from accelerate.state import PartialState
 from accelerate.utils import broadcast_object_list, gather_object, patch_environment
 
 from tilefuse.methods.base import Method
 from tilefuse.training.convolutions import widen_lone_pixels
 from tilefuse.training.recipe import Recipe
-from tilefuse.training.step import Learner
+from tilefuse.training.step import TrainStep
 from tilefuse.utils.checks import check_choice
 from tilefuse.utils.devices import find_device, quick_in_bfloat16
 from tilefuse.utils.distributed import or_world
+from tilefuse.utils.private_apis import fresh_accelerate_state
 
 T = TypeVar("T")
 PRECISIONS = ("auto", "fp32", "bf16", "fp16")
 _AUTOCAST_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
-class Hardware:
-    """Made by `open_hardware`. Every rank calls the methods that involve the others, in the same order."""
+class DistributedContext:
+    """One process's device and rank, and collectives, which every rank must call in the same order."""
 
     def __init__(self, state: PartialState) -> None:
         self.device: torch.device = state.device
         self.rank: int = state.process_index
-        self.ranks: int = state.num_processes
-        if self.ranks == 1 and or_world(None) is not None:
+        self.world_size: int = state.num_processes
+        if self.world_size == 1 and or_world(None) is not None:
             raise ValueError(
                 "torch.distributed has several ranks, but no LOCAL_RANK: start them with torchrun"
             )
@@ -43,11 +44,11 @@ class Hardware:
             raise ValueError("precision fp16 needs a GPU; a CPU trains in fp32 or bf16")
         if precision != "auto":
             return precision
-        return "bf16" if all(self.gather(quick_in_bfloat16(self.device))) else "fp32"
+        return "bf16" if all(self.all_gather(quick_in_bfloat16(self.device))) else "fp32"
 
-    def learner(self, method: Method, recipe: Recipe, precision: str) -> Learner:
+    def prepare(self, method: Method, recipe: Recipe, precision: str) -> TrainStep:
         """Moves the method to the device, and wraps it for mixed precision and DDP."""
-        # A broadcast at each step would send a queue that is alike everywhere, and change it under autograd.
+        # Queues are equal on all ranks already, and a broadcast would overwrite what autograd has saved.
         options = DistributedDataParallelKwargs(broadcast_buffers=False)
         accelerator = Accelerator(
             cpu=self.device.type == "cpu",
@@ -60,7 +61,7 @@ class Hardware:
             warnings.filterwarnings("ignore", "`broadcast_buffers` is deprecated")
             replica = accelerator.prepare_model(method)
         accelerator.unwrap_model(replica, keep_fp32_wrapper=False)  # the step opens autocast itself
-        return Learner(
+        return TrainStep(
             method,
             recipe,
             replica=replica,
@@ -69,56 +70,55 @@ class Hardware:
             view_dtype=_AUTOCAST_DTYPES.get(precision) if self.device.type == "cuda" else None,
         )
 
-    def gather(self, value: T) -> list[T]:
+    def all_gather(self, value: T) -> list[T]:
         return gather_object([value])
 
-    def on_all(self, work: Callable[[], T]) -> T:
-        """`work()`. If it refuses on any rank, all raise, so that none is left waiting."""
+    def on_all(self, function: Callable[[], T]) -> T:
+        """Calls `function` on every rank. If it raises on any, all raise, so that none is left waiting."""
         try:
-            result = work()
+            result = function()
         except (ValueError, OSError, FloatingPointError) as error:
-            self.gather(error)
+            self.all_gather(error)
             raise
-        errors: list[Exception | None] = self.gather(None)
-        for elsewhere in errors:
-            if elsewhere is not None:
-                raise elsewhere
+        errors: list[Exception | None] = self.all_gather(None)
+        for remote_error in errors:
+            if remote_error is not None:
+                raise remote_error
         return result
 
-    def on_first(self, work: Callable[[], T]) -> T:
-        """The first rank's `work()` or its error, on all. The others need not see its files."""
-        return broadcast_object_list([self.on_all(lambda: work() if self.rank == 0 else None)])[0]
+    def on_main(self, function: Callable[[], T]) -> T:
+        """Calls `function` on rank 0. Every rank gets its result or its error."""
+        return broadcast_object_list([self.on_all(lambda: function() if self.rank == 0 else None)])[0]
 
-    def largest(self, *values: float) -> list[float]:
+    def max(self, *values: float) -> list[float]:
         """Each value's maximum over the ranks."""
-        if self.ranks == 1:
+        if self.world_size == 1:
             return list(values)
-        shared = torch.tensor(values, dtype=torch.float64, device=self.device)
-        dist.all_reduce(shared, dist.ReduceOp.MAX)
-        return shared.tolist()
+        tensor = torch.tensor(values, dtype=torch.float64, device=self.device)
+        dist.all_reduce(tensor, dist.ReduceOp.MAX)
+        return tensor.tolist()
+
+    def mean(self, tensor: torch.Tensor) -> torch.Tensor:
+        """The elementwise mean over the ranks."""
+        tensor = tensor / self.world_size
+        if self.world_size > 1:
+            dist.all_reduce(tensor)
+        return tensor
 
     def describe(self, precision: str) -> dict[str, Any]:
-        """What decides a run's rounding."""
+        """run.json's `hardware`: what decides a run's rounding."""
         threads = {"threads": torch.get_num_threads()} if self.device.type == "cpu" else {}
-        return {"device": self.device.type, "precision": precision, "ranks": self.ranks, **threads}
+        return {"device": self.device.type, "precision": precision, "ranks": self.world_size, **threads}
 
 
 @contextlib.contextmanager
-def open_hardware(device: str | torch.device) -> Iterator[Hardware]:
-    """Joins torchrun's ranks. Accelerate's state belongs to the whole process, so a run sets it aside."""
+def distributed_context(device: str | torch.device) -> Iterator[DistributedContext]:
+    """Joins torchrun's process group, if there is one, and makes this rank's GPU the current one."""
     chosen = find_device(device)
     if chosen.index is not None and "LOCAL_RANK" in os.environ:
         raise ValueError(f"under torchrun each rank takes its own GPU, so device must be cuda; got {chosen}")
-    states = [kind._shared_state for kind in (PartialState, AcceleratorState, GradientState)]
-    before = [dict(state) for state in states]
-    for state in states:
-        state.clear()
-    try:
+    with fresh_accelerate_state():
         with patch_environment(**{"accelerate_torch_device": chosen} if chosen.index is not None else {}):
-            hardware = Hardware(PartialState(cpu=chosen.type == "cpu"))
-        with torch.accelerator.device_index(hardware.device.index if chosen.type != "cpu" else None):
-            yield hardware
-    finally:
-        for state, old in zip(states, before, strict=True):
-            state.clear()
-            state.update(old)
+            context = DistributedContext(PartialState(cpu=chosen.type == "cpu"))
+        with torch.accelerator.device_index(context.device.index if chosen.type != "cpu" else None):
+            yield context

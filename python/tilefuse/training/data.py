@@ -1,0 +1,107 @@
+"""A run's images: their batches, each step's random numbers, and what run.json records of them."""
+
+import contextlib
+import os
+from collections.abc import Generator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tilefuse.data import Images, steps_per_epoch, training_batches
+from tilefuse.methods.base import Batch
+from tilefuse.training.config import RunConfig
+from tilefuse.training.distributed import DistributedContext
+
+DECODE_SCALE = 1.5  # files are decoded at this multiple of image_size, so that crops keep their detail
+
+
+class TrainingData:
+    def __init__(
+        self, data: Any, config: RunConfig, distributed: DistributedContext, stored: dict[str, Any] | None
+    ) -> None:
+        """`stored` is the `record` of a run to resume, whose data this must be."""
+        self.seed, self.distributed = config.seed, distributed
+        self.images = distributed.on_all(lambda: config.settings.open(data))
+        self.record = distributed.on_all(lambda: _describe(data, self.images, config.settings.image_size))
+        if len(set(distributed.all_gather(self.record["fingerprint"]))) > 1:
+            raise ValueError("the ranks have different data: every machine needs the same files")
+        if stored:
+            _check_same_data(stored, self.record)
+            self.record["side"] = stored["side"]
+        self.batch_size = min(config.settings.batch_size, len(self.images))  # over all ranks
+        self.steps_per_epoch = steps_per_epoch(self.images, self.batch_size)
+        self.unreadable: dict[str, str] = {}  # name -> reason, over all ranks and resumes
+
+    def batches(
+        self, start: int, workers: int | None
+    ) -> Generator[tuple[Batch, torch.Generator], None, None]:
+        """This rank's batches from step `start` on, on its device. Seeds the generators for each step."""
+        distributed = self.distributed
+        generator = torch.Generator(distributed.device)
+        batches: Any = training_batches(
+            self.images,
+            self.batch_size,
+            side=self.record["side"],
+            seed=self.seed,
+            start=start,
+            rank=distributed.rank,
+            ranks=distributed.world_size,
+            workers=workers,
+        )
+        with contextlib.closing(batches):
+            for step, batch in enumerate(batches, start):
+                self._seed_step(step, generator)
+                yield tuple(map(self._to_device, batch)), generator
+
+    def sample(self, count: int) -> tuple[Batch, torch.Generator]:
+        """One batch for the method's pictures."""
+        device = self.distributed.device
+        batch = next(
+            training_batches(self.images, count, side=self.record["side"], seed=self.seed, workers=0)
+        )
+        return tuple(x.to(device) for x in batch), torch.Generator(device).manual_seed(self.seed)
+
+    def gather_unreadable(self) -> None:
+        for found in self.distributed.all_gather(dict(self.images.unreadable)):
+            self.unreadable |= found
+
+    def _seed_step(self, step: int, generator: torch.Generator) -> None:
+        """The seeds depend on (seed, step, rank) alone, so a checkpoint needs no generator's state."""
+        sequence = np.random.SeedSequence([self.seed, step, self.distributed.rank])
+        for_views, for_dropout = sequence.generate_state(2, np.uint64).tolist()
+        generator.manual_seed(for_views)
+        torch.default_generator.manual_seed(for_dropout)
+        if generator.device.type != "cpu":
+            torch.get_device_module(generator.device).manual_seed(for_dropout)
+
+    def _to_device(self, tensor: Tensor) -> Tensor:
+        """A copy from unpinned memory may wait for the GPU's previous step."""
+        device = self.distributed.device
+        return tensor if device.type == "cpu" else tensor.pin_memory().to(device, non_blocking=True)
+
+
+def _describe(data: Any, images: Images, image_size: int) -> dict[str, Any]:
+    return {
+        "source": os.path.abspath(data) if isinstance(data, (str, os.PathLike)) else type(data).__name__,
+        "images": len(images),
+        "fingerprint": images.fingerprint(),
+        "side": _decoded_side(images, image_size),
+    }
+
+
+def _check_same_data(before: dict[str, Any], now: dict[str, Any]) -> None:
+    if before["fingerprint"] != now["fingerprint"]:
+        count = now["images"] if before["images"] != now["images"] else "as many, but not the same"
+        raise ValueError(
+            f"cannot resume: the data has changed. The run had {before['images']} images from "
+            f"{before['source']}, and {now['source']} has {count}"
+        )
+
+
+def _decoded_side(images: Images, image_size: int) -> int:
+    """Files are decoded to side×side. Small files that all have one size are not enlarged."""
+    _, sizes = next(training_batches(images, 16, side=1, seed=0, workers=0))
+    largest = round(DECODE_SCALE * image_size)
+    return min(int(sizes.max()), largest) if (sizes == sizes[0]).all() else largest

@@ -1,0 +1,158 @@
+"""A run's metrics: in log.jsonl, in TensorBoard and on the terminal."""
+
+import contextlib
+import json
+import math
+import os
+from typing import Self
+
+import torch
+from torch import Tensor
+from torch.utils.tensorboard import SummaryWriter
+
+from tilefuse.training.data import TrainingData
+from tilefuse.training.display import Display
+from tilefuse.training.distributed import DistributedContext
+from tilefuse.training.folder import RunFolder
+from tilefuse.training.state import TrainerState
+from tilefuse.training.step import TrainStep
+
+LOG_INTERVAL = 10  # steps between a method's metrics, and between waits for a GPU
+MIN_LOSS_SCALE = 1e-4  # fp16 skips a step that overflows; below this scale, overflow is not the cause
+
+Entry = dict[str, float]
+
+
+class Logger:
+    """`record` every step. When `is_due`, call `collect`, `metrics` and `write`, on all ranks."""
+
+    def __init__(
+        self,
+        train_step: TrainStep,
+        state: TrainerState,
+        data: TrainingData,
+        distributed: DistributedContext,
+        display: Display,
+    ) -> None:
+        self.train_step, self.state, self.data = train_step, state, data
+        self.distributed, self.display = distributed, display
+        self._entries: list[Entry] = []  # one for each step that is not written yet
+        self._tensors: list[Tensor] = []  # their (loss, gradient norm), still on the device
+        self._files: LogFiles | None = None
+        self._warning: str | None = None
+        self._stack = contextlib.ExitStack()
+
+    def __enter__(self) -> Self:
+        self._speed_since = self.state.step, self.state.seconds
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stack.close()
+
+    def open(self, folder: RunFolder, step: int) -> None:
+        """Continues the logs after `step`, and shows the progress bar."""
+        if self.distributed.rank == 0:
+            self._files = self._stack.enter_context(contextlib.closing(LogFiles(folder, step)))
+        self._stack.enter_context(self.display)
+
+    def record(self, loss: Tensor, gradient_norm: Tensor) -> None:
+        """Does not wait for the device."""
+        step, matrices = self.state.step, self.train_step.optimizer.param_groups[0]
+        self._entries.append(
+            {
+                "step": step,
+                "epoch": step / self.data.steps_per_epoch,
+                "learning_rate": matrices["lr"],
+                "weight_decay": matrices["weight_decay"],
+            }
+        )
+        self._tensors.append(torch.stack([loss.float().reshape(()), gradient_norm.float()]))
+
+    def is_due(self) -> bool:
+        return self.distributed.device.type == "cpu" or self._has_metrics()
+
+    def collect(self) -> None:
+        """Reads the recorded losses and norms, averaged over the ranks. All raise if one is not finite."""
+        values = self.distributed.mean(torch.stack(self._tensors)).tolist()
+        self._tensors.clear()
+        scaler = self.train_step.scaler
+        may_overflow = scaler is not None and scaler.get_scale() >= MIN_LOSS_SCALE
+        for entry, (loss, norm) in zip(self._entries, values, strict=True):
+            if not math.isfinite(loss):
+                raise FloatingPointError(f"the loss is {loss} at step {entry['step']}")
+            if not math.isfinite(norm) and not may_overflow:
+                raise FloatingPointError(f"the gradient's norm is {norm} at step {entry['step']}")
+            entry |= {"loss": loss, "gradient_norm": norm}
+        self.state.loss = self._entries[-1]["loss"]
+
+    def metrics(self) -> Entry | None:
+        """At every tenth step and the last: the step's entry, with the speed and the method's metrics."""
+        if not self._has_metrics():
+            return None
+        method, entry = self.train_step.method, self._entries[-1]
+        entry |= {"seconds": self.state.seconds, "images_per_second": self._speed()} | method.metrics()
+        if (warning := method.warning()) and warning != self._warning:
+            self.display.say(f"Warning at step {self.state.step}: {warning}")
+        self._warning = warning
+        return entry
+
+    def write(self) -> None:
+        state = self.state
+        if self._files:
+            self._files.write(self._entries, plot_last=self._has_metrics())
+        self._entries.clear()
+        self.display.show(state.step, state.progress, state.seconds, state.loss, self._speed())
+        if self._has_metrics():
+            self._speed_since = state.step, state.seconds
+
+    def sync(self) -> None:
+        """Call it before a checkpoint, so that the log on disk never ends before the checkpoint's step."""
+        if self._files:
+            self._files.sync()
+
+    def _has_metrics(self) -> bool:
+        return self.state.step % LOG_INTERVAL == 0 or self.state.finished
+
+    def _speed(self) -> float:
+        step, seconds = self._speed_since
+        return (self.state.step - step) * self.data.batch_size / (self.state.seconds - seconds)
+
+
+class LogFiles:
+    """log.jsonl and the TensorBoard events. Entries after `step`, from a killed run, are dropped."""
+
+    def __init__(self, folder: RunFolder, step: int) -> None:
+        self.file = folder.log.open("a+b")
+        self.file.seek(0)
+        size = 0
+        for line in self.file:
+            if not _is_valid(line, step):
+                break
+            size += len(line)
+        self.file.truncate(size)
+        self.file.seek(size)
+        self.writer = SummaryWriter(str(folder.tensorboard.absolute()), purge_step=step + 1, flush_secs=20)
+
+    def write(self, entries: list[Entry], plot_last: bool) -> None:
+        for entry in entries:
+            finite = {name: value if math.isfinite(value) else None for name, value in entry.items()}
+            self.file.write(json.dumps(finite).encode() + b"\n")
+        self.file.flush()
+        for name, value in entries[-1].items() if plot_last else ():
+            if name != "step":
+                self.writer.add_scalar(name, value, entries[-1]["step"])
+
+    def sync(self) -> None:
+        os.fsync(self.file.fileno())
+        self.writer.flush()
+
+    def close(self) -> None:
+        self.file.close()
+        self.writer.close()
+
+
+def _is_valid(line: bytes, last_step: int) -> bool:
+    try:
+        return line.endswith(b"\n") and json.loads(line)["step"] <= last_step
+    except (ValueError, KeyError, TypeError):
+        return False
