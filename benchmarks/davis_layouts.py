@@ -101,6 +101,6 @@ def compare_layouts(voc: Path, coco: Path) -> dict[str, int]:
         pairs = [*zip(first.train, second.train, strict=True), *zip(first.test, second.test, strict=True)]
         for one, other in pairs:
             same = np.array_equal(one.mask(), other.mask()) if masks else one.boxes == other.boxes
-            if not same or one.picture() != other.picture():
+            if not same or one.load_image() != other.load_image():
                 raise ValueError(f"the layouts differ at {one.image.name}")
     return {"images": len(pairs), "boxes": sum(len(one.boxes) for one, _ in pairs)}

@@ -55,7 +55,7 @@ def main() -> None:
     parser.add_argument("--markdown", type=Path)
     options = parser.parse_args()
     cases = select_cases("cpu", only=OPS)
-    cells: dict[tuple[str, str], list[str]] = {}
+    seconds: dict[tuple[str, str], list[float]] = {}  # (op, contender) -> a time for each of MODES
     # Fresh pages come first: afterwards, tensors would find kept pages in the heap's free blocks.
     for mode in reversed(MODES.values()):
         for case in cases:
@@ -65,10 +65,13 @@ def main() -> None:
             with pages(*mode):
                 samples = time_steps(steps, CPU, SECONDS)
             for name, times in samples.items():
-                cells.setdefault((f"`{case.op}`", name), []).insert(
-                    0, f"{1e3 * statistics.median(times):.1f} ms"
-                )
-    text = table(["op", "contender", *MODES], ([*key, *row] for key, row in cells.items()), words=(0, 1))
+                seconds.setdefault((case.op, name), []).insert(0, statistics.median(times))
+    rows = [
+        [f"`{op}`", name, *(f"{time / seconds[op, OURS][0]:.2f}" for time in times)]
+        for (op, name), times in seconds.items()
+    ]
+    text = "Times as multiples of ours with kept huge pages.\n\n"
+    text += table(["op", "contender", *MODES], rows, words=(0, 1))
     print(text)
     if options.markdown:
         options.markdown.write_text(text + "\n")

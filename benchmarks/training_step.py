@@ -23,7 +23,7 @@ from tilefuse.bench.allocator import pages_kept
 from tilefuse.bench.machine import describe_machine
 from tilefuse.data import open_data, ordered_batches
 from tilefuse.methods.presets import Settings, settings_for
-from tilefuse.utils.devices import quick_in_bfloat16
+from tilefuse.utils.devices import has_fast_bfloat16
 
 MAX_IMAGES = 10_000  # they are held decoded, so that neither side is timed on reading files
 
@@ -101,7 +101,7 @@ def main(command_line: list[str] | None = None) -> None:
     parser.add_argument("--json", type=Path, default="benchmarks/results/training_step.json")
     parser.add_argument("--markdown", type=Path, default="benchmarks/results/training_step.md")
     parser.add_argument("--methods", nargs="+", choices=RECIPES, default=list(RECIPES))
-    default_precision = "bf16" if quick_in_bfloat16(torch.device("cpu")) else "fp32"
+    default_precision = "bf16" if has_fast_bfloat16(torch.device("cpu")) else "fp32"
     parser.add_argument(
         "--precision", choices=("fp32", "bf16"), default=default_precision, help="of every variant"
     )

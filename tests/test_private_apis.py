@@ -19,8 +19,6 @@ from tilefuse import check
 from tilefuse.utils import private_apis
 
 PACKAGE = Path(tilefuse.__file__).parent
-# Names that have a wrapper in private_apis, and users that have yet to call it.
-KNOWN = {"_BatchNorm", "_foreach_lerp_", "_reset_parameters"}
 
 
 def is_private(name):
@@ -81,7 +79,7 @@ def test_no_other_source_file_uses_a_private_name_of_torch():
     paths = {*PACKAGE.rglob("*.py"), *(PACKAGE / "kernels").rglob("*.py")}  # rglob does not follow the link
     uses = {path.relative_to(PACKAGE).as_posix(): private_uses(path.read_text("utf-8")) for path in paths}
     assert uses.pop("utils/private_apis.py")
-    assert {(file, name) for file, names in uses.items() for name in names if name not in KNOWN} == set()
+    assert {(file, name) for file, names in uses.items() for name in names} == set()
 
 
 def test_this_release_of_torch_needs_no_fallback():

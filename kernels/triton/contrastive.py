@@ -28,7 +28,7 @@ from tilefuse.utils.dtypes import empty_float32
 _ONE_PROGRAM = Table(Settings(16, 1, BLOCK_M=512, SPLITS=8))
 _MANY_PROGRAMS = Table(Settings(4, 1, BLOCK_M=64, SPLITS=16))
 # One program merges this many partials in less time than another launch would take to add the programs' sums.
-_MOST_FOR_ONE_PROGRAM = 2048 * 32
+_MAX_PARTIALS_PER_PROGRAM = 2048 * 32
 
 
 def batch_losses(
@@ -45,7 +45,7 @@ def batch_losses(
     returned. `cosines` prepares the statistics for `both_cosine_softmaxes`.
     """
     count, sides = by_row.rows, 1 if by_column is None else 2
-    one_program = factor is not None and sides * count * by_row.splits <= _MOST_FOR_ONE_PROGRAM
+    one_program = factor is not None and sides * count * by_row.splits <= _MAX_PARTIALS_PER_PROGRAM
     table = _ONE_PROGRAM if one_program else _MANY_PROGRAMS
     block = table.on(positives.device)["BLOCK_M"]
     programs = 1 if one_program else ceil_div(count, block)

@@ -25,7 +25,7 @@ from tilefuse.kernels.splits import check_counts, slab_length
 from tilefuse.kernels.tiles import Matrix, Scalar, block_range, load, load_scalar, matrix, store
 from tilefuse.utils.dtypes import empty_float32
 
-_LEAST_ROWS = 128  # the minimum number of student rows in a slab
+_MIN_ROWS = 128  # the minimum number of student rows in a slab
 _COPY = Table(Settings(4, 1))
 _FINISH = Table(Settings(4, 1, BLOCK_M=16))
 
@@ -159,7 +159,7 @@ def _designs(problem: Problem) -> dict[str, Cost]:
 
 def _samples_in_slab(stored: bool, views: int, batch: int, sample_bytes: int) -> int:
     if stored:
-        return min(batch, max(slab_length(batch, sample_bytes, 1), ceil_div(_LEAST_ROWS, views)))
+        return min(batch, max(slab_length(batch, sample_bytes, 1), ceil_div(_MIN_ROWS, views)))
     return slab_length(batch, sample_bytes, head_slab.LOSS_TILE["BLOCK_M"])
 
 

@@ -101,7 +101,7 @@ def _draw_kernel(
     views = tl.minimum(views, count - 1)
     numbers, rows = uniforms + views * _COLUMNS, first + views
 
-    # Each image's sides before it was squeezed onto height × width.
+    # Each image's sides before it was resized onto height × width.
     if sizes is None:
         full_height, full_width = tl.full((BLOCK,), height, tl.float32), tl.full((BLOCK,), width, tl.float32)
     else:

@@ -62,7 +62,7 @@ def table(output):
 
 def test_layers_has_a_row_and_a_point_for_each_block(command, monkeypatch):
     monkeypatch.setattr(layers, "FEATURES", 96)
-    monkeypatch.setattr(layers.Linear, "enough", 1)
+    monkeypatch.setattr(layers.Linear, "min_validation_size", 1)
     line = "eval run --data images --protocol layers"
     result, (status, output, _) = json.loads(command(f"{line} --json")[1]), command(f"{line} --curve a.svg")
     (layer,) = result["layers"]
@@ -74,7 +74,7 @@ def test_layers_has_a_row_and_a_point_for_each_block(command, monkeypatch):
 
 @pytest.mark.parametrize(("task", "keys"), [("segmentation", ["miou"]), ("detection", ["map", "map50"])])
 def test_a_dense_task_prints_its_scores_and_shows_class_names_literally(task, keys, command, monkeypatch):
-    monkeypatch.setattr(fitting, "climb", lambda score: 1e-3)
+    monkeypatch.setattr(fitting, "search_learning_rate", lambda score: 1e-3)
     monkeypatch.setattr(fitting, "BATCH_SIZE", 2)
     for path in write_coco(Path("coco"), 3, 2).glob("annotations/*"):
         path.write_text(path.read_text().replace("green", "$_$[red]"))

@@ -5,7 +5,7 @@ import pytest
 import torch
 from PIL import Image
 
-from tests.tracking.scenes import indexed, squares, texture, write_squares
+from tests.tracking.clips import indexed, squares, texture, write_squares
 from tilefuse.encoders import create_encoder, save_encoder
 
 START = "track --encoder run --frames frames --out out"

@@ -152,8 +152,8 @@ def test_a_process_holds_its_folder_and_once_killed_resumes_to_the_same_weights(
         finally:
             process.kill()
     assert "Resuming after step" in command(f"{line} --out killed")[1]
-    assert command(f"{line} --out unbroken")[0] == 0
-    assert outcome(Path("killed")) == outcome(Path("unbroken"))
+    assert command(f"{line} --out uninterrupted")[0] == 0
+    assert outcome(Path("killed")) == outcome(Path("uninterrupted"))
 
 
 def test_the_help_names_every_method():

@@ -17,7 +17,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from tests.compatibility import interface, stored
 from tests.methods import small
-from tests.tracking.scenes import Colors, write_squares
+from tests.tracking.clips import Colors, write_squares
 from tilefuse.chainzrule import ChainzRuleClassifier, ChainzRuleOrdinalClassifier, ChainzRuleRegressor
 from tilefuse.encoders import load_encoder
 from tilefuse.tracking import track

@@ -9,7 +9,7 @@ import pytest
 
 from tests.compatibility import stored
 from tests.methods import small
-from tests.tracking.scenes import Colors, write_squares
+from tests.tracking.clips import Colors, write_squares
 from tests.training.toy import log_of
 from tilefuse.encoders import load_encoder
 from tilefuse.tracking import track

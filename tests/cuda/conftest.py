@@ -17,6 +17,7 @@ import torch
 import tilefuse
 from tests.cuda.sources import CSRC
 from tilefuse import backends
+from tilefuse.ops import library
 
 GUARD = 512  # elements on each side of a tensor
 
@@ -57,6 +58,7 @@ def emulator(emulated_module, monkeypatch):
     monkeypatch.setattr(tilefuse, "_cuda", emulated_module, raising=False)
     launchers = execute(importlib.util.find_spec("tilefuse.backends.cuda.dual_stream"))  # a copy of its own
     launchers._current_stream = lambda _: state.order
+    library._all_plain()  # caches its lookup of the native launchers before they are replaced
     monkeypatch.setattr(backends, "launchers", lambda *_: launchers)
     monkeypatch.setattr(backends, "unavailable", lambda *_: None)
     monkeypatch.setattr(torch.Tensor, "new_empty", between_guards)

@@ -58,6 +58,7 @@ def test_the_benchmark_has_the_gpu_to_itself(tmp_path):
         ["build"],
         ["graphs-and-streams"],
         ["ops", "memcheck", "racecheck"],
+        ["tune"],
         ["benchmark"],
     ]
 

@@ -7,9 +7,9 @@ from hypothesis import strategies as st
 from pycocotools import mask as rle
 
 from tests.support.shapes import HEIGHT, WIDTH, write_coco, write_voc
+from tilefuse.data.annotations import VOID, Box
 from tilefuse.data.coco_masks import to_rle
 from tilefuse.data.layouts import open_annotated_dataset
-from tilefuse.data.scenes import VOID, Box
 
 TRAIN = "annotations/instances_train2017.json"
 
@@ -33,7 +33,7 @@ def annotate(root, *annotations):
 def contents(root, masks):
     dataset = open_annotated_dataset(root, masks=masks)
     return dataset.classes, [
-        [(x.picture().tobytes(), x.scored_classes, x.mask().tolist() if masks else x.boxes) for x in split]
+        [(x.load_image().tobytes(), x.scored_classes, x.mask().tolist() if masks else x.boxes) for x in split]
         for split in (dataset.train, dataset.test)
     ]
 

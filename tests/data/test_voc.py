@@ -5,8 +5,8 @@ import pytest
 from PIL import ExifTags, Image
 
 from tests.support.shapes import HEIGHT, WIDTH, voc_annotation, voc_object, write_voc
+from tilefuse.data.annotations import VOID, Box
 from tilefuse.data.layouts import open_annotated_dataset
-from tilefuse.data.scenes import VOID, Box
 
 
 @pytest.fixture
@@ -96,7 +96,7 @@ def test_an_exif_rotated_image_is_read_as_it_was_annotated(annotated_upright, ro
     exif[ExifTags.Base.Orientation] = 6
     stored = np.rot90(pixels) if annotated_upright else pixels
     Image.fromarray(stored).save(root / "JPEGImages/train0.jpg", exif=exif)
-    assert np.abs(np.asarray(first(root).picture()) - pixels.astype(int)).max() < 8
+    assert np.abs(np.asarray(first(root).load_image()) - pixels.astype(int)).max() < 8
 
 
 @pytest.mark.parametrize("suffix", ["jpg", "tif"])
@@ -107,7 +107,7 @@ def test_an_annotation_without_a_size_uses_the_upright_image_size(suffix, root):
     Image.new("RGB", (HEIGHT, WIDTH)).save(root / f"JPEGImages/train0.{suffix}", exif=exif)
     (root / "Annotations/train0.xml").write_text(voc_annotation(height=0, width=0))
     sample = first(root)
-    assert sample.size == sample.picture().size[::-1] == (HEIGHT, WIDTH)
+    assert sample.size == sample.load_image().size[::-1] == (HEIGHT, WIDTH)
 
 
 @pytest.mark.parametrize(
@@ -136,7 +136,7 @@ def test_an_annotation_without_a_size_uses_the_upright_image_size(suffix, root):
 def test_a_bad_file_is_reported(file, content, cause, root):
     (root / file).unlink() if content is None else (root / file).write_text(content)
     with pytest.raises(ValueError, match=cause):
-        first(root).picture()
+        first(root).load_image()
 
 
 @pytest.mark.parametrize(
@@ -150,4 +150,4 @@ def test_a_bad_file_is_reported(file, content, cause, root):
 def test_a_bad_mask_is_reported(mask, cause, root):
     Image.fromarray(mask).save(root / "SegmentationClass/train0.png")
     with pytest.raises(ValueError, match=cause):
-        first(root, masks=True).picture()
+        first(root, masks=True).load_image()

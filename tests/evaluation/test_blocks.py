@@ -13,7 +13,7 @@ from tilefuse.evaluation.blocks import find_blocks
 @pytest.fixture(autouse=True)
 def small_searches(monkeypatch):
     monkeypatch.setattr(linear, "PENALTIES", (1.0, 0.01))
-    monkeypatch.setattr(linear.Linear, "enough", 1)
+    monkeypatch.setattr(linear.Linear, "min_validation_size", 1)
     monkeypatch.setattr(layers, "FEATURES", 32)
 
 

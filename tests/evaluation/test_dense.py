@@ -11,8 +11,8 @@ import torch.nn.functional as F
 from PIL import Image
 
 from tests.support.shapes import HEIGHT, WIDTH, write_coco, write_voc
+from tilefuse.data.annotations import VOID, AnnotatedImage, Box
 from tilefuse.data.layouts import open_annotated_dataset
-from tilefuse.data.scenes import VOID, Box, Scene
 from tilefuse.encoders import create_encoder
 from tilefuse.evaluation import evaluate
 from tilefuse.evaluation.blocks import find_blocks
@@ -39,13 +39,13 @@ def voc(tmp_path):
 
 @pytest.fixture
 def no_search(monkeypatch):
-    monkeypatch.setattr(fitting, "climb", lambda score: 1e-2)
+    monkeypatch.setattr(fitting, "search_learning_rate", lambda score: 1e-2)
     monkeypatch.setattr(fitting, "BATCH_SIZE", 4)
 
 
 def test_miou_pools_all_pixels_and_leaves_out_void_and_absent_classes():
     def pair(truth, predicted):
-        sample = Scene(Path(), (1, 4), frozenset(), mask=lambda: np.array([truth], np.int32))
+        sample = AnnotatedImage(Path(), (1, 4), frozenset(), mask=lambda: np.array([truth], np.int32))
         return sample, torch.tensor([predicted])
 
     pairs = [pair([0, 0, 1, VOID], [0, 1, 1, 1]), pair([1, 1, 1, 3], [1, 1, 2, 0])]
@@ -72,7 +72,7 @@ def test_upsampled_argmax_equals_interpolate_then_argmax():
     ],
 )
 def test_difficult_objects_and_crowds_are_ignored(other, top_box, expected):
-    sample = Scene(
+    sample = AnnotatedImage(
         Path(), (99, 99), frozenset(), (Box("b", (0, 0, 10, 10)), Box("b", (50, 50, 90, 90), **other))
     )
     found = torch.tensor([[*top_box, 2, 0.9], [0, 0, 10, 10, 2, 0.8]])
@@ -82,7 +82,7 @@ def test_difficult_objects_and_crowds_are_ignored(other, top_box, expected):
 
 
 def test_map_averages_over_iou_thresholds_and_counts_boxes_in_empty_images():
-    sample = Scene(Path(), (99, 99), frozenset(), (Box("a", (0, 0, 10, 10)),))
+    sample = AnnotatedImage(Path(), (99, 99), frozenset(), (Box("a", (0, 0, 10, 10)),))
     loose, empty = torch.tensor([[0, 0, 10, 7.2, 1, 0.5]]), dataclasses.replace(sample, boxes=())
     score = mean_average_precision([(sample, loose), (empty, loose + torch.eye(6)[5] / 4)], ["a"])
     assert (score["map"], score["map50"]) == pytest.approx((25, 50))
@@ -129,7 +129,7 @@ def triple_the_scored_images(voc):
 def test_it_learns_and_predicts_at_the_images_own_size(
     task, key, epochs, rate, encoder, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(fitting, "climb", lambda score: rate)
+    monkeypatch.setattr(fitting, "search_learning_rate", lambda score: rate)
     monkeypatch.setattr(fitting, "BATCH_SIZE", 4)
     # With fewer scored images, a single miss would fail the test.
     data = triple_the_scored_images(write_voc(tmp_path / "voc", 16, 13))
@@ -161,7 +161,7 @@ def test_the_rate_is_chosen_within_the_fraction_and_only_the_trained_encoder_is_
         seen.append([moved, {x.image.stem for x in samples}])
         return task
 
-    monkeypatch.setattr(fitting, "climb", lambda score: score(1e-2) and 1e-2)
+    monkeypatch.setattr(fitting, "search_learning_rate", lambda score: score(1e-2) and 1e-2)
     monkeypatch.setattr(fitting.DenseTrainer, "train", spy)
     monkeypatch.setattr(
         fitting.DenseTrainer,
@@ -186,7 +186,7 @@ def test_validation_reads_no_test_file_and_one_image_is_enough(encoder, voc, no_
 
 @pytest.mark.parametrize("task", TASKS)
 def test_divergence_raises_an_error(task, encoder, voc, monkeypatch):
-    monkeypatch.setattr(fitting, "climb", lambda score: 1e30)
+    monkeypatch.setattr(fitting, "search_learning_rate", lambda score: 1e30)
     with pytest.raises(ValueError, match="diverged at the learning rate"):
         evaluate(encoder, voc, task, **SHORT)
 

@@ -62,7 +62,7 @@ def test_classes_with_no_vote_are_ranked_by_their_nearest_image():
 
 def test_noisy_labels_select_a_larger_k_than_a_fine_pattern():
     def chosen(rows, labels):
-        return classifier(Knn, rows, labels, rows).tune(folds(labels, 0, Knn.enough))
+        return classifier(Knn, rows, labels, rows).tune(folds(labels, 0, Knn.min_validation_size))
 
     angles = torch.linspace(0, 6, 600)
     circle = torch.stack([angles.cos(), angles.sin()], 1)
@@ -97,7 +97,7 @@ def test_a_weak_penalty_is_chosen_if_a_low_variance_direction_separates_the_clas
     labels = torch.arange(400) % 2
     rows = torch.stack([shared + labels, shared], 1)
     linear = classifier(Linear, rows, labels, rows)
-    hyperparameters = linear.tune(folds(labels, 0, Linear.enough))
+    hyperparameters = linear.tune(folds(labels, 0, Linear.min_validation_size))
     assert hyperparameters["penalty"] <= 1e-3
     assert torch.equal(linear.predict(torch.arange(400), hyperparameters)[:, 0], labels)
 
@@ -126,7 +126,7 @@ def test_the_learning_rate_search_finds_the_best_rate(best, diverges_from):
 
 
 def test_bfloat16_finetuning_gets_the_gradient_of_a_strided_convolution_on_one_pixel(monkeypatch):
-    monkeypatch.setattr(finetune, "quick_in_bfloat16", lambda device: True)
+    monkeypatch.setattr(finetune, "has_fast_bfloat16", lambda device: True)
     torch.manual_seed(0)
     layers = nn.Conv2d(3, 64, 1), nn.Conv2d(64, 128, 3, 2, 1, bias=False), nn.Flatten()
     encoder = nn.Sequential(*layers).to(memory_format=torch.channels_last)

@@ -4,8 +4,6 @@ import contextlib
 
 import torch
 
-from tilefuse.opinfo.core import empty as empty
-
 
 @contextlib.contextmanager
 def float32_precision(name):

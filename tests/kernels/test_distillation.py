@@ -10,7 +10,7 @@ from tests.support.calls import saved_bytes
 from tests.support.flops import assert_flops_as_counted, interpreted_only
 from tilefuse import check
 from tilefuse.backends.tuning.designs import forced_design
-from tilefuse.ops import distillation
+from tilefuse.ops.dino_loss import from_logits
 
 pytest.importorskip("triton", reason="Triton is not installed")
 pytestmark = pytest.mark.only_on("triton")
@@ -64,7 +64,7 @@ def test_the_loss_is_summed_over_several_tiles(device, monkeypatch, steps):
 def test_each_samples_sum_over_its_pairs(device):
     """As a call with `group` needs."""
     arguments = check.dino_loss_call(3, 9).to(device).tracked(["student"]).arguments.values()
-    sums, _ = distillation.from_logits(*arguments, True, None, "triton")
+    sums, _ = from_logits(*arguments, True, None, "triton")
     expected = tilefuse.reference.distillation.cross_entropies(*arguments, True)
     student, grad = next(iter(arguments)), torch.randn(6, device=device)[::2]
     results = [(x, *torch.autograd.grad(x, student, grad)) for x in (sums, expected)]
@@ -74,7 +74,7 @@ def test_each_samples_sum_over_its_pairs(device):
 @each_dtype
 def test_stored_logits_in_several_slabs(device, monkeypatch, set_budget, slabs, dtype):
     set_budget(0)
-    monkeypatch.setattr(dino_head_loss, "_LEAST_ROWS", 6)
+    monkeypatch.setattr(dino_head_loss, "_MIN_ROWS", 6)
     assert_accurate(check.dino_head_loss_call(5, 2100).to(device, dtype))
     assert_accurate(check.ibot_head_loss_call(8).to(device, dtype))
     assert slabs == [(count, False) for count in (1, 2, 2, 2, 6)]

@@ -7,10 +7,11 @@ triton = pytest.importorskip("triton", reason="Triton is not installed")
 
 import triton.language as tl  # noqa: E402
 
-from tests.kernels.case import empty, float32_precision  # noqa: E402
+from tests.kernels.case import float32_precision  # noqa: E402
 from tilefuse.backends.tuning.file import Winners  # noqa: E402
 from tilefuse.kernels import autotuning, info_nce, launch, nt_xent  # noqa: E402
 from tilefuse.kernels.launch import Settings, Table, recording  # noqa: E402
+from tilefuse.opinfo.core import empty  # noqa: E402
 
 TABLE = Table(Settings(ROWS=16), sm_89=Settings(ROWS=32), sm_90=Settings(8, 3, ROWS=128))
 

@@ -158,7 +158,7 @@ def test_the_budget_may_shrink_between_the_passes(device, form):
 
 @pytest.mark.parametrize("reduction", ["mean", "sum"])
 def test_a_sum_over_several_programs(device, monkeypatch, reduction):
-    monkeypatch.setattr("tilefuse.kernels.contrastive._MOST_FOR_ONE_PROGRAM", 0)
+    monkeypatch.setattr("tilefuse.kernels.contrastive._MAX_PARTIALS_PER_PROGRAM", 0)
     assert_accurate(check.nt_xent_call(35, 5, reduction=reduction).to(device, torch.float16))
 
 

@@ -34,9 +34,9 @@ def test_a_store_rounds_as_torch_does(device, dtype):
 
 
 def test_a_tile_reads_zeros_and_writes_nothing_past_the_ends(device):
-    source, canvas = torch.randn(9, 9, device=device), torch.ones(12, 12, device=device)
-    expected = canvas.clone()
+    source, padded = torch.randn(9, 9, device=device), torch.ones(12, 12, device=device)
+    expected = padded.clone()
     expected[:7, :6] = 0
     expected[:3, :5] = source.T[::3, :5]
-    copy_into(canvas[:7, :6], source.T[::3, :5])
-    assert torch.equal(canvas, expected)
+    copy_into(padded[:7, :6], source.T[::3, :5])
+    assert torch.equal(padded, expected)

@@ -4,7 +4,7 @@ import pytest
 import torch
 import transformers
 
-from tests.tracking.scenes import texture
+from tests.tracking.clips import texture
 from tilefuse.encoders import create_channel_encoder, create_encoder, save_encoder
 from tilefuse.tracking.encoders import find_encoder, untrained_copy
 from tilefuse.tracking.features import FeatureMaps

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from PIL import Image, ImageFilter
 
-from tests.tracking.scenes import indexed, squares, texture
+from tests.tracking.clips import indexed, squares, texture
 from tilefuse.tracking.masks import PALETTE, read_mask
 
 TWO = squares(0)[1]

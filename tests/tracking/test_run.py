@@ -7,7 +7,7 @@ import pytest
 import torch
 from PIL import Image
 
-from tests.tracking.scenes import Colors, indexed, squares, write_squares
+from tests.tracking.clips import Colors, indexed, squares, write_squares
 from tilefuse.data.video import open_clip
 from tilefuse.tracking import track
 from tilefuse.tracking.overlay import video_writer

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from tests.tracking.scenes import Colors, Patches, squares, texture
+from tests.tracking.clips import Colors, Patches, squares, texture
 from tilefuse.tracking import Tracker
 from tilefuse.tracking.scores import region_similarity
 

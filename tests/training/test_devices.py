@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from tilefuse.training.distributed import distributed_context
-from tilefuse.utils.devices import find_device, quick_in_bfloat16
+from tilefuse.utils.devices import find_device, has_fast_bfloat16
 
 
 @pytest.fixture
@@ -16,7 +16,7 @@ def two_gpus(monkeypatch):
 def test_a_name_finds_its_gpu_and_that_gpu_decides_on_bfloat16(two_gpus):
     found = [find_device(name) for name in ("auto", "cpu", "cuda:0", torch.device("cuda:1"))]
     assert list(map(str, found)) == ["cuda", "cpu", "cuda:0", "cuda:1"]
-    assert [quick_in_bfloat16(device) for device in found[2:]] == [False, True]
+    assert [has_fast_bfloat16(device) for device in found[2:]] == [False, True]
     with pytest.raises(ValueError, match="'cuda:1'; got 'cuda:2'"):
         find_device("cuda:2")
 

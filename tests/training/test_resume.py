@@ -29,16 +29,16 @@ def stop_after(step, out, events, number=signal.SIGINT, **options):
     ("optimizer", "precision", "number"),
     [("adamw", "fp32", signal.SIGINT), ("sgd", "bf16", signal.SIGTERM), ("lars", "fp32", signal.SIGTERM)],
 )
-def test_a_signal_saves_its_step_and_resuming_ends_as_an_unbroken_run(
+def test_a_signal_saves_its_step_and_resuming_ends_as_an_uninterrupted_run(
     tmp_path, out, events, optimizer, precision, number
 ):
     options = {"steps": 9, "seed": 5, "precision": precision, "settings": {"optimizer": optimizer}}
     handler = signal.getsignal(number)
-    run(tmp_path / "unbroken", **options)
+    run(tmp_path / "uninterrupted", **options)
     stop_after(4, out, events, number, **options)
     assert signal.getsignal(number) == handler
     run(out, resume=True, precision="auto")
-    assert outcome(out) == outcome(tmp_path / "unbroken")
+    assert outcome(out) == outcome(tmp_path / "uninterrupted")
 
 
 @pytest.mark.parametrize("method", list(METHODS))
@@ -55,13 +55,13 @@ def test_every_method_keeps_all_that_it_needs_in_a_checkpoint(tmp_path, out, mon
         data = write_frames(tmp_path / "clip", 6)
         options["settings"] = {"image_size": 16, "bins": 4}
     monkeypatch.setattr("tilefuse.training.run.PICTURED_IMAGES", 1)
-    pretrain(method, data, tmp_path / "unbroken", **options)
+    pretrain(method, data, tmp_path / "uninterrupted", **options)
     with monkeypatch.context() as patch:
         stop_in_step(patch, 2)
         with pytest.raises(KeyboardInterrupt, match="holds step 2"):
             pretrain(method, data, out, **options)
     pretrain(method, data, out, resume=True, **options)
-    assert outcome(out) == outcome(tmp_path / "unbroken")
+    assert outcome(out) == outcome(tmp_path / "uninterrupted")
 
 
 @pytest.mark.parametrize("overwrite", [False, True])

@@ -46,12 +46,12 @@ def test_each_step_and_each_seed_has_its_own_random_numbers(tmp_path, monkeypatc
 
 def test_any_dataset_trains_and_resumes(tmp_path, out, events):
     dataset = torch.utils.data.TensorDataset(IMAGES, torch.arange(24) % 2)
-    run(tmp_path / "unbroken", dataset)
+    run(tmp_path / "uninterrupted", dataset)
     events[2] = send()
     with pytest.raises(KeyboardInterrupt):
         run(out, dataset)
     run(out, dataset, resume=True)
-    assert outcome(out) == outcome(tmp_path / "unbroken")
+    assert outcome(out) == outcome(tmp_path / "uninterrupted")
 
 
 def test_with_minutes_the_schedules_follow_the_clock_over_a_stop(out, events, monkeypatch):
@@ -79,14 +79,14 @@ def test_with_minutes_the_schedules_follow_the_clock_over_a_stop(out, events, mo
 def test_what_is_not_finite_stops_the_run_and_keeps_the_last_good_checkpoint(
     tmp_path, out, events, spoil, message
 ):
-    run(tmp_path / "unbroken")
+    run(tmp_path / "uninterrupted")
     events[4] = spoil
     with pytest.raises(FloatingPointError, match=f"{message}; .* holds step 3"):
         run(out, checkpoint_seconds=0)
     assert not (out / "encoder").exists()
     events.clear()
     run(out, resume=True)
-    assert outcome(out) == outcome(tmp_path / "unbroken")
+    assert outcome(out) == outcome(tmp_path / "uninterrupted")
 
 
 def test_runs_of_two_precisions_leave_a_callers_accelerate_state_alone(tmp_path, events, monkeypatch):

@@ -11,6 +11,7 @@ from torch import nn
 
 from tests.training.toy import IMAGES, PRESETS, Toy, contents, log_of, outcome, run, send
 from tilefuse.cli.train import train as train_command
+from tilefuse.encoders import load_encoder
 from tilefuse.methods import Method
 from tilefuse.training import Callback, Recipe, Trainer, train
 
@@ -52,13 +53,15 @@ def test_resuming_with_a_changed_settings_object_is_refused(out, events):
 def test_a_method_with_any_encoder_trains_resumes_and_is_exported(tmp_path, out, events):
     options = {"settings": {"batch_size": 8, "learning_rate": 0.05}, "steps": 6, **CPU}
     method = own_method()
-    Trainer(method, **options).fit(IMAGES, tmp_path / "unbroken")
+    Trainer(method, **options).fit(IMAGES, tmp_path / "uninterrupted")
     events[3] = send()
     with pytest.raises(KeyboardInterrupt):
         Trainer(own_method(), **options).fit(IMAGES, out)
     summary = Trainer(own_method(), **CPU).fit(IMAGES, out, resume=True)
-    assert outcome(out) == outcome(tmp_path / "unbroken")
+    assert outcome(out) == outcome(tmp_path / "uninterrupted")
 
+    with pytest.raises(ValueError, match=r"not a timm model.*load_model"):
+        load_encoder(out)
     load_model(encoder := own_encoder(), summary.encoder / "model.safetensors")
     assert torch.equal(encoder[0].weight, method.encoder[0].weight)
     assert not torch.equal(encoder[0].weight, own_method().encoder[0].weight)

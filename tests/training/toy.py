@@ -103,7 +103,7 @@ def log_of(folder):
 
 
 def outcome(folder):
-    """All that an unbroken run and a resumed one must share."""
+    """All that an uninterrupted run and a resumed one must share."""
     tensors = load_file(folder / "checkpoint.safetensors") | load_file(folder / "encoder/model.safetensors")
     losses = [(entry["step"], entry["loss"]) for entry in log_of(folder)]
     return losses, {name: x.numpy().tobytes() for name, x in tensors.items()}

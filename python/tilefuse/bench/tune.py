@@ -10,7 +10,7 @@ import torch
 
 from tilefuse import backends
 from tilefuse.backends.tuning.budget import memory_budget
-from tilefuse.backends.tuning.designs import forced_design, watching
+from tilefuse.backends.tuning.designs import forced_design, recording_choices
 from tilefuse.backends.tuning.file import Winners, winners
 from tilefuse.backends.tuning.plain import Call
 from tilefuse.bench import memory
@@ -71,11 +71,11 @@ def tune_case(case: Case, timer: Timer, launch_settings: bool = True) -> Outcome
     """Records the case's winners for the timer's device. What fails or disagrees is noted, and never wins."""
     outcome, stored = Outcome(case), winners(timer.device)
     with case.precision():
-        with watching() as seen:
+        with recording_choices() as seen:
             workload = Workload(case, timer.device)
         calls = [x for x in dict.fromkeys(seen) if isinstance(x, Call)]
         for call in calls:
-            stored.record(call.question, call.sizes, None)  # until the plain formula has won again
+            stored.record(call.lookup_key, call.sizes, None)  # until the plain formula has won again
 
         def contender(name: str, context: Callable[[], Any]) -> dict[str, Step]:
             """Our step within the context, if it runs and gives the same results."""
@@ -94,7 +94,7 @@ def tune_case(case: Case, timer: Timer, launch_settings: bool = True) -> Outcome
             if designs:
                 times = timer.steps(designs)
                 ranking = sorted(times, key=times.__getitem__)
-                stored.record(problem.question, problem.sizes, ranking)
+                stored.record(problem.lookup_key, problem.sizes, ranking)
                 outcome.choice = ranking[0]
 
         if launch_settings:
@@ -108,7 +108,7 @@ def tune_case(case: Case, timer: Timer, launch_settings: bool = True) -> Outcome
             peak = timer.peak_bytes(steps[PLAIN])
             scratch = None if peak is None else max(peak - workload.output_bytes, 0)
             # Stored even if over the budget: each call compares `scratch` with its own process's budget.
-            stored.record(calls[0].question, calls[0].sizes, scratch)
+            stored.record(calls[0].lookup_key, calls[0].sizes, scratch)
             if scratch is not None and scratch <= memory_budget():
                 outcome.choice = PLAIN
             else:

@@ -9,6 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from tilefuse.utils.private_apis import BATCH_NORM
+
 Loss = Callable[[Tensor, Tensor], Tensor]
 
 
@@ -126,7 +128,7 @@ def _default_loss(output: Tensor, y: Tensor) -> Tensor:
 
 def _mixes_samples(modules: list[nn.Module]) -> bool:
     """A BatchNorm with no running statistics uses the batch's, even in evaluation mode."""
-    return any(isinstance(x, nn.modules.batchnorm._BatchNorm) and x.running_mean is None for x in modules)
+    return any(isinstance(x, BATCH_NORM) and x.running_mean is None for x in modules)
 
 
 @contextlib.contextmanager

@@ -4,7 +4,7 @@ import io
 import sys
 from collections.abc import Sequence
 
-from tilefuse.cli.refusals import RefusalError, require_extra
+from tilefuse.cli.errors import UsageError, require_extra
 from tilefuse.utils.extras import MissingExtraError, train_extra
 
 
@@ -19,7 +19,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             from tilefuse.cli.app import app
 
             return app(list(arguments) or ["--help"], prog_name="tilefuse", standalone_mode=False) or 0
-    except (RefusalError, MissingExtraError) as refusal:
+    except (UsageError, MissingExtraError) as refusal:
         message = str(refusal)
     except Exception as error:
         # A usage error. Its class is click's or typer's own, depending on typer's version.

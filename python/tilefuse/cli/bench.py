@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import torch
 import typer
 
-from tilefuse.cli.refusals import RefusalError, refusing, require_image_path, require_writable
+from tilefuse.cli.errors import UsageError, as_usage_error, require_image_path, require_writable
 from tilefuse.cli.terminal import console, print_table
 
 if TYPE_CHECKING:
@@ -55,13 +55,13 @@ def bench(
 
     run_options = only, device != "cpu", threads, quick, no_compile, default_allocator, seconds, list_cases
     if saved and any(run_options):
-        raise RefusalError("--from shows a whole saved run, and takes only --json, --markdown and --plot")
+        raise UsageError("--from shows a whole saved run, and takes only --json, --markdown and --plot")
     if seconds is not None and not 0 < seconds < math.inf:
-        raise RefusalError(f"--seconds must be positive and finite; got {seconds}")
+        raise UsageError(f"--seconds must be positive and finite; got {seconds}")
     if threads and threads > (os.cpu_count() or threads):
-        raise RefusalError(f"--threads is {threads}, but this machine has {os.cpu_count()} logical CPUs")
+        raise UsageError(f"--threads is {threads}, but this machine has {os.cpu_count()} logical CPUs")
     _check_files(saved, json_path, markdown_path, plot_path)
-    with refusing():
+    with as_usage_error():
         cases = select_cases(checked_device(device).type, only=only or (), quick=quick)
         run = load_report(saved) if saved else None
     if list_cases:
@@ -111,7 +111,7 @@ def _check_files(
         if path is None:
             continue
         if (earlier := options.setdefault(os.path.realpath(path), option)) != option:
-            raise RefusalError(f"{option} would overwrite {path}, which is also given to {earlier}")
+            raise UsageError(f"{option} would overwrite {path}, which is also given to {earlier}")
         if option != "--from":
             (require_image_path if option == "--plot" else require_writable)(option, path)
 

@@ -3,7 +3,7 @@ from typing import Annotated
 
 import typer
 
-from tilefuse.cli.refusals import RefusalError, refusing, require_extra
+from tilefuse.cli.errors import UsageError, as_usage_error, require_extra
 from tilefuse.cli.terminal import console
 from tilefuse.utils.printing import printable
 
@@ -23,10 +23,10 @@ def dedup(
     """List a folder's near-duplicate images, and make a new folder without them."""
     require_extra("timm", "safetensors", "PIL")
     if copy and out is None:
-        raise RefusalError("--copy needs --out")
+        raise UsageError("--copy needs --out")
     from tilefuse.curation import deduplicate
 
-    with refusing(), console(stderr=True).status("Comparing the images"):
+    with as_usage_error(), console(stderr=True).status("Comparing the images"):
         found = deduplicate(folder, encoder, threshold=threshold, out=out, copy=copy, device=device)
     for kept, dropped in found.groups.items():
         print(f"keep {printable(kept)}")

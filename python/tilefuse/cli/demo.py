@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from tilefuse.cli.refusals import RefusalError, require_extra, require_image_path
+from tilefuse.cli.errors import UsageError, require_extra, require_image_path
 
 
 def demo(
@@ -14,7 +14,7 @@ def demo(
 ) -> None:
     """Train small SimCLR, MAE, colourisation and ChainzRule models on real data, and plot the results."""
     if not 0 < scale < math.inf:
-        raise RefusalError(f"--scale must be positive and finite; got {scale}")
+        raise UsageError(f"--scale must be positive and finite; got {scale}")
     require_extra("sklearn", "PIL")
     require_image_path("--out", out)
     from tilefuse.demo import run

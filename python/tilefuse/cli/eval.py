@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
-from tilefuse.cli.refusals import RefusalError, refusing, require_extra, require_image_path
+from tilefuse.cli.errors import UsageError, as_usage_error, require_extra, require_image_path
 from tilefuse.cli.terminal import console, print_table, status_line
 from tilefuse.utils.printing import MEASURES, printable
 
@@ -70,10 +70,10 @@ def evaluate(
         require_image_path(option, path)
     for first, second in itertools.combinations(pictures, 2):
         if os.path.realpath(pictures[first]) == os.path.realpath(pictures[second]):
-            raise RefusalError(f"{second} would overwrite {pictures[second]}, which is also given to {first}")
+            raise UsageError(f"{second} would overwrite {pictures[second]}, which is also given to {first}")
     from tilefuse import evaluation
 
-    with refusing(), status_line() as on_stage:
+    with as_usage_error(), status_line() as on_stage:
         result = evaluation.evaluate(
             run,
             data,

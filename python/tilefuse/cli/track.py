@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 import typer
 
-from tilefuse.cli.refusals import RefusalError, refusing, require_extra
+from tilefuse.cli.errors import UsageError, as_usage_error, require_extra
 from tilefuse.cli.terminal import console, print_table
 from tilefuse.utils.printing import printable
 
@@ -55,20 +55,20 @@ def track(
     require_extra("timm", "safetensors", "PIL", "av", "scipy", "transformers")
     if first_frame is not None:
         if mask is not None or keypoints is not None:
-            raise RefusalError("--first-frame tracks nothing; leave it out once you have a mask or keypoints")
+            raise UsageError("--first-frame tracks nothing; leave it out once you have a mask or keypoints")
         _save_first_frame(frames, first_frame)
         return
     if mask is None and keypoints is None:
-        raise RefusalError(
+        raise UsageError(
             "there is nothing to track: give --mask, --keypoints or both; "
             "--first-frame first.png saves a frame to paint the mask on"
         )
     if encoder is None or out is None:
         missing = "--encoder, such as facebook/dinov2-small" if encoder is None else "--out, a folder"
-        raise RefusalError(f"tracking needs {missing}")
+        raise UsageError(f"tracking needs {missing}")
     from tilefuse import tracking
 
-    with refusing(), console(stderr=True).status("Loading the clip and the encoder") as status:
+    with as_usage_error(), console(stderr=True).status("Loading the clip and the encoder") as status:
         result = tracking.track(
             encoder,
             frames,
@@ -105,7 +105,7 @@ def track(
 def _save_first_frame(frames: Path, path: Path) -> None:
     from tilefuse.tracking import save_first_frame
 
-    with refusing():
+    with as_usage_error():
         save_first_frame(frames, path)
     print(f"Saved {printable(path)}. Fill each object in it with a bright colour, then give it as --mask.")
 

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
-from tilefuse.cli.refusals import RefusalError, refusing, require_extra
+from tilefuse.cli.errors import UsageError, as_usage_error, require_extra
 from tilefuse.cli.terminal import console, option, print_table
 from tilefuse.utils.printing import printable
 
@@ -56,7 +56,7 @@ def train(
 ) -> None:
     """Train an encoder on unlabelled images or video."""
     if not list_settings and (data is None or out is None):
-        raise RefusalError(f"Missing option '{'--data' if data is None else '--out'}'.")
+        raise UsageError(f"Missing option '{'--data' if data is None else '--out'}'.")
     require_extra("accelerate", "matplotlib", "PIL", "safetensors", "tensorboard", "timm")
     import torch.distributed as dist
 
@@ -67,7 +67,7 @@ def train(
     from tilefuse.utils.devices import find_device
 
     named = {"encoder": encoder, "batch_size": batch_size, "image_size": image_size, "epochs": epochs}
-    with refusing(), contextlib.ExitStack() as stack:
+    with as_usage_error(), contextlib.ExitStack() as stack:
         defaults = settings_for(method, preset or "tiny")
         settings = _settings(named, assignments or [], dataclasses.asdict(defaults))
         if list_settings or out is None:
@@ -114,11 +114,11 @@ def _settings(named: dict[str, Any], assignments: list[str], defaults: dict[str,
     for assignment in assignments:
         name, equals, text = assignment.partition("=")
         if not equals:
-            raise RefusalError(f"--set takes NAME=VALUE; got {assignment!r}")
+            raise UsageError(f"--set takes NAME=VALUE; got {assignment!r}")
         name = name.strip().replace("-", "_")
         value = text if isinstance(defaults.get(name), str) else _parsed(text)
         if settings.setdefault(name, value) != value:
-            raise RefusalError(f"{name} is given twice: as {settings[name]} and as {value}")
+            raise UsageError(f"{name} is given twice: as {settings[name]} and as {value}")
     return settings
 
 

@@ -4,7 +4,7 @@ from typing import Annotated
 import typer
 
 from tilefuse import backends
-from tilefuse.cli.refusals import RefusalError, refusing, require_writable
+from tilefuse.cli.errors import UsageError, as_usage_error, require_writable
 from tilefuse.cli.terminal import print_table
 
 
@@ -28,16 +28,16 @@ def tune(
     from tilefuse.bench.workload import explain
 
     if not device.startswith("cuda"):
-        raise RefusalError(f"--device must be cuda or cuda:N, as only GPU kernels are tuned; got {device!r}")
-    with refusing():
+        raise UsageError(f"--device must be cuda or cuda:N, as only GPU kernels are tuned; got {device!r}")
+    with as_usage_error():
         gpu = checked_device(device)
     if reason := backends.unavailable("triton", "cuda"):
-        raise RefusalError(f"there is nothing to tune: {reason}")
+        raise UsageError(f"there is nothing to tune: {reason}")
     if backends.forced():
-        raise RefusalError(f"TILEFUSE_BACKEND forces the {backends.forced()!r} back end: unset it to tune")
+        raise UsageError(f"TILEFUSE_BACKEND forces the {backends.forced()!r} back end: unset it to tune")
     from tilefuse.bench import tune as tuning
 
-    with refusing():
+    with as_usage_error():
         cases, timer = tuning.usual_cases(only or ()), tuning.timer_for(gpu)
         path = file.path_for(timer.device)
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -52,7 +52,7 @@ def tune(
             notes.append(f"{case}: {explain(error)}")
             failed |= explain(error) != "out of memory"
             continue
-        with refusing():
+        with as_usage_error():
             file.save(timer.device)
         times = (outcome.seconds.get(name) for name in (tuning.KERNELS, tuning.PLAIN))
         rows.append([str(case), outcome.choice, *(f"{x * 1e3:.3f}" if x else "" for x in times)])

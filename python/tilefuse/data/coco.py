@@ -7,12 +7,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from tilefuse.data.coco_masks import Region, rasterize, to_rle
-from tilefuse.data.scenes import (
+from tilefuse.data.annotations import (
     BACKGROUND,
     AnnotatedDataset,
+    AnnotatedImage,
     Box,
-    Scene,
     Size,
     annotated_size,
     box_classes,
@@ -20,6 +19,7 @@ from tilefuse.data.scenes import (
     require_present,
     scored_class_names,
 )
+from tilefuse.data.coco_masks import Region, rasterize, to_rle
 from tilefuse.utils.printing import printable
 
 _PATTERNS = ("annotations/instances_*.json", "*/_annotations.coco.json")
@@ -42,7 +42,7 @@ def read_coco(root: Path, masks: bool, with_test: bool) -> AnnotatedDataset:
     record = _load(test_file) if test_file else None
     if record is None or not record["annotations"]:
         test_file, record = _split_file(root, "val"), None
-    test: list[Scene] | None = None
+    test: list[AnnotatedImage] | None = None
     if test_file is not None:
         test = reader.read(test_file, record or _load(test_file)) if with_test else []
     files = filter(None, (train_file, test_file))
@@ -85,7 +85,7 @@ class _Reader:
         self.class_ids = {BACKGROUND: 0}
         self.skipped: list[str] = []
 
-    def read(self, path: Path, record: dict[str, Any]) -> list[Scene]:
+    def read(self, path: Path, record: dict[str, Any]) -> list[AnnotatedImage]:
         images = _by_id(record, "images", "file_name", path)
         categories = _by_id(record, "categories", "name", path)
         if not images:
@@ -109,9 +109,11 @@ class _Reader:
             objects = list(self._objects(path, by_image[key], size))
             if self.masks:
                 names = frozenset(classes[x.class_id] for x in objects if x.class_id and not x.crowd)
-                samples.append(Scene(file, size, names, mask=functools.partial(rasterize, objects, size)))
+                samples.append(
+                    AnnotatedImage(file, size, names, mask=functools.partial(rasterize, objects, size))
+                )
             else:
-                samples.append(Scene(file, size, scored_class_names(objects), tuple(objects)))
+                samples.append(AnnotatedImage(file, size, scored_class_names(objects), tuple(objects)))
         return samples
 
     def _files(self, path: Path, names: list[str]) -> list[Path]:

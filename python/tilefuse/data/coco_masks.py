@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from pycocotools import mask as rle
 
-from tilefuse.data.scenes import VOID, Size, size_text
+from tilefuse.data.annotations import VOID, Size, size_text
 
 
 class Region(NamedTuple):

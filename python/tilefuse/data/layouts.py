@@ -3,9 +3,9 @@
 import os
 from pathlib import Path
 
+from tilefuse.data.annotations import AnnotatedDataset
 from tilefuse.data.coco import annotation_files, read_coco
 from tilefuse.data.images import log
-from tilefuse.data.scenes import AnnotatedDataset
 from tilefuse.data.voc import read_voc
 from tilefuse.utils.printing import printable
 

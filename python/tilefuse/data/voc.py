@@ -4,11 +4,10 @@ import os
 from pathlib import Path
 from xml.etree import ElementTree
 
-from tilefuse.data.folders import is_image, list_files
-from tilefuse.data.scenes import (
+from tilefuse.data.annotations import (
     AnnotatedDataset,
+    AnnotatedImage,
     Box,
-    Scene,
     Size,
     annotated_size,
     box_classes,
@@ -17,6 +16,7 @@ from tilefuse.data.scenes import (
     scored_class_names,
     stripped_lines,
 )
+from tilefuse.data.folders import is_image, list_files
 from tilefuse.data.voc_masks import LabelMap
 from tilefuse.utils.printing import printable
 
@@ -34,7 +34,7 @@ def read_voc(root: Path, masks: bool, with_test: bool) -> AnnotatedDataset:
     label_map = LabelMap(root) if masks else None
     skipped: list[str] = []
 
-    def read_split(source: Path) -> dict[str, Scene]:
+    def read_split(source: Path) -> dict[str, AnnotatedImage]:
         names = list(label_files) if source == folder else _names(source)
         if not names:
             raise ValueError(f"{printable(source)} lists no image")
@@ -92,7 +92,7 @@ def _names(path: Path) -> list[str]:
     return list(dict.fromkeys(os.path.splitext(x)[0] if is_image(x) else x for x in names))
 
 
-def _read_boxes(image: Path, path: Path, skipped: list[str]) -> Scene:
+def _read_boxes(image: Path, path: Path, skipped: list[str]) -> AnnotatedImage:
     try:
         record = ElementTree.parse(path).getroot()
     except (ElementTree.ParseError, LookupError, ValueError) as error:
@@ -107,7 +107,7 @@ def _read_boxes(image: Path, path: Path, skipped: list[str]) -> Scene:
             boxes.append(box)
         else:
             skipped.append(f"{where} has a box with no area")
-    return Scene(image, size, scored_class_names(boxes), tuple(boxes))
+    return AnnotatedImage(image, size, scored_class_names(boxes), tuple(boxes))
 
 
 def _box(element: ElementTree.Element, size: Size, where: str) -> Box | None:

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
+from tilefuse.data.annotations import BACKGROUND, VOID, AnnotatedImage, stripped_lines
 from tilefuse.data.pixels import open_required_image
-from tilefuse.data.scenes import BACKGROUND, VOID, Scene, stripped_lines
 from tilefuse.utils.printing import printable
 
 _MAX_CLASSES = 4096
@@ -26,7 +26,7 @@ class LabelMap:
         self.file = next((x for x in (root / "labelmap.txt", root / "class_names.txt") if x.is_file()), None)
         self.classes = self._read_names(self.file) if self.file else _official_names(root)
 
-    def sample(self, image: Path, path: Path) -> Scene:
+    def sample(self, image: Path, path: Path) -> AnnotatedImage:
         """Reads the mask once, to validate it and to find its classes."""
         mask = self.read(path)
         class_ids = np.flatnonzero(np.bincount(mask[mask > 0])).tolist()
@@ -38,7 +38,9 @@ class LabelMap:
             )
         self.classes += map(str, range(len(self.classes), highest + 1))
         names = frozenset(self.classes[class_id] for class_id in class_ids)
-        return Scene(image, mask.shape, names, mask=functools.partial(self.read, path), mask_file=path)
+        return AnnotatedImage(
+            image, mask.shape, names, mask=functools.partial(self.read, path), mask_file=path
+        )
 
     def read(self, path: Path) -> np.ndarray:
         with open_required_image(path) as image:

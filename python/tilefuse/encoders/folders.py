@@ -1,6 +1,7 @@
 """Saving and loading encoders, in timm's format."""
 
 import copy
+import json
 import os
 from pathlib import Path
 from typing import Any
@@ -8,12 +9,18 @@ from typing import Any
 import timm
 import torch
 from safetensors import SafetensorError
+from safetensors.torch import save_file
+
+from tilefuse.utils.tensor_files import cpu_copy
+
+_CLASS_KEY = "tilefuse_class"  # in the config.json of a model that is not timm's
 
 
 def save_encoder(model: Any, folder: str | os.PathLike[str]) -> None:
     """Writes `config.json` and `model.safetensors` to `folder`.
 
     `load_encoder(folder)` reads them, and so does `timm.create_model("local-dir:FOLDER", pretrained=True)`.
+    A model that is not timm's is saved as its state_dict, for `safetensors.torch.load_model`.
 
     Example:
         >>> import os
@@ -22,8 +29,14 @@ def save_encoder(model: Any, folder: str | os.PathLike[str]) -> None:
         >>> sorted(os.listdir("encoder"))
         ['config.json', 'model.safetensors']
     """
+    folder = Path(os.path.expanduser(folder))
+    if not hasattr(model, "pretrained_cfg"):
+        folder.mkdir(parents=True, exist_ok=True)
+        save_file({name: cpu_copy(x) for name, x in model.state_dict().items()}, folder / "model.safetensors")
+        (folder / "config.json").write_text(json.dumps({_CLASS_KEY: type(model).__name__}) + "\n")
+        return
     plain = copy.deepcopy(model).to("cpu", memory_format=torch.contiguous_format)  # safetensors needs it
-    timm.models.save_for_hf(plain, os.path.expanduser(folder), safe_serialization=True)
+    timm.models.save_for_hf(plain, str(folder), safe_serialization=True)
 
 
 def load_encoder(source: str | os.PathLike[str]) -> Any:
@@ -53,6 +66,11 @@ def load_encoder(source: str | os.PathLike[str]) -> Any:
     if not folders and not name.startswith("hf-hub:") and not timm.is_model(name):
         raise ValueError(f"{name} is neither a folder nor the name of a timm model")
     try:
+        if folders and _CLASS_KEY in json.loads((folders[0] / "config.json").read_bytes()):
+            raise ValueError(
+                "it is not a timm model. Build it with your own code, and pass that and its "
+                "model.safetensors to safetensors.torch.load_model"
+            )
         with torch.random.fork_rng(devices=[]):  # initialisation must not advance the caller's RNG
             model = timm.create_model(
                 f"local-dir:{folders[0]}" if folders else name, pretrained=True, num_classes=0

@@ -8,7 +8,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
+
+from tilefuse.utils.private_apis import BATCH_NORM
 
 _BRANCH = re.compile(r"^branches\.\w+\.")  # a channel encoder's block spans all its branches
 
@@ -40,7 +41,7 @@ def find_blocks(encoder: nn.Module, size: int) -> list[Block]:
     names = {parameter: name for name, parameter in model.named_parameters()}
     norms: dict[Any, str] = {}
     for name, module in model.named_modules():
-        if isinstance(module, _BatchNorm):
+        if isinstance(module, BATCH_NORM):
             module.register_forward_hook(
                 lambda _, __, output, name=name: norms.update({output.grad_fn: name})
             )

@@ -116,7 +116,8 @@ def _score(classifier: Protocol, rows: Tensor, test_labels: Tensor) -> tuple[dic
     """Tunes by cross-validation on `rows`, refits on all of them, and only then scores on `test_labels`."""
     problem = classifier.problem
     splits = [
-        Split(rows[a], rows[b]) for a, b in folds(problem.labels[rows], problem.seed, classifier.enough)
+        Split(rows[a], rows[b])
+        for a, b in folds(problem.labels[rows], problem.seed, classifier.min_validation_size)
     ]
     hyperparameters = classifier.tune(splits) if splits else dict(classifier.default)
     correct = classifier.predict(rows, hyperparameters) == test_labels[:, None]

@@ -7,11 +7,11 @@ from dataclasses import asdict, dataclass
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from tilefuse.data import Images, ordered_batches
 from tilefuse.evaluation.splits import random_indices
 from tilefuse.utils.checks import check_integer
+from tilefuse.utils.private_apis import BATCH_NORM
 from tilefuse.views import MEAN, STD, center_view
 
 _CALIBRATION_IMAGES = 256
@@ -168,7 +168,7 @@ def calibrate(model: nn.Module, arguments: tuple[Tensor, ...]) -> None:
         >>> norm.running_mean, norm.running_var, norm.training
         (tensor([5.]), tensor([4.]), False)
     """
-    momenta = {norm: norm.momentum for norm in model.modules() if isinstance(norm, _BatchNorm)}
+    momenta = {norm: norm.momentum for norm in model.modules() if isinstance(norm, BATCH_NORM)}
     for norm in momenta:
         norm.momentum = 1.0
     try:

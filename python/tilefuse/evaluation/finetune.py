@@ -24,15 +24,15 @@ from tilefuse.evaluation.splits import Split
 from tilefuse.evaluation.tuning import (
     DEFAULT_LEARNING_RATE,
     DIVERGED,
-    climb,
     prepare_for_bfloat16,
     recipe,
+    search_learning_rate,
     seeded,
     trial_steps,
 )
 from tilefuse.methods.base import Batch, Method
 from tilefuse.training import train
-from tilefuse.utils.devices import quick_in_bfloat16
+from tilefuse.utils.devices import has_fast_bfloat16
 from tilefuse.views import View
 
 EPOCHS, MIN_STEPS = 3, 100  # unless epochs are given
@@ -47,7 +47,7 @@ class Classifier(Method):
         preprocessing = problem.preprocessing
         width = feature_width(encoder, preprocessing.size, problem.device)
         self.encoder = encoder
-        self.use_bfloat16 = quick_in_bfloat16(problem.device)
+        self.use_bfloat16 = has_fast_bfloat16(problem.device)
         if self.use_bfloat16:
             prepare_for_bfloat16(encoder, problem.device)
         # BatchNorm makes the learning rate independent of the features' scale. A zero-initialised head
@@ -77,7 +77,7 @@ class Classifier(Method):
 
 class Finetune(Protocol):
     default: ClassVar[Hyperparameters] = {"learning_rate": DEFAULT_LEARNING_RATE}
-    enough = 1  # one fold only: each costs a training run per learning rate
+    min_validation_size = 1  # one fold only: each costs a training run per learning rate
 
     @staticmethod
     def check_size(count: int, width: int, classes: int, device: torch.device) -> None:
@@ -85,7 +85,7 @@ class Finetune(Protocol):
 
     def tune(self, splits: list[Split]) -> Hyperparameters:
         (split,) = splits
-        return {"learning_rate": climb(lambda rate: self._trial_score(split, rate))}
+        return {"learning_rate": search_learning_rate(lambda rate: self._trial_score(split, rate))}
 
     def predict(self, rows: Tensor, hyperparameters: Hyperparameters) -> Tensor:
         rate = hyperparameters["learning_rate"]

@@ -19,7 +19,7 @@ _CHUNK_SIZE = 8192  # queries at a time, to bound the (Q, classes) votes
 
 class Knn(Protocol):
     default: ClassVar[Hyperparameters] = {"k": 1, "temperature": 0.07}
-    enough = 10_000
+    min_validation_size = 10_000
 
     def __init__(self, encoder: nn.Module, problem: Problem) -> None:
         super().__init__(encoder, problem)

@@ -18,7 +18,7 @@ _CHUNK_SIZE = 16384  # rows per chunk, to bound the logits
 
 class Linear(Protocol):
     default: ClassVar[Hyperparameters] = {"penalty": 0.1}
-    enough = 2000
+    min_validation_size = 2000
 
     def __init__(self, encoder: nn.Module, problem: Problem) -> None:
         super().__init__(encoder, problem)

@@ -46,7 +46,7 @@ class Protocol(abc.ABC):
     """A way to turn an encoder into a classifier. `rows` are indices into `problem.labelled`."""
 
     default: ClassVar[Hyperparameters]  # used when there are too few labels to validate
-    enough: ClassVar[int]  # folds are added until this many images have been validated on
+    min_validation_size: ClassVar[int]  # folds are added until this many images have been validated on
 
     def __init__(self, encoder: nn.Module, problem: Problem) -> None:
         self.encoder, self.problem = encoder, problem

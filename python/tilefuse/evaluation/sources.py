@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from tilefuse.encoders import load_encoder, untrained_twin
+from tilefuse.utils.private_apis import reset_parameters
 
 PathLike = str | os.PathLike[str]
 
@@ -56,8 +57,7 @@ def fresh_copy(encoder: nn.Module, seed: int) -> nn.Module:
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
         for layer in fresh.modules():
-            if reset := getattr(layer, "reset_parameters", getattr(layer, "_reset_parameters", None)):
-                reset()
+            reset_parameters(layer)
     for name, parameter in fresh.named_parameters():
         if parameter.isnan().any():
             raise ValueError(

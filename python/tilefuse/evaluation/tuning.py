@@ -16,7 +16,7 @@ DEFAULT_LEARNING_RATE = 1e-3
 DIVERGED = -1, -math.inf  # sorts below any validation score
 
 
-def climb(score: Callable[[float], tuple[float, ...]]) -> float:
+def search_learning_rate(score: Callable[[float], tuple[float, ...]]) -> float:
     """Hill-climbs from the default learning rate, up first and otherwise down, while `score` improves."""
     best = start = LEARNING_RATES.index(DEFAULT_LEARNING_RATE)
     best_score = score(LEARNING_RATES[start])

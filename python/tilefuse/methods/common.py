@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from tilefuse.encoders.channels import ChannelEncoder
 from tilefuse.methods.base import Batch, Method
-from tilefuse.utils.distributed import or_world
+from tilefuse.utils.distributed import group_or_world
 from tilefuse.views import Augmentation, View
 
 Network = TypeVar("Network", bound=nn.Module)
@@ -72,6 +72,6 @@ def ema_copy(network: Network) -> Network:
 
 def with_sync_batch_norm(network: Network) -> Network:
     """Converts to SyncBatchNorm when training on several GPUs. PyTorch does not support it on CPUs."""
-    if or_world(None) is not None and "nccl" in dist.get_backend():
+    if group_or_world(None) is not None and "nccl" in dist.get_backend():
         return convert_sync_batchnorm(network)
     return network

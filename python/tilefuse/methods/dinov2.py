@@ -17,7 +17,7 @@ from tilefuse.methods.frozen_teacher import FixedHead, FrozenTeacher
 from tilefuse.methods.self_distillation import Head, SelfDistillation, SelfDistillationSettings
 from tilefuse.pictures.grid import center_crops, eval_no_grad
 from tilefuse.pictures.patches import principal_components
-from tilefuse.utils.distributed import or_world
+from tilefuse.utils.distributed import group_or_world
 
 
 class DINOv2(SelfDistillation):
@@ -84,7 +84,7 @@ class DINOv2(SelfDistillation):
 
         images, patches = self._student_features(large, mask)
         crops = torch.cat([images, *map(self.encoder, small)])
-        by_view, world = (-1, len(large) // 2), or_world(None)
+        by_view, world = (-1, len(large) // 2), group_or_world(None)
         image_head, patch_head = (head for head in self.heads if isinstance(head, Head))
         options: dict[str, Any] = {
             "student_temperature": self.settings.student_temperature,
@@ -134,7 +134,7 @@ class DINOv2(SelfDistillation):
         """The teacher's projections and prototypes, and the centre that gives Sinkhorn-Knopp's targets."""
         projections, prototypes = head(features), head.prototypes()
         logits = projections @ prototypes.T
-        center = sinkhorn_center(logits, temperature=self.teacher_temperature, group=or_world(None))
+        center = sinkhorn_center(logits, temperature=self.teacher_temperature, group=group_or_world(None))
         return projections, prototypes, center
 
 

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from tilefuse.encoders.tokens import image_and_patch_features
-from tilefuse.utils.distributed import or_world, whole_mean
+from tilefuse.utils.distributed import global_mean, group_or_world
 from tilefuse.views import MEAN, STD
 
 _LOGIT_STD = 1 / 8  # that of random cosines in 64 dimensions, which suits the usual temperatures
@@ -53,7 +53,7 @@ class FixedHead(nn.Module):
 
     def forward(self, features: Tensor) -> Tensor:
         features = features.float()
-        centred = features - whole_mean(features.mean(0), len(features), or_world(None))
+        centred = features - global_mean(features.mean(0), len(features), group_or_world(None))
         return F.normalize(centred) * _LOGIT_STD * math.sqrt(features.shape[1])
 
     def prototypes(self) -> Tensor:

@@ -16,7 +16,7 @@ from tilefuse.methods.base import Batch, Method
 from tilefuse.methods.common import augment_batch, ema_copy, input_dtype, jittered_crop
 from tilefuse.methods.settings import Settings
 from tilefuse.nn import Queue
-from tilefuse.utils.distributed import gather_rows, or_world
+from tilefuse.utils.distributed import gather_rows, group_or_world
 from tilefuse.views import Augmentation
 
 
@@ -80,7 +80,7 @@ class MoCo(Method):
         """Returns the loss of two views (B, C, H, W) of the same images, and enqueues the keys."""
         queries, keys = self.queries(query_views), self.keys(key_views)
         negatives = self.queue.negatives(keys)
-        loss = info_nce(queries, keys, negatives, temperature=self.temperature, group=or_world(None))
+        loss = info_nce(queries, keys, negatives, temperature=self.temperature, group=group_or_world(None))
         self.queue.enqueue(F.normalize(keys.float()))
         return loss
 
@@ -118,13 +118,13 @@ class MoCo(Method):
 
 
 def _world_size() -> int:
-    world = or_world(None)
+    world = group_or_world(None)
     return 1 if world is None else world.size()
 
 
 def _all_gather(rows: Tensor) -> tuple[Tensor, int]:
     """Returns the rows of all processes, and the index at which this process's rows start."""
-    world = or_world(None)
+    world = group_or_world(None)
     return (rows, 0) if world is None else gather_rows(rows, world)
 
 

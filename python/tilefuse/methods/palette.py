@@ -7,7 +7,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from tilefuse.utils.distributed import or_world
+from tilefuse.utils.distributed import group_or_world
 from tilefuse.utils.extras import train_extra
 
 _MAX_SAMPLES = 2**15
@@ -36,7 +36,7 @@ class Palette(nn.Module):
             from sklearn.cluster import KMeans
 
         per_rank = [colors[:: 1 + len(colors) // _MAX_SAMPLES].cpu().double()]
-        if (group := or_world(None)) is not None:
+        if (group := group_or_world(None)) is not None:
             per_rank = per_rank * group.size()
             dist.all_gather_object(per_rank, per_rank[0])
         sample = torch.cat(per_rank)

@@ -1,6 +1,5 @@
 """The methods and their presets, by name."""
 
-import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
@@ -18,7 +17,7 @@ from tilefuse.methods import (
     split_brain,
     video_color,
 )
-from tilefuse.methods.settings import Settings
+from tilefuse.methods.settings import Settings, replace_settings
 
 __all__ = ["METHODS", "Settings", "settings_for"]
 
@@ -62,9 +61,4 @@ def settings_for(method: str, preset: str = "tiny", /, **overrides: Any) -> Sett
         raise ValueError(f"there is no method {method!r}; the methods are {', '.join(METHODS)}")
     if preset not in METHODS[method]:
         raise ValueError(f"{method} has no preset {preset!r}; its presets are {', '.join(METHODS[method])}")
-    settings = METHODS[method][preset]
-    options = [field.name for field in dataclasses.fields(settings)]
-    for name in overrides:
-        if name not in options:
-            raise ValueError(f"{method} has no setting {name!r}; its settings are {', '.join(options)}")
-    return dataclasses.replace(settings, **overrides)
+    return replace_settings(METHODS[method][preset], method, overrides)

@@ -5,8 +5,8 @@ import numbers
 import os
 import types
 import typing
-from collections.abc import Collection
-from dataclasses import dataclass, fields
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, fields, replace
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from tilefuse.methods.base import Method
@@ -134,6 +134,15 @@ class Settings:
 
     def _check_choice(self, choices: Collection[str], name: str) -> None:
         check_choice(name, getattr(self, name), choices)
+
+
+def replace_settings(settings: Settings, method: str, overrides: Mapping[str, Any]) -> Settings:
+    """`dataclasses.replace`, with an error that lists the settings of `method`."""
+    known = [field.name for field in fields(settings)]
+    for name in overrides:
+        if name not in known:
+            raise ValueError(f"{method} has no setting {name!r}; its settings are {', '.join(known)}")
+    return replace(settings, **overrides)
 
 
 def _coerce(name: str, value: Any, annotation: Any) -> Any:

@@ -12,7 +12,7 @@ from tilefuse.methods.base import Batch, Method
 from tilefuse.methods.common import augment_batch, input_dtype, jittered_crop, with_sync_batch_norm
 from tilefuse.methods.settings import Settings
 from tilefuse.utils.checks import check_choice
-from tilefuse.utils.distributed import or_world
+from tilefuse.utils.distributed import group_or_world
 from tilefuse.views import Augmentation
 
 HEADS = ("none", "linear", "mlp")
@@ -81,7 +81,7 @@ class SimCLR(Method):
     def contrast(self, projections: Tensor) -> Tensor:
         """The NT-Xent loss of projections (2B, D), with negatives from all processes."""
         first, second = projections.chunk(2)
-        return nt_xent(first, second, temperature=self.temperature, group=or_world(None))
+        return nt_xent(first, second, temperature=self.temperature, group=group_or_world(None))
 
     def backward(
         self, replica: Callable[..., Tensor], views: Batch, scaler: "torch.amp.GradScaler | None"

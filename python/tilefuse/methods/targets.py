@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from tilefuse.encoders.channels import LAB_UNIT
-from tilefuse.utils.distributed import or_world
+from tilefuse.utils.distributed import group_or_world
 from tilefuse.views.color import rgb_to_lab
 
 _COLOR_BIN, _LIGHTNESS_BIN = 10, 2  # in Lab's units
@@ -79,7 +79,7 @@ class Bins(nn.Module):
         return exponents.clamp(min=-30).softmax(1)  # subnormal numbers are slow on a CPU
 
     def _update_counts(self, frequencies: Tensor) -> None:
-        if or_world(None) is not None:
+        if group_or_world(None) is not None:
             dist.all_reduce(frequencies.div_(dist.get_world_size()))
         self.counts += frequencies
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from tilefuse.nn.buffers import as_normal_tensor
 from tilefuse.ops import checks
 from tilefuse.utils.checks import check_choice
-from tilefuse.utils.distributed import all_reduce_sum, or_world
+from tilefuse.utils.distributed import all_reduce_sum, group_or_world
 from tilefuse.utils.sizes import larger
 
 MODES = ("mean",)
@@ -42,7 +42,7 @@ def ema_with_mean(
     With no rows on any rank the centre is unchanged. The result is a new tensor, since the backward pass
     reads the old one.
     """
-    sums = all_reduce_sum(torch.cat([mean.flatten(), mean.new_ones(1)]) * count, or_world(group))
+    sums = all_reduce_sum(torch.cat([mean.flatten(), mean.new_ones(1)]) * count, group_or_world(group))
     mean, rows = sums[:-1].view(center.shape), sums[-1]
     old = center.detach().to(torch.promote_types(center.dtype, mean.dtype))
     new = old * momentum + mean / rows * (1 - momentum)

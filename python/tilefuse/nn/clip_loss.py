@@ -11,7 +11,7 @@ from tilefuse.ops import checks
 from tilefuse.ops.info_nce import info_nce, symmetric_loss
 from tilefuse.reference.precision import widen
 from tilefuse.utils.checks import check_integer
-from tilefuse.utils.distributed import all_reduce_sum, ddp_mean, gather_pairs, or_world
+from tilefuse.utils.distributed import all_reduce_sum, ddp_mean, gather_pairs, group_or_world
 from tilefuse.utils.dtypes import matmul_operands
 
 
@@ -103,7 +103,7 @@ class ClipLoss(nn.Module):
     def _process_group(self) -> "torch.distributed.ProcessGroup | None":
         if self.world_size == 1:
             return None
-        group = or_world(self.group)
+        group = group_or_world(self.group)
         actual_size = 1 if group is None else group.size()
         if actual_size != self.world_size:
             raise ValueError(f"world_size is {self.world_size}, but torch.distributed has {actual_size}")

@@ -10,7 +10,7 @@ from tilefuse.nn.stacking import Views, stack_views
 from tilefuse.ops.dino_head_loss import dino_head_loss
 from tilefuse.ops.dino_loss import dino_loss
 from tilefuse.utils.checks import check_choice, check_integer
-from tilefuse.utils.distributed import or_world
+from tilefuse.utils.distributed import group_or_world
 
 
 class DINOLoss(nn.Module):
@@ -158,7 +158,7 @@ class DINOLoss(nn.Module):
         return {
             "student_temperature": self.student_temp,
             "teacher_temperature": teacher_temp,
-            "group": or_world(self.group),
+            "group": group_or_world(self.group),
         }
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:

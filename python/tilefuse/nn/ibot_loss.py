@@ -9,7 +9,7 @@ from tilefuse.nn.center import Center, ema_with_mean, is_validation
 from tilefuse.ops.ibot_head_loss import ibot_head_loss
 from tilefuse.ops.ibot_loss import ibot_loss
 from tilefuse.utils.checks import check_integer
-from tilefuse.utils.distributed import or_world
+from tilefuse.utils.distributed import group_or_world
 
 
 class IBOTPatchLoss(nn.Module):
@@ -114,5 +114,5 @@ class IBOTPatchLoss(nn.Module):
         return {
             "student_temperature": self.student_temp,
             "teacher_temperature": self.teacher_temp if teacher_temp is None else teacher_temp,
-            "group": or_world(self.center.group),
+            "group": group_or_world(self.center.group),
         }

@@ -12,7 +12,7 @@ from tilefuse.ops.info_nce import info_nce
 from tilefuse.ops.nt_xent import nt_xent
 from tilefuse.reference.precision import unit_rows, widen
 from tilefuse.utils.checks import check_integer
-from tilefuse.utils.distributed import or_world
+from tilefuse.utils.distributed import group_or_world
 
 
 class MemoryBank(Queue):
@@ -118,7 +118,7 @@ class NTXentLoss(nn.Module):
         options: dict[str, Any] = {
             "temperature": self.temperature,
             "reduction": self._reduction(),
-            "group": or_world(self.group) if self.gather_distributed else None,
+            "group": group_or_world(self.group) if self.gather_distributed else None,
         }
         if self.memory_bank.size[0] == 0:
             return nt_xent(out0, out1, **options)

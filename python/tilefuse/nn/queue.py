@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from tilefuse.nn.buffers import as_normal_tensor
 from tilefuse.ops import checks
 from tilefuse.utils.checks import check_integer
-from tilefuse.utils.distributed import all_reduce_sum, gather_rows, or_world
+from tilefuse.utils.distributed import all_reduce_sum, gather_rows, group_or_world
 from tilefuse.utils.sizes import smaller
 
 
@@ -95,7 +95,7 @@ class Queue(nn.Module):
         """Matches the queue to the width and device of `keys`. Returns the group to gather from, if any."""
         size, width = self.bank.shape
         checks.Arguments(**{"D": width} if width else {}).floats("keys", keys, "B", "D")
-        group = or_world(self.group) if self.gather_distributed else None
+        group = group_or_world(self.group) if self.gather_distributed else None
         if width == 0:
             self.bank = as_normal_tensor(_random_unit_rows(size, keys.shape[1]).to(self.bank))
         if self.bank.device != keys.device:

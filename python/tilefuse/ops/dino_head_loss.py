@@ -9,7 +9,7 @@ from tilefuse.ops import checks, distillation_checks
 from tilefuse.ops.kept_scores import worth_keeping
 from tilefuse.ops.library import Kernel, detached, empty_gradients
 from tilefuse.reference.dino_loss import mean_over_pairs, pair_count
-from tilefuse.utils.distributed import ddp_mean, whole_mean
+from tilefuse.utils.distributed import ddp_mean, global_mean
 from tilefuse.utils.dtypes import empty_float32, matmul_operands
 
 
@@ -98,7 +98,7 @@ def dino_head_loss(
         loss, teacher_mean = from_features(*tensors, True, terms if group is None else None, backend)
         if group is not None:
             loss = mean_over_pairs(loss, student.shape[0], teacher_views, group)
-    return loss, whole_mean(teacher_mean, teacher_views * batch, group)
+    return loss, global_mean(teacher_mean, teacher_views * batch, group)
 
 
 def from_features(

@@ -31,13 +31,15 @@ def draw_views(
     batch, _, height, width = pixels.shape
     shape = copies * batch, UNIFORMS_PER_VIEW
     uniforms = [
-        moved(torch.rand(shape, generator=generator, device=generator.device, dtype=torch.float32), pixels)
+        to_device_of(
+            torch.rand(shape, generator=generator, device=generator.device, dtype=torch.float32), pixels
+        )
         for _ in distributions
     ]
     if runs_on_triton(pixels):
         if sizes is not None and sizes.is_cpu:
             checks.require(sizes >= 1, ValueError, _BAD_SIZES)
-        sizes = None if sizes is None else moved(sizes, pixels)
+        sizes = None if sizes is None else to_device_of(sizes, pixels)
         numbers = [float(x) for each in distributions for field in each for x in _flattened(field)]
         return Draws(*_draw(uniforms, sizes, height, width, numbers, "triton"))
 
@@ -62,10 +64,10 @@ def float_sizes(pixels: Tensor, sizes: Tensor | None) -> Tensor:
     if sizes is None:
         sizes = torch.tensor(pixels.shape[2:], device="cpu").expand(len(pixels), 2)
     checks.require(sizes >= 1, ValueError, _BAD_SIZES)
-    return moved(sizes.float(), pixels)
+    return to_device_of(sizes.float(), pixels)
 
 
-def moved(tensor: Tensor, pixels: Tensor) -> Tensor:
+def to_device_of(tensor: Tensor, pixels: Tensor) -> Tensor:
     """`tensor` on the pixels' device. The copy is non-blocking, so the host does not wait for the GPU."""
     return tensor.to(pixels.device, non_blocking=pixels.is_cuda)
 

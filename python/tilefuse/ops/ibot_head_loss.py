@@ -7,7 +7,7 @@ from tilefuse.ops.dino_head_loss import from_features, weighted_from_features
 from tilefuse.ops.ibot_loss import patch_weights
 from tilefuse.ops.library import detached
 from tilefuse.reference.ibot_loss import mean_over_images
-from tilefuse.utils.distributed import ddp_mean, whole_mean
+from tilefuse.utils.distributed import ddp_mean, global_mean
 from tilefuse.utils.dtypes import matmul_operands
 
 
@@ -95,4 +95,4 @@ def ibot_head_loss(
         loss, teacher_mean = from_features(*tensors, False, divisor, backend)
         if divisor is None:
             loss = mean_over_images(loss, mask, group)
-    return loss, whole_mean(teacher_mean, patches, group)
+    return loss, global_mean(teacher_mean, patches, group)

@@ -11,7 +11,7 @@ from matplotlib.patches import Patch, Rectangle
 from PIL import Image
 from torch import Tensor
 
-from tilefuse.data.scenes import VOID, Scene
+from tilefuse.data.annotations import VOID, AnnotatedImage
 from tilefuse.pictures.labels import drawable_names
 
 _INCHES, _PIXELS = 2.6, 400  # each image's width
@@ -20,27 +20,29 @@ _MAX_LEGEND_ENTRIES = 20
 _COLORS = colormaps["tab20"]([*range(2, 20, 2), 0, *range(1, 20, 2)])[:, :3]
 
 
-def predictions_figure(scenes: list[Scene], found: dict[str, list[Tensor]], classes: list[str]) -> Figure:
-    """Draws a row for each image. `found[encoder][i]` is `Task.predict`'s output for `scenes[i]`."""
-    masks = scenes[0].mask is not None
+def predictions_figure(
+    samples: list[AnnotatedImage], found: dict[str, list[Tensor]], classes: list[str]
+) -> Figure:
+    """Draws a row for each image. `found[encoder][i]` is `Task.predict`'s output for `samples[i]`."""
+    masks = samples[0].mask is not None
     names, font_options = drawable_names(classes)
-    heights = [min(scene.size[0] / scene.size[1], 1.5) for scene in scenes]
+    heights = [min(sample.size[0] / sample.size[1], 1.5) for sample in samples]
     figure = Figure(figsize=(_INCHES * (1 + len(found)), 0.8 + _INCHES * sum(heights)), layout="constrained")
-    grid = figure.subplots(len(scenes), 1 + len(found), squeeze=False, height_ratios=heights)
+    grid = figure.subplots(len(samples), 1 + len(found), squeeze=False, height_ratios=heights)
     drawn_classes: set[int] = set()
-    for index, (scene, row) in enumerate(zip(scenes, grid, strict=True)):
-        picture = scene.picture((_PIXELS, _PIXELS))
+    for index, (sample, row) in enumerate(zip(samples, grid, strict=True)):
+        picture = sample.load_image((_PIXELS, _PIXELS))
         picture.thumbnail((_PIXELS, _PIXELS))
         for axes in row:
-            axes.imshow(picture, extent=(0, scene.size[1], scene.size[0], 0))
+            axes.imshow(picture, extent=(0, sample.size[1], sample.size[0], 0))
             axes.set_axis_off()
             axes.autoscale(False)
         predicted = [outputs[index].numpy() for outputs in found.values()]
-        if scene.mask is not None:
-            for axes, mask in zip(row, [scene.mask(), *predicted], strict=True):
+        if sample.mask is not None:
+            for axes, mask in zip(row, [sample.mask(), *predicted], strict=True):
                 drawn_classes |= _draw_mask(axes, mask, picture.size)
             continue
-        for box in scene.boxes:
+        for box in sample.boxes:
             number = 1 + classes.index(box.name)
             _draw_box(
                 row[0], box.corners, number, names[number - 1], box.crowd or box.difficult, font_options

@@ -3,7 +3,7 @@ from torch import Tensor
 
 from tilefuse.reference.dino_loss import dino_loss
 from tilefuse.reference.distillation import mean_logits
-from tilefuse.utils.distributed import whole_mean
+from tilefuse.utils.distributed import global_mean
 
 
 def dino_head_loss(
@@ -27,4 +27,4 @@ def dino_head_loss(
         teacher_temperature=teacher_temperature,
         group=group,
     )
-    return loss, whole_mean(mean_logits(teacher_logits), teacher.shape[0] * teacher.shape[1], group)
+    return loss, global_mean(mean_logits(teacher_logits), teacher.shape[0] * teacher.shape[1], group)

@@ -34,7 +34,7 @@ class Distribution(NamedTuple):
 
 
 def draw_views(uniforms: Tensor, sizes: Tensor, height: int, width: int, distribution: Distribution) -> Draws:
-    """`uniforms` (N, UNIFORMS_PER_VIEW) are in [0, 1). `sizes` (N, 2) are floats: see `squeezed`."""
+    """`uniforms` (N, UNIFORMS_PER_VIEW) are in [0, 1). `sizes` (N, 2) are floats: see `rescale_boxes`."""
     box, strengths, sort_keys, others = uniforms.split(_PARTS, dim=1)
     flip, jitter, grey, blur, sigma, solarize = others.unbind(1)
     ranges = distribution.brightness, distribution.contrast, distribution.saturation, distribution.hue
@@ -45,7 +45,7 @@ def draw_views(uniforms: Tensor, sizes: Tensor, height: int, width: int, distrib
     ]
     boxes = _random_boxes(sizes, distribution.scale, distribution.ratio, box)
     return Draws(
-        boxes=squeezed(boxes, sizes, height, width),
+        boxes=rescale_boxes(boxes, sizes, height, width),
         flip=flip < distribution.flip,
         factors=torch.stack(factors, dim=1),
         order=sort_keys.argsort(dim=1, stable=True),
@@ -55,7 +55,7 @@ def draw_views(uniforms: Tensor, sizes: Tensor, height: int, width: int, distrib
     )
 
 
-def squeezed(boxes: Tensor, sizes: Tensor, height: int, width: int) -> Tensor:
+def rescale_boxes(boxes: Tensor, sizes: Tensor, height: int, width: int) -> Tensor:
     """Rescales boxes from images of these `sizes` to the same images resized to height×width."""
     rows, columns = boxes[:, 0::2] * height / sizes[:, :1], boxes[:, 1::2] * width / sizes[:, 1:]
     return torch.stack([rows, columns], dim=2).flatten(1)

@@ -3,7 +3,7 @@ from torch import Tensor
 
 from tilefuse.reference.distillation import mean_logits
 from tilefuse.reference.ibot_loss import ibot_loss
-from tilefuse.utils.distributed import whole_mean
+from tilefuse.utils.distributed import global_mean
 
 
 def ibot_head_loss(
@@ -29,4 +29,4 @@ def ibot_head_loss(
         teacher_temperature=teacher_temperature,
         group=group,
     )
-    return loss, whole_mean(mean_logits(teacher_logits), teacher.shape[0], group)
+    return loss, global_mean(mean_logits(teacher_logits), teacher.shape[0], group)

@@ -8,11 +8,11 @@ import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from tilefuse.evaluation.blocks import find_blocks
 from tilefuse.evaluation.encoding import calibrate, explain_input_errors
 from tilefuse.utils.checks import check_integer
+from tilefuse.utils.private_apis import BATCH_NORM
 from tilefuse.views import MEAN, STD
 
 _COARSEST_STRIDE = 16
@@ -71,7 +71,7 @@ class FeatureMaps:
 
     def calibrate(self, frames: Sequence[Image.Image]) -> None:
         """Sets an untrained encoder's BatchNorm statistics from these frames."""
-        if any(isinstance(x, _BatchNorm) for x in self.model.modules()):
+        if any(isinstance(x, BATCH_NORM) for x in self.model.modules()):
             calibrate(self.model, (self._inputs(frames),))
 
     @torch.inference_mode(False)

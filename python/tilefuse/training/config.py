@@ -13,7 +13,7 @@ from torch import nn
 
 from tilefuse.methods.base import Method
 from tilefuse.methods.presets import settings_for
-from tilefuse.methods.settings import Settings
+from tilefuse.methods.settings import Settings, replace_settings
 from tilefuse.utils.checks import check_integer
 
 CUSTOM = "custom"  # the preset of a user's own Settings or Method
@@ -79,9 +79,9 @@ def resolve_config(
     if preset is None:
         preset = CUSTOM if custom else "tiny"
     if isinstance(method, Settings):
-        settings = _replace(method, name, overrides)
+        settings = replace_settings(method, name, overrides)
     elif isinstance(method, nn.Module):
-        settings = _replace(_default_settings(method), name, overrides)
+        settings = replace_settings(_default_settings(method), name, overrides)
     else:
         settings = settings_for(method, preset, **overrides)
     if not length or "epochs" in length:
@@ -111,14 +111,6 @@ def _default_settings(method: Method) -> Settings:
     return Settings(
         encoder=encoder, batch_size=64, epochs=10, learning_rate=1e-3, weight_decay=0.05, warmup=0.05
     )
-
-
-def _replace(settings: Settings, name: str, overrides: Mapping[str, Any]) -> Settings:
-    known = [field.name for field in dataclasses.fields(settings)]
-    for key in overrides:
-        if key not in known:
-            raise ValueError(f"{name} has no setting {key!r}; its settings are {', '.join(known)}")
-    return dataclasses.replace(settings, **overrides)
 
 
 def _json_value(value: Any) -> Any:

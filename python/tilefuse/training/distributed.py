@@ -17,8 +17,8 @@ from tilefuse.training.convolutions import widen_lone_pixels
 from tilefuse.training.recipe import Recipe
 from tilefuse.training.step import TrainStep
 from tilefuse.utils.checks import check_choice
-from tilefuse.utils.devices import find_device, quick_in_bfloat16
-from tilefuse.utils.distributed import or_world
+from tilefuse.utils.devices import find_device, has_fast_bfloat16
+from tilefuse.utils.distributed import group_or_world
 from tilefuse.utils.private_apis import fresh_accelerate_state
 
 T = TypeVar("T")
@@ -33,7 +33,7 @@ class DistributedContext:
         self.device: torch.device = state.device
         self.rank: int = state.process_index
         self.world_size: int = state.num_processes
-        if self.world_size == 1 and or_world(None) is not None:
+        if self.world_size == 1 and group_or_world(None) is not None:
             raise ValueError(
                 "torch.distributed has several ranks, but no LOCAL_RANK: start them with torchrun"
             )
@@ -44,7 +44,7 @@ class DistributedContext:
             raise ValueError("precision fp16 needs a GPU; a CPU trains in fp32 or bf16")
         if precision != "auto":
             return precision
-        return "bf16" if all(self.all_gather(quick_in_bfloat16(self.device))) else "fp32"
+        return "bf16" if all(self.all_gather(has_fast_bfloat16(self.device))) else "fp32"
 
     def prepare(self, method: Method, recipe: Recipe, precision: str) -> TrainStep:
         """Moves the method to the device, and wraps it for mixed precision and DDP."""

@@ -13,7 +13,7 @@ def find_device(name: str | torch.device) -> torch.device:
     return torch.device(("cuda" if gpus else "cpu") if name == "auto" else name)
 
 
-def quick_in_bfloat16(device: torch.device) -> bool:
+def has_fast_bfloat16(device: torch.device) -> bool:
     if device.type == "cuda":
         return torch.cuda.get_device_capability(device) >= (8, 0)
     return private_apis.cpu_has_avx512_bf16()

@@ -16,7 +16,7 @@ _DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 _MISMATCH = "the ranks of group must agree on the width, the dtype and requires_grad, even with no rows"
 
 
-def or_world(group: "dist.ProcessGroup | None") -> "dist.ProcessGroup | None":
+def group_or_world(group: "dist.ProcessGroup | None") -> "dist.ProcessGroup | None":
     """`group` if given, else the default group, or None if there is only one process."""
     if group is None and dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1:
         return dist.group.WORLD
@@ -115,7 +115,7 @@ def ddp_mean(local_sum: Tensor, local_count: int, group: "dist.ProcessGroup | No
     return local_sum * group.size() / all_reduce_sum(local_sum.new_full((), local_count), group).clamp(min=1)
 
 
-def whole_mean(local_mean: Tensor, local_count: int, group: "dist.ProcessGroup | None") -> Tensor:
+def global_mean(local_mean: Tensor, local_count: int, group: "dist.ProcessGroup | None") -> Tensor:
     """The mean (K,) of all ranks' rows, from each rank's mean and count of rows. 0 if there are none."""
     if group is None:
         return local_mean

@@ -8,9 +8,9 @@ from numbers import Real
 import torch
 from torch import Tensor
 
-from tilefuse.ops.draw_views import check_batch, draw_views, float_sizes, moved
+from tilefuse.ops.draw_views import check_batch, draw_views, float_sizes, to_device_of
 from tilefuse.ops.render_views import check_output, check_pixels, render_views, runs_on_triton
-from tilefuse.reference.draw_views import Distribution, squeezed
+from tilefuse.reference.draw_views import Distribution, rescale_boxes
 from tilefuse.reference.render_views import OPTIONAL_STEPS, Draws
 
 Color = tuple[float, float, float]
@@ -205,13 +205,13 @@ def center_view(
         raise ValueError(f"crop must be above 0 and at most 1; got {crop}")
     check_batch(pixels, sizes)
     sizes = float_sizes(pixels, sizes)
-    boxes = squeezed(_center_boxes(sizes, size, crop), sizes, *pixels.shape[2:])
+    boxes = rescale_boxes(_center_boxes(sizes, size, crop), sizes, *pixels.shape[2:])
     return render_views(pixels, Draws.only_crop(boxes), size, interpolation, mean, std, OPTIONAL_STEPS)
 
 
 def mean_and_std(images: Tensor, mean: Color = MEAN, std: Color = STD) -> tuple[Tensor, Tensor]:
     """`mean` and `std` as tensors (3, 1, 1), with the dtype and device of `images`."""
-    both = moved(torch.tensor([mean, std], dtype=images.dtype, device="cpu"), images)[..., None, None]
+    both = to_device_of(torch.tensor([mean, std], dtype=images.dtype, device="cpu"), images)[..., None, None]
     return both[0], both[1]
 
 

@@ -26,7 +26,7 @@ _BYTES_PER_SECOND = 2.5e12
 _SECONDS_PER_LAUNCH = 20e-6  # on the host, from Python
 
 _forced: str | None = None
-watched: list[Any] | None = None  # inside `watching`: the choices that calls have met
+recorded: list[Any] | None = None  # inside `recording_choices`: the choices that calls have met
 
 
 class Problem(NamedTuple):
@@ -36,7 +36,7 @@ class Problem(NamedTuple):
     budget: int
 
     @property
-    def question(self) -> str:
+    def lookup_key(self) -> str:
         """The key of this kind of problem in the tuning file."""
         return f"design {self.op} {self.precision}"
 
@@ -82,12 +82,12 @@ def designs(op: str) -> Callable[[Callable[[Problem], dict[str, Cost]]], Callabl
             stored = winners(like.device)
             key = op, like.dtype, like.dtype == torch.float32 and tf32_enabled(), memory_budget(), _forced
             sizes = tuple(map(int, sizes))  # symbolic sizes cannot be cache keys
-            if watched is None and (known := stored.cache.get((key, sizes))):
+            if recorded is None and (known := stored.cache.get((key, sizes))):
                 return known
             problem = Problem(op, precision_of(like.dtype), sizes, memory_budget())
-            costs, timed = costs_of(problem), stored.nearest(problem.question, sizes)
-            if watched is not None:
-                watched.append((problem, tuple(costs)))
+            costs, timed = costs_of(problem), stored.nearest(problem.lookup_key, sizes)
+            if recorded is not None:
+                recorded.append((problem, tuple(costs)))
             return stored.remember(
                 (key, sizes), _rank(costs, problem, [_forced, *(timed[1] if timed else ())])
             )
@@ -109,17 +109,17 @@ def forced_design(name: str) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def watching() -> Iterator[list[Any]]:
+def recording_choices() -> Iterator[list[Any]]:
     """Records each (Problem, its designs) and each `plain.Call` that occurs, for `tilefuse tune`.
 
     Meanwhile no call is sent to the reference for speed.
     """
-    global watched
-    previous, watched = watched, []
+    global recorded
+    previous, recorded = recorded, []
     try:
-        yield watched
+        yield recorded
     finally:
-        watched = previous
+        recorded = previous
 
 
 def _rank(costs: dict[str, Cost], problem: Problem, preferred: list[str | None]) -> tuple[str, ...]:

@@ -1,7 +1,7 @@
 """The file in which `tilefuse tune` stores the fastest choices, for one GPU and one set of library versions.
 
 It is JSON: `format`, `made_for` (the GPU's name and the versions), `winners` and their `sha256`. `winners`
-maps a key (`question`), such as "design nt_xent half", to a list of [sizes, the fastest choice].
+maps a `lookup_key`, such as "design nt_xent half", to a list of [sizes, the fastest choice].
 """
 
 import functools
@@ -23,33 +23,33 @@ FORMAT = 1
 
 
 class Winners:
-    """The fastest choice (`answer`) for each key (`question`) and each set of timed sizes."""
+    """The fastest choice for each lookup key and each set of timed sizes."""
 
     def __init__(self, entries: dict[str, list[Any]] | None = None) -> None:
         self.entries = entries or {}
         self.cache: dict[Any, Any] = {}  # results derived from the entries
 
-    def record(self, question: str, sizes: Sequence[int], answer: Any) -> None:
-        others = [entry for entry in self.entries.get(question, []) if entry[0] != list(sizes)]
-        self.entries[question] = [*others, [list(sizes), answer]]
+    def record(self, lookup_key: str, sizes: Sequence[int], choice: Any) -> None:
+        others = [entry for entry in self.entries.get(lookup_key, []) if entry[0] != list(sizes)]
+        self.entries[lookup_key] = [*others, [list(sizes), choice]]
         self.cache.clear()
 
     def update(self, other: "Winners") -> None:
-        for question, entries in other.entries.items():
-            for sizes, answer in entries:
-                self.record(question, sizes, answer)
+        for lookup_key, entries in other.entries.items():
+            for sizes, choice in entries:
+                self.record(lookup_key, sizes, choice)
 
     def nearest(
-        self, question: str, sizes: tuple[int, ...], max_ratio: float = 2
+        self, lookup_key: str, sizes: tuple[int, ...], max_ratio: float = 2
     ) -> tuple[list[int], Any] | None:
         """The entry whose sizes are nearest, if each is within a factor of `max_ratio`."""
-        if question not in self.entries:
+        if lookup_key not in self.entries:
             return None
-        if (question, sizes) in self.cache:
-            return self.cache[question, sizes]
-        ratios = [(_ratios(entry[0], sizes), entry) for entry in self.entries[question]]
+        if (lookup_key, sizes) in self.cache:
+            return self.cache[lookup_key, sizes]
+        ratios = [(_ratios(entry[0], sizes), entry) for entry in self.entries[lookup_key]]
         near = [(math.prod(x), entry) for x, entry in ratios if max(x, default=1) <= max_ratio]
-        return self.remember((question, sizes), min(near, key=lambda x: x[0])[1] if near else None)
+        return self.remember((lookup_key, sizes), min(near, key=lambda x: x[0])[1] if near else None)
 
     def remember(self, key: Any, value: Any) -> Any:
         if len(self.cache) > 4096:  # bounds the memory if sizes never repeat

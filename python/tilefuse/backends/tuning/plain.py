@@ -17,23 +17,23 @@ class Call(NamedTuple):
     sizes: tuple[int, ...]  # of all its tensors
 
     @property
-    def question(self) -> str:
+    def lookup_key(self) -> str:
         return f"plain {self.op} {self.precision}"
 
 
 def plain_is_faster(op: str, first: Tensor, others: Sequence[Tensor | None]) -> bool:
     """The file holds the reference's peak bytes beyond its results, or None if the kernels were faster."""
     stored = winners(first.device)
-    if not stored.entries and designs.watched is None:
+    if not stored.entries and designs.recorded is None:
         return False
     sizes = tuple([size for x in (first, *others) if x is not None for size in x.shape])
     call = Call(op, designs.precision_of(first.dtype), sizes)
-    if designs.watched is not None:
-        designs.watched.append(call)
+    if designs.recorded is not None:
+        designs.recorded.append(call)
         return False
     if not all(type(size) is int for size in sizes):  # symbolic sizes
         return False
-    timed_sizes, peak_bytes = stored.nearest(call.question, sizes) or (sizes, None)
+    timed_sizes, peak_bytes = stored.nearest(call.lookup_key, sizes) or (sizes, None)
     if peak_bytes is None:
         return False
     # Memory may be quadratic in any size, as a matrix of logits is in the batch.

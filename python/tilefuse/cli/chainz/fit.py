@@ -5,7 +5,7 @@ from typing import Annotated, Any
 import typer
 
 from tilefuse.cli.chainz import options, report
-from tilefuse.cli.refusals import RefusalError, refusing
+from tilefuse.cli.errors import UsageError, as_usage_error
 from tilefuse.cli.terminal import option, print_table
 
 
@@ -52,7 +52,7 @@ def fit(
     """Fit a model to a table, score it on held-out rows, and save it."""
     options.require_packages(table)
     if out.suffix.lower() in (".csv", ".tsv", ".xlsx", ".xlsm"):
-        raise RefusalError(
+        raise UsageError(
             f"--out is the model's file, and {out} names a table; try {out.with_suffix('.model')}"
         )
     options.check_output_file(out, [table], overwrite)
@@ -66,7 +66,7 @@ def fit(
         "patience": patience,
         "device": device,
     }
-    with refusing():
+    with as_usage_error():
         options.check_device(device)
     data = options.read_dataset(
         table,
@@ -80,7 +80,7 @@ def fit(
         report.print_table_summary(data.summary())
     from tilefuse.chainzrule.tables.model import fit_model
 
-    with refusing(), report.status() as on_stage:
+    with as_usage_error(), report.status() as on_stage:
         encoder = report.encoder_with_progress(text_encoder, device, on_stage, needed=data.has_text)
         model = fit_model(
             data, encoder, holdout, seed, {k: x for k, x in given.items() if x is not None}, on_stage
@@ -97,7 +97,7 @@ def _parse_widths(hidden: str | None) -> list[int] | None:
         return None
     widths = [x.strip() for x in hidden.split(",")]
     if not all(x.isdecimal() and 0 < int(x) <= 8192 for x in widths):
-        raise RefusalError(f"--hidden must list widths from 1 to 8192, such as 64,64; got {hidden!r}")
+        raise UsageError(f"--hidden must list widths from 1 to 8192, such as 64,64; got {hidden!r}")
     return [int(x) for x in widths]
 
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from tilefuse.cli.refusals import RefusalError, refusing, require_extra, require_writable
+from tilefuse.cli.errors import UsageError, as_usage_error, require_extra, require_writable
 from tilefuse.cli.terminal import option
 
 if TYPE_CHECKING:
@@ -61,7 +61,7 @@ def reading(
 ) -> "Reading":
     from tilefuse.chainzrule.tables import Reading
 
-    with refusing():
+    with as_usage_error():
         return Reading(
             header=header, sheet=sheet, encoding=encoding, separator=separator, decimal=decimal, dates=dates
         )
@@ -70,7 +70,7 @@ def reading(
 def read_dataset(table: Path, target: str, **choices: Any) -> "Dataset":
     from tilefuse.chainzrule.tables.dataset import Dataset
 
-    with refusing():
+    with as_usage_error():
         data = Dataset.read(table, target, **choices)
     require_extra("accelerate", *["sentence_transformers"] * data.has_text)
     return data
@@ -81,13 +81,11 @@ def check_output_file(out: Path, inputs: list[Path], overwrite: bool) -> None:
     if out.exists():
         for source in inputs:
             if source.exists() and os.path.samefile(out, source):
-                raise RefusalError(f"--out would overwrite {source}, which is an input; name another file")
+                raise UsageError(f"--out would overwrite {source}, which is an input; name another file")
         if not out.is_file():
-            raise RefusalError(
-                f"--out must name a file; {out} is {'a folder' if out.is_dir() else 'not one'}"
-            )
+            raise UsageError(f"--out must name a file; {out} is {'a folder' if out.is_dir() else 'not one'}")
         if not overwrite:
-            raise RefusalError(f"--out: {out} exists; name another file, or give --overwrite")
+            raise UsageError(f"--out: {out} exists; name another file, or give --overwrite")
     require_writable("--out", Path(os.path.realpath(out)) if out.is_symlink() else out)
 
 

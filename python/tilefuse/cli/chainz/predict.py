@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from tilefuse.cli.chainz import options, report
-from tilefuse.cli.refusals import RefusalError, refusing, require_extra
+from tilefuse.cli.errors import UsageError, as_usage_error, require_extra
 
 
 def predict(
@@ -40,9 +40,9 @@ def predict(
     if out is not None:
         options.check_output_file(out, [model, table], overwrite)
         if out.suffix.lower() not in writing.SUFFIXES:
-            raise RefusalError(f"--out must end in .csv, .tsv or .xlsx; got {out}")
+            raise UsageError(f"--out must end in .csv, .tsv or .xlsx; got {out}")
     with (
-        refusing(),
+        as_usage_error(),
         report.status() as on_stage,
         warnings.catch_warnings(action="ignore", category=TableWarning),
     ):

@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from tilefuse.cli.chainz import options, report
-from tilefuse.cli.refusals import RefusalError, refusing, require_extra
+from tilefuse.cli.errors import UsageError, as_usage_error, require_extra
 
 
 def study(
@@ -44,11 +44,11 @@ def study(
     """Compare ChainzRule with other classifiers on a table, with the same splits and tuning budget."""
     options.require_packages(table)
     if task not in (None, "classification"):
-        raise RefusalError(f"a study compares classifiers, so --task can only be classification; got {task}")
+        raise UsageError(f"a study compares classifiers, so --task can only be classification; got {task}")
     if not all(0 < x <= 1 for x in fraction or ()):
-        raise RefusalError(f"each --fraction must be above 0 and at most 1; got {fraction}")
+        raise UsageError(f"each --fraction must be above 0 and at most 1; got {fraction}")
     if out is not None and out.exists() and not out.is_dir():
-        raise RefusalError(f"--out must name a folder; {out} is a file")
+        raise UsageError(f"--out must name a folder; {out} is a file")
     require_extra(*["xgboost"] * (not model or "xgboost" in model), *["matplotlib"] * (out is not None))
     data = options.read_dataset(
         table,
@@ -58,7 +58,7 @@ def study(
         reading=options.reading(header, sheet, encoding, separator, decimal, date_order),
     )
     if data.target.kind == "regression":
-        raise RefusalError(
+        raise UsageError(
             f"a study compares classifiers, and {data.target.name!r} holds measurements, "
             f"{data.target.remark}; if they are classes, give --task classification"
         )
@@ -69,7 +69,7 @@ def study(
     from tilefuse.chainzrule.tables.columns import embedding_columns
     from tilefuse.utils.checks import check_choice
 
-    with refusing():
+    with as_usage_error():
         options.check_device(device)
         for name in model or ():
             check_choice("--model", name, MODELS)
@@ -77,7 +77,7 @@ def study(
             prepare_folder(out)
     if not as_json:
         report.print_table_summary(data.summary())
-    with refusing(), report.status() as on_stage:
+    with as_usage_error(), report.status() as on_stage:
         X = data.inputs(report.encoder_with_progress(text_encoder, device, on_stage, needed=data.has_text))
         result = run_study(
             X,
@@ -93,7 +93,7 @@ def study(
     # Printed first, so that a full disk does not lose the work.
     print(json.dumps({"table": data.summary(), **result.to_dict()}) if as_json else f"\n{result}\n")
     if out is not None:
-        with refusing():
+        with as_usage_error():
             result.save(out)
     if not as_json:
         report.print_lines(

@@ -15,7 +15,7 @@ from torchvision.models.detection.anchor_utils import AnchorGenerator
 from torchvision.models.detection.faster_rcnn import FasterRCNN, FastRCNNPredictor, TwoMLPHead
 from torchvision.ops import MultiScaleRoIAlign
 
-from tilefuse.data.scenes import Scene
+from tilefuse.data.annotations import AnnotatedImage
 from tilefuse.evaluation.dense.letterbox import Letterbox, Placement
 from tilefuse.evaluation.dense.pyramid import Pyramid
 from tilefuse.evaluation.dense.task import Task
@@ -52,7 +52,7 @@ class Detection(Task):
             box_batch_size_per_image=proposals // 2,
         )
 
-    def target(self, sample: Scene, placement: Placement) -> Tensor:
+    def target(self, sample: AnnotatedImage, placement: Placement) -> Tensor:
         """(N, 5): x1, y1, x2, y2 and class id. Crowds are left out."""
         objects = [(*box.corners, self.class_ids[box.name]) for box in sample.boxes if not box.crowd]
         rows = torch.tensor(objects, dtype=torch.float32).reshape(-1, 5)
@@ -66,7 +66,7 @@ class Detection(Task):
         targets = [{"boxes": rows[:, :4], "labels": rows[:, 4].long()} for rows in objects]
         return torch.stack(list(self.detector(list(images), targets).values())).sum()
 
-    def predict(self, images: Tensor, samples: list[Scene]) -> Iterator[Tensor]:
+    def predict(self, images: Tensor, samples: list[AnnotatedImage]) -> Iterator[Tensor]:
         """(N, 6) for each image: x1, y1, x2, y2, class id from 1, and confidence."""
         # torchvision silently drops non-finite boxes, so a diverged model would just score badly.
         with self.detector.roi_heads.box_predictor.register_forward_hook(_require_finite):
@@ -79,7 +79,7 @@ class Detection(Task):
             rows = torch.column_stack([corners, output["labels"].cpu(), output["scores"].cpu()])
             yield rows[(corners[:, 2:] > corners[:, :2]).all(1)]
 
-    def score(self, predictions: Iterable[tuple[Scene, Tensor]]) -> dict[str, Any]:
+    def score(self, predictions: Iterable[tuple[AnnotatedImage, Tensor]]) -> dict[str, Any]:
         return mean_average_precision(predictions, self.classes)
 
 
@@ -88,7 +88,9 @@ def _require_finite(_: nn.Module, __: object, outputs: tuple[Tensor, Tensor]) ->
         raise FloatingPointError("the detector's outputs are not finite")
 
 
-def mean_average_precision(predictions: Iterable[tuple[Scene, Tensor]], classes: list[str]) -> dict[str, Any]:
+def mean_average_precision(
+    predictions: Iterable[tuple[AnnotatedImage, Tensor]], classes: list[str]
+) -> dict[str, Any]:
     """COCO mAP with up to 100 detections per image, over the classes that have ground truth."""
     class_ids = {name: number for number, name in enumerate(classes, 1)}
     images, ground_truth, detections = [], [], []

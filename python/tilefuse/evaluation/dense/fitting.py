@@ -11,13 +11,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from tilefuse.data.scenes import Scene
+from tilefuse.data.annotations import AnnotatedImage
 from tilefuse.evaluation.blocks import Block, freeze_blocks
 from tilefuse.evaluation.dense.letterbox import Letterbox, Placement, read_ahead
 from tilefuse.evaluation.dense.pyramid import Pyramid
 from tilefuse.evaluation.dense.task import Task
 from tilefuse.evaluation.encoding import calibrate
-from tilefuse.evaluation.tuning import DIVERGED, climb, recipe, seeded, trial_steps
+from tilefuse.evaluation.tuning import DIVERGED, recipe, search_learning_rate, seeded, trial_steps
 from tilefuse.methods.base import Batch
 from tilefuse.training import train
 
@@ -45,7 +45,7 @@ class DenseTrainer:
         steps = (self.epochs or EPOCHS) * math.ceil(count / BATCH_SIZE)
         return steps if self.epochs else max(steps, MIN_STEPS)
 
-    def tune(self, train_samples: list[Scene], val_samples: list[Scene]) -> float:
+    def tune(self, train_samples: list[AnnotatedImage], val_samples: list[AnnotatedImage]) -> float:
         """The learning rate whose short trial on `train_samples` scores best on `val_samples`."""
 
         def trial_score(rate: float) -> tuple[float, ...]:
@@ -56,7 +56,7 @@ class DenseTrainer:
                 return DIVERGED
             return tuple(scores[key] for key in task.score_keys)
 
-        return climb(trial_score)
+        return search_learning_rate(trial_score)
 
     def build(self) -> Task:
         encoder = copy.deepcopy(self.encoder)
@@ -65,7 +65,7 @@ class DenseTrainer:
         freeze_blocks(encoder, self.blocks[: self.freeze])
         return task.to(self.device).to(memory_format=torch.channels_last)
 
-    def train(self, samples: list[Scene], rate: float, steps: int) -> Task:
+    def train(self, samples: list[AnnotatedImage], rate: float, steps: int) -> Task:
         with seeded(self.seed, self.device):
             task = self.build().train()
             batches = self._batches(task, samples, steps + _CALIBRATION_BATCHES)
@@ -78,17 +78,17 @@ class DenseTrainer:
         return task.eval()
 
     @torch.no_grad()
-    def predict(self, task: Task, samples: list[Scene]) -> Iterator[tuple[Scene, Any]]:
+    def predict(self, task: Task, samples: list[AnnotatedImage]) -> Iterator[tuple[AnnotatedImage, Any]]:
         self.on_stage(f"scoring {len(samples)} images")
         for batch in read_ahead(self._load_for_eval, samples, BATCH_SIZE):
             batch_samples = [sample for sample, _ in batch]
             images = torch.stack([pixels for _, pixels in batch])
             yield from zip(batch_samples, task.predict(images.to(self.device), batch_samples), strict=True)
 
-    def _load_for_eval(self, sample: Scene) -> tuple[Scene, Tensor]:
+    def _load_for_eval(self, sample: AnnotatedImage) -> tuple[AnnotatedImage, Tensor]:
         return sample, self.letterbox.pixels(sample, self.letterbox.eval_placement(sample))
 
-    def _batches(self, task: Task, samples: list[Scene], steps: int) -> Iterator[Batch]:
+    def _batches(self, task: Task, samples: list[AnnotatedImage], steps: int) -> Iterator[Batch]:
         generator = np.random.default_rng(self.seed)
         shuffled = (
             samples[index] for _ in itertools.count() for index in generator.permutation(len(samples))
@@ -98,7 +98,7 @@ class DenseTrainer:
             for x in itertools.islice(shuffled, steps * BATCH_SIZE)
         )
 
-        def read(pair: tuple[Scene, Placement]) -> tuple[Tensor, Tensor]:
+        def read(pair: tuple[AnnotatedImage, Placement]) -> tuple[Tensor, Tensor]:
             return self.letterbox.pixels(*pair), task.target(*pair)
 
         for batch in read_ahead(read, placed, BATCH_SIZE):

@@ -14,7 +14,7 @@ from torch import Tensor
 from torchvision.ops import clip_boxes_to_image
 from torchvision.transforms.functional import normalize, to_tensor
 
-from tilefuse.data.scenes import VOID, Scene, Size
+from tilefuse.data.annotations import VOID, AnnotatedImage, Size
 
 MULTIPLE = 32  # the input's sides are multiples of this, so that every stride divides them
 _SCALE_RANGE = 0.7, 1.3
@@ -41,19 +41,19 @@ class Letterbox:
     std: tuple[float, float, float]
 
     @staticmethod
-    def size_for(samples: Sequence[Scene], side: int, multiple: int) -> Size:
+    def size_for(samples: Sequence[AnnotatedImage], side: int, multiple: int) -> Size:
         """The smallest input size, in multiples of `multiple`, that fits every scaled image."""
         aspects = np.array([np.divide(sample.size, max(sample.size)) for sample in samples]).max(0)
         height, width = (multiple * math.ceil(max(1, round(side * x)) / multiple) for x in aspects)
         return height, width
 
-    def eval_placement(self, sample: Scene, zoom: float = 1.0) -> Placement:
+    def eval_placement(self, sample: AnnotatedImage, zoom: float = 1.0) -> Placement:
         """For evaluation: scaled to fit, at the top left."""
         height, width = sample.size
         scale = zoom * min(self.side / max(height, width), self.size[0] / height, self.size[1] / width)
         return Placement((max(1, round(scale * height)), max(1, round(scale * width))))
 
-    def random_placement(self, sample: Scene, generator: np.random.Generator) -> Placement:
+    def random_placement(self, sample: AnnotatedImage, generator: np.random.Generator) -> Placement:
         """For training: a random scale, offset and horizontal flip."""
         size = self.eval_placement(sample, generator.uniform(*_SCALE_RANGE)).size
         top, left = (
@@ -61,18 +61,18 @@ class Letterbox:
         )
         return Placement(size, top, left, bool(generator.random() < 0.5))
 
-    def pixels(self, sample: Scene, placement: Placement) -> Tensor:
+    def pixels(self, sample: AnnotatedImage, placement: Placement) -> Tensor:
         """The normalised image (3, H, W), padded with zeros."""
-        picture = sample.picture(placement.size).resize(placement.size[::-1], Image.Resampling.BILINEAR)
+        picture = sample.load_image(placement.size).resize(placement.size[::-1], Image.Resampling.BILINEAR)
         return self._pad(normalize(to_tensor(picture), self.mean, self.std), placement, 0)
 
-    def mask(self, sample: Scene, placement: Placement) -> Tensor:
+    def mask(self, sample: AnnotatedImage, placement: Placement) -> Tensor:
         """int64 class ids (H, W), padded with VOID."""
         assert sample.mask is not None
         scaled = Image.fromarray(sample.mask()).resize(placement.size[::-1], Image.Resampling.NEAREST)
         return self._pad(torch.from_numpy(np.array(scaled)).long(), placement, VOID)
 
-    def boxes(self, corners: Tensor, sample: Scene, placement: Placement) -> tuple[Tensor, Tensor]:
+    def boxes(self, corners: Tensor, sample: AnnotatedImage, placement: Placement) -> tuple[Tensor, Tensor]:
         """Maps boxes (N, 4) to input coordinates. Also returns a mask (N,) of those still visible."""
         height, width = placement.size
         boxes = corners * torch.tensor([width / sample.size[1], height / sample.size[0]] * 2)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from tilefuse.data.scenes import AnnotatedDataset, Scene
+from tilefuse.data.annotations import AnnotatedDataset, AnnotatedImage
 from tilefuse.evaluation.dense.letterbox import read_ahead
 from tilefuse.evaluation.partition import TEST_SEED
 from tilefuse.evaluation.splits import hold_out, random_indices, take_fraction
@@ -16,8 +16,8 @@ _MAX_VALIDATION_SIZE = 500  # a larger validation set would cost time without ch
 
 @dataclass(frozen=True)
 class DensePartition:
-    train: list[Scene]
-    scored: list[Scene]
+    train: list[AnnotatedImage]
+    scored: list[AnnotatedImage]
     scored_on: str  # "test", "held-out" or "validation"
 
 
@@ -42,21 +42,23 @@ def partition_dataset(dataset: AnnotatedDataset, masks: bool, validation: bool, 
     return DensePartition(train, scored, scored_on)
 
 
-def sample_fraction(samples: list[Scene], fraction: float, seed: int) -> list[Scene]:
+def sample_fraction(samples: list[AnnotatedImage], fraction: float, seed: int) -> list[AnnotatedImage]:
     """A random `fraction` of the samples, at least one. For one seed, the subsets are nested."""
     return _take(samples, take_fraction(_one_class(samples), fraction, seed))
 
 
-def validation_split(samples: list[Scene], seed: int) -> tuple[list[Scene], list[Scene]]:
+def validation_split(
+    samples: list[AnnotatedImage], seed: int
+) -> tuple[list[AnnotatedImage], list[AnnotatedImage]]:
     """Holds out a fifth for validation, or nothing if that fifth has no object to score."""
     train, val = _split(samples, seed)
     val = _take(val, random_indices(len(val), _MAX_VALIDATION_SIZE, seed))
     return (train, val) if any(sample.scored_classes for sample in val) else (samples, [])
 
 
-def check_images(samples: list[Scene]) -> None:
+def check_images(samples: list[AnnotatedImage]) -> None:
     """Decodes every image up front, so that a damaged one cannot stop training halfway."""
-    for _ in read_ahead(lambda sample: sample.picture((1, 1)).size, samples, 64):
+    for _ in read_ahead(lambda sample: sample.load_image((1, 1)).size, samples, 64):
         pass
 
 
@@ -68,14 +70,14 @@ def check_not_in_dataset(dataset: AnnotatedDataset, path: str | os.PathLike[str]
                 raise ValueError(f"the picture {path} would overwrite a file of the data")
 
 
-def _split(samples: list[Scene], seed: int) -> tuple[list[Scene], list[Scene]]:
+def _split(samples: list[AnnotatedImage], seed: int) -> tuple[list[AnnotatedImage], list[AnnotatedImage]]:
     train, val = hold_out(_one_class(samples), seed)
     return _take(samples, train), _take(samples, val)
 
 
-def _one_class(samples: list[Scene]) -> Tensor:
+def _one_class(samples: list[AnnotatedImage]) -> Tensor:
     return torch.zeros(len(samples), dtype=torch.int64)
 
 
-def _take(samples: list[Scene], indices: Tensor) -> list[Scene]:
+def _take(samples: list[AnnotatedImage], indices: Tensor) -> list[AnnotatedImage]:
     return [samples[index] for index in indices.tolist()]

@@ -8,10 +8,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torchvision.ops import FeaturePyramidNetwork
 
-from tilefuse.data.scenes import Size
+from tilefuse.data.annotations import Size
 from tilefuse.evaluation.blocks import Block, block_maps
 from tilefuse.evaluation.tuning import prepare_for_bfloat16
-from tilefuse.utils.devices import quick_in_bfloat16
+from tilefuse.utils.devices import has_fast_bfloat16
 
 _FINEST_STRIDE = 4
 _MAX_LEVELS = 4
@@ -48,7 +48,7 @@ class Pyramid(nn.Module):
         self.inner_size = size[0] // coarsest * last.stride, size[1] // coarsest * last.stride
         self.encoder = encoder
         _set_input_size(encoder, self.inner_size)
-        self.use_bfloat16 = quick_in_bfloat16(device)
+        self.use_bfloat16 = has_fast_bfloat16(device)
         if self.use_bfloat16:
             prepare_for_bfloat16(encoder, device)
         self.out_channels = min(max(last.shape[0] // 32 * 8, 64), 256)

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from tilefuse.data.annotations import AnnotatedDataset, AnnotatedImage, size_text
 from tilefuse.data.layouts import open_annotated_dataset
-from tilefuse.data.scenes import AnnotatedDataset, Scene, size_text
 from tilefuse.evaluation import results
 from tilefuse.evaluation.blocks import Block, find_blocks, first_blocks
 from tilefuse.evaluation.dense.fitting import DenseTrainer
@@ -122,7 +122,7 @@ def _task(masks: bool) -> type[Task]:
 
 
 def _choose_letterbox(
-    samples: list[Scene], blocks: list[Block], preprocessing: Preprocessing, side: int | None
+    samples: list[AnnotatedImage], blocks: list[Block], preprocessing: Preprocessing, side: int | None
 ) -> Letterbox:
     stride = nominal_stride(blocks[-1])
     if side is None:
@@ -133,7 +133,7 @@ def _choose_letterbox(
 
 
 def _score(
-    trainer: DenseTrainer, labelled: list[Scene], scored: list[Scene]
+    trainer: DenseTrainer, labelled: list[AnnotatedImage], scored: list[AnnotatedImage]
 ) -> tuple[Task, int, dict[str, Any]]:
     """Tunes the learning rate within `labelled`, trains on all of it, and only then scores `scored`."""
     _check_size(trainer)
@@ -156,7 +156,10 @@ def _check_size(trainer: DenseTrainer) -> None:
 
 
 def _notes(
-    dataset: AnnotatedDataset, splits: DensePartition, labelled: list[Scene], points: list[results.Point]
+    dataset: AnnotatedDataset,
+    splits: DensePartition,
+    labelled: list[AnnotatedImage],
+    points: list[results.Point],
 ) -> list[str]:
     if splits.scored_on == "test":
         notes = [f"{dataset.sources[0]} gave the training images, and {dataset.sources[1]} the scored ones."]

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torchmetrics.classification import MulticlassJaccardIndex
 from torchvision.models.segmentation.fcn import FCNHead
 
-from tilefuse.data.scenes import VOID, Scene
+from tilefuse.data.annotations import VOID, AnnotatedImage
 from tilefuse.evaluation.dense.letterbox import Letterbox, Placement
 from tilefuse.evaluation.dense.pyramid import Pyramid
 from tilefuse.evaluation.dense.task import Task
@@ -28,7 +28,7 @@ class Segmentation(Task):
         super().__init__(pyramid, letterbox, classes)
         self.head = FCNHead(pyramid.out_channels, len(classes))
 
-    def target(self, sample: Scene, placement: Placement) -> Tensor:
+    def target(self, sample: AnnotatedImage, placement: Placement) -> Tensor:
         return self.letterbox.mask(sample, placement)
 
     def calibration_module(self) -> nn.Module:
@@ -39,7 +39,7 @@ class Segmentation(Task):
         total = F.cross_entropy(self._logits(images), targets, ignore_index=VOID, reduction="sum")
         return total / (targets != VOID).sum().clamp(min=1)
 
-    def predict(self, images: Tensor, samples: list[Scene]) -> Iterator[Tensor]:
+    def predict(self, images: Tensor, samples: list[AnnotatedImage]) -> Iterator[Tensor]:
         """Class ids (H, W) for each image."""
         for logits, sample in zip(self._logits(images), samples, strict=True):
             if not logits.isfinite().all():
@@ -47,14 +47,14 @@ class Segmentation(Task):
             height, width = self.letterbox.eval_placement(sample).size
             yield upsampled_argmax(logits[:, :height, :width], sample.size).cpu()
 
-    def score(self, predictions: Iterable[tuple[Scene, Tensor]]) -> dict[str, Any]:
+    def score(self, predictions: Iterable[tuple[AnnotatedImage, Tensor]]) -> dict[str, Any]:
         return mean_iou(predictions, self.classes)
 
     def _logits(self, images: Tensor) -> Tensor:
         return F.interpolate(self.calibration_module()(images), self.letterbox.size, mode="bilinear")
 
 
-def mean_iou(predictions: Iterable[tuple[Scene, Tensor]], classes: list[str]) -> dict[str, Any]:
+def mean_iou(predictions: Iterable[tuple[AnnotatedImage, Tensor]], classes: list[str]) -> dict[str, Any]:
     """IoU over all pixels, averaged over the classes in the ground truth, whatever is predicted."""
     metric = MulticlassJaccardIndex(len(classes), average="none", ignore_index=VOID, validate_args=False)
     for sample, predicted in predictions:

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 from torch import Tensor
 
-from tilefuse.data.scenes import Scene
+from tilefuse.data.annotations import AnnotatedImage
 from tilefuse.evaluation.dense.letterbox import Letterbox, Placement
 from tilefuse.evaluation.dense.pyramid import Pyramid
 from tilefuse.methods.base import Method
@@ -22,7 +22,7 @@ class Task(Method, abc.ABC):
         self.pyramid, self.letterbox, self.classes = pyramid, letterbox, classes
 
     @abc.abstractmethod
-    def target(self, sample: Scene, placement: Placement) -> Tensor:
+    def target(self, sample: AnnotatedImage, placement: Placement) -> Tensor:
         """The sample's training target, in input coordinates."""
 
     @abc.abstractmethod
@@ -30,9 +30,9 @@ class Task(Method, abc.ABC):
         """A module that takes images and contains all the BatchNorms, for `calibrate`."""
 
     @abc.abstractmethod
-    def predict(self, images: Tensor, samples: list[Scene]) -> Iterable[Any]:
+    def predict(self, images: Tensor, samples: list[AnnotatedImage]) -> Iterable[Any]:
         """A prediction for each sample, at its original size. Raises FloatingPointError if not finite."""
 
     @abc.abstractmethod
-    def score(self, predictions: Iterable[tuple[Scene, Any]]) -> dict[str, Any]:
+    def score(self, predictions: Iterable[tuple[AnnotatedImage, Any]]) -> dict[str, Any]:
         """The `score_keys` in percent, and the first of them by class under "per_class"."""

@@ -9,17 +9,17 @@ from pathlib import Path
 from tilefuse.utils import extras
 
 
-class RefusalError(Exception):
+class UsageError(Exception):
     """A usage error. `main` prints its message without a traceback and exits with status 2."""
 
 
 @contextlib.contextmanager
-def refusing() -> Iterator[None]:
-    """Re-raises the library's ValueError or OSError as a `RefusalError`."""
+def as_usage_error() -> Iterator[None]:
+    """Re-raises the library's ValueError or OSError as a `UsageError`."""
     try:
         yield
     except (ValueError, OSError) as error:
-        raise RefusalError(error) from error
+        raise UsageError(error) from error
 
 
 def require_extra(*modules: str) -> None:
@@ -35,7 +35,7 @@ def require_writable(option: str, path: Path) -> None:
     try:
         path.open("a").close()
     except OSError as error:
-        raise RefusalError(f"{option}: cannot write {path}: {error.strerror}") from error
+        raise UsageError(f"{option}: cannot write {path}: {error.strerror}") from error
     if not existed:
         path.unlink()
 
@@ -43,5 +43,5 @@ def require_writable(option: str, path: Path) -> None:
 def require_image_path(option: str, path: Path) -> None:
     require_extra("matplotlib")
     if path.suffix.lower() not in (".png", ".jpg", ".svg", ".pdf"):
-        raise RefusalError(f"{option} must end in .png, .jpg, .svg or .pdf; got {path}")
+        raise UsageError(f"{option} must end in .png, .jpg, .svg or .pdf; got {path}")
     require_writable(option, path)

@@ -28,7 +28,7 @@ class Box(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Scene:
+class AnnotatedImage:
     """An image with its boxes or its mask. The pixels and the mask are decoded on demand."""
 
     image: Path
@@ -38,7 +38,7 @@ class Scene:
     mask: Callable[[], np.ndarray] | None = None  # loads int32 (H, W): class ids, or VOID
     mask_file: Path | None = None
 
-    def picture(self, min_size: Size | None = None) -> Image.Image:
+    def load_image(self, min_size: Size | None = None) -> Image.Image:
         """Loads the image as RGB. A JPEG may be decoded smaller than `size`, but not below `min_size`.
 
         The EXIF orientation is applied, as labelling tools do, unless only the stored size matches `size`.
@@ -62,8 +62,8 @@ class AnnotatedDataset:
 
     layout: str  # "voc" or "coco"
     classes: list[str]  # indexed by class id for masks; sorted by name for boxes
-    train: list[Scene]
-    test: list[Scene] | None  # None if there is no test split; empty if it was not read
+    train: list[AnnotatedImage]
+    test: list[AnnotatedImage] | None  # None if there is no test split; empty if it was not read
     sources: list[str]  # the files that list the train and test splits
     skipped: list[str]  # a message for each zero-area annotation
 
@@ -100,7 +100,7 @@ def scored_class_names(boxes: Sequence[Box]) -> frozenset[str]:
     return frozenset(box.name for box in boxes if not (box.crowd or box.difficult))
 
 
-def box_classes(*splits: list[Scene] | None) -> list[str]:
+def box_classes(*splits: list[AnnotatedImage] | None) -> list[str]:
     return sorted({box.name for split in splits for sample in split or () for box in sample.boxes})
 
 
