@@ -25,7 +25,7 @@ class UnreadableError(Exception):
     """One image cannot be read and may be skipped. The message gives the reason."""
 
 
-class PathLike(abc.ABC):
+class Source(abc.ABC):
     """The storage behind an `Images`. A `row` is an index into the source."""
 
     def __init__(self, labels: Tensor | None = None, classes: list[str] | None = None) -> None:
@@ -53,7 +53,7 @@ class PathLike(abc.ABC):
             log.warning("skipping %s: %s", printable(name), printable(reason))
 
 
-class InMemory(PathLike):
+class InMemory(Source):
     """uint8 pixels (N, 1 or 3, H, W)."""
 
     def __init__(
@@ -74,7 +74,7 @@ class InMemory(PathLike):
         return pixels, torch.tensor(pixels.shape[2:]).repeat(len(rows), 1)
 
 
-class Streamed(PathLike):
+class Streamed(Source):
     """Images that are decoded one at a time, perhaps in another process."""
 
     draws_random_numbers = False
@@ -103,7 +103,7 @@ class Images:
         (2, 'item 1')
     """
 
-    def __init__(self, source: PathLike, rows: Tensor | None = None) -> None:
+    def __init__(self, source: Source, rows: Tensor | None = None) -> None:
         self._source = source
         self._rows = torch.arange(len(source)) if rows is None else rows
 
