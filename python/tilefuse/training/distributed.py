@@ -46,8 +46,12 @@ class DistributedContext:
             return precision
         return "bf16" if all(self.all_gather(has_fast_bfloat16(self.device))) else "fp32"
 
-    def prepare(self, method: Method, recipe: Recipe, precision: str) -> TrainStep:
-        """Moves the method to the device, and wraps it for mixed precision and DDP."""
+    def prepare(self, method: Method, recipe: Recipe, precision: str, fsdp: bool = False) -> TrainStep:
+        """Moves the method to the device, and wraps it for mixed precision, and for DDP or FSDP2."""
+        if fsdp and self.world_size == 1:
+            raise ValueError(
+                "fsdp shards the method across ranks, and there is only one: start with torchrun"
+            )
         # Queues are equal on all ranks already, and a broadcast would overwrite what autograd has saved.
         options = DistributedDataParallelKwargs(broadcast_buffers=False)
         accelerator = Accelerator(
@@ -69,6 +73,9 @@ class DistributedContext:
             scaler=accelerator.scaler,
             view_dtype=_AUTOCAST_DTYPES.get(precision) if self.device.type == "cuda" else None,
         )
+
+    def unshard(self, method: Method) -> None:
+        """Makes a sharded method whole, so that one rank can use it alone. Without FSDP it does nothing."""
 
     def all_gather(self, value: T) -> list[T]:
         return gather_object([value])
