@@ -30,3 +30,18 @@ def test_encoding_all_patches_matches_timms_forward_features(options):
     )
     everything = torch.arange(encoder.patch_embed.num_patches).repeat(2, 1)
     torch.testing.assert_close(method.encode(images, everything), encoder.forward_features(images))
+
+
+@pytest.mark.parametrize("pattern", ["random", "block", "grid"])
+@pytest.mark.parametrize("depth", [1, 2])
+def test_the_step_decodes_only_masked_patches_and_gives_the_same_gradients(pattern, depth):
+    method, rows = small.build("mae", mask_pattern=pattern, decoder_depth=depth).double(), []
+    images, keep, mask = method.views(small.batch(), torch.Generator().manual_seed(0))
+    expected = method(images.double(), keep, mask)
+    expected.backward()
+    gradients = small.gradients(method)
+    method.zero_grad()
+    method.to_pixels.register_forward_pre_hook(lambda _, inputs: rows.append(inputs[0].shape[1]))
+    loss = method.backward(method, (images.double(), keep, mask), None)
+    torch.testing.assert_close((loss, small.gradients(method)), (expected, gradients))
+    assert rows == [12]

@@ -14,7 +14,7 @@ from tilefuse.training.step import TrainStep
 @pytest.fixture
 def scale_from(monkeypatch):
     def patch(scale):
-        def prepare(self, method, recipe, precision):
+        def prepare(self, method, recipe, precision, fsdp):
             return TrainStep(method, recipe, scaler=torch.amp.GradScaler("cpu", scale))
 
         monkeypatch.setattr(DistributedContext, "prepare", prepare)

@@ -50,6 +50,36 @@ def train(
     device: Annotated[str, option("Machine", "auto, cpu, cuda or cuda:N.")] = "auto",
     precision: Annotated[str, option("Machine", "auto, fp32, bf16 or fp16.")] = "auto",
     workers: Annotated[int | None, option("Machine", "Processes that decode image files.")] = None,
+    cache: Annotated[
+        Path | None,
+        option("Speed and memory", "A folder that keeps decoded pixels for later epochs and runs."),
+    ] = None,
+    compile: Annotated[
+        bool | None,
+        option(
+            "Speed and memory",
+            "Compile the encoder's blocks. Default: in long runs on a GPU.",
+            "--compile/--no-compile",
+        ),
+    ] = None,
+    cuda_graphs: Annotated[
+        bool,
+        option(
+            "Speed and memory", "Replay the forward and backward passes as a CUDA graph.", "--cuda-graphs"
+        ),
+    ] = False,
+    micro_batch: Annotated[
+        int | None, option("Speed and memory", "The most images that a device runs at once.")
+    ] = None,
+    activation_checkpointing: Annotated[
+        bool,
+        option(
+            "Speed and memory", "Recompute each block in the backward pass.", "--activation-checkpointing"
+        ),
+    ] = False,
+    fsdp: Annotated[
+        bool, option("Speed and memory", "Shard the model over torchrun's ranks.", "--fsdp")
+    ] = False,
     checkpoint_seconds: Annotated[
         float | None, option("Machine", "Between checkpoints. Default: 30, or more if they are slow.")
     ] = None,
@@ -87,6 +117,12 @@ def train(
                 device=device,
                 precision=precision,
                 workers=workers,
+                cache=cache,
+                compile=compile,
+                cuda_graphs=cuda_graphs,
+                micro_batch=micro_batch,
+                activation_checkpointing=activation_checkpointing,
+                fsdp=fsdp,
                 checkpoint_seconds=checkpoint_seconds,
             )
             run = trainer.fit(data, out, resume=resume, overwrite=overwrite)

@@ -1,6 +1,6 @@
 """The interface between a training method and the training loop."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import TYPE_CHECKING
 
 import torch
@@ -78,6 +78,23 @@ class Method(nn.Module):
 
     def after_step(self) -> None:
         """Called after the optimizer's step, for example to update an EMA teacher."""
+
+    def use_micro_batches(self, size: int, count: int) -> bool:
+        """Called before training if each rank's batch is to run as `count` parts of at most `size` images.
+
+        Returns:
+            True if `backward` splits the batch itself, as a loss with in-batch negatives must. With False,
+            the loop calls `views` and `backward` on each part, and accumulates the gradients.
+        """
+        return False
+
+    def graph_key(self) -> Hashable | None:
+        """The Python values that `backward` uses, such as a temperature. None if it cannot be captured.
+
+        With `cuda_graphs`, a captured `backward` is replayed while this stays equal. So it must read no
+        tensor's value on the host, and must update buffers in place.
+        """
+        return None
 
     def metrics(self) -> dict[str, float]:
         """Returns the last step's metrics, for the log."""

@@ -1,9 +1,12 @@
 """MAE: the masked autoencoder."""
 
+import functools
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from matplotlib.figure import Figure
 from timm.layers import LayerNorm, PatchEmbed
 from timm.models.vision_transformer import Block, VisionTransformer
@@ -20,6 +23,25 @@ from tilefuse.pictures.grid import center_crops, eval_no_grad
 from tilefuse.pictures.reconstruction import reconstructions
 from tilefuse.reference.random_masking import PATTERNS
 from tilefuse.views import Augmentation, View
+
+
+class DecoderBlock(Block):
+    """timm's block, which can compute its output for the last tokens alone."""
+
+    def forward(self, x: Tensor, last: int | None = None) -> Tensor:
+        """(B, N, D) -> (B, `last` or N, D). All N tokens are keys and values."""
+        if last is None:
+            return super().forward(x)
+        normed, qkv, width = self.norm1(x), self.attn.qkv, x.shape[2]
+        queries = F.linear(normed[:, -last:], qkv.weight[:width], qkv.bias[:width])
+        keys, values = F.linear(normed, qkv.weight[width:], qkv.bias[width:]).chunk(2, dim=2)
+        q, k, v = (y.unflatten(2, (self.attn.num_heads, -1)).transpose(1, 2) for y in (queries, keys, values))
+        if x.is_cpu and torch.is_autocast_enabled("cpu"):  # see `avoid_slow_kernels`
+            attended = ((q * self.attn.scale) @ k.mT).softmax(-1) @ v
+        else:
+            attended = F.scaled_dot_product_attention(q, k, v)
+        x = x[:, -last:] + self.attn.proj(attended.transpose(1, 2).flatten(2))
+        return x + self.mlp(self.norm2(x))
 
 
 class MAE(Method):
@@ -78,7 +100,7 @@ class MAE(Method):
         self.mask_token = nn.Parameter(0.02 * torch.randn(decoder_width))
         self.position = nn.Parameter(position_table(self.grid, decoder_width), requires_grad=False)
         self.decoder = nn.Sequential(
-            *[Block(decoder_width, decoder_heads, qkv_bias=True) for _ in range(decoder_depth)],
+            *[DecoderBlock(decoder_width, decoder_heads, qkv_bias=True) for _ in range(decoder_depth)],
             LayerNorm(decoder_width),
         )
         avoid_slow_kernels(self.decoder)
@@ -106,10 +128,39 @@ class MAE(Method):
         patches = scatter_tokens(visible, keep, self.mask_token, len(self.position), self.position)
         return self.to_pixels(self.decoder(torch.cat([prefix_tokens, patches], dim=1))[:, prefix:])
 
-    def forward(self, images: Tensor, keep: Tensor, mask: Tensor) -> Tensor:
-        """Returns the mean squared error over the masked patches."""
-        pixels = self.predict(images, keep)
+    def forward(self, images: Tensor, keep: Tensor, mask: Tensor, masked_only: bool = False) -> Tensor:
+        """Returns the mean squared error over the masked patches.
+
+        With `masked_only`, the last decoder block and the head skip the visible patches. The loss is the
+        same, provided that `mask` marks exactly the patches that are not in `keep`.
+        """
+        pixels = self._predict_masked(images, keep, mask) if masked_only else self.predict(images, keep)
         return masked_mse(pixels, images, mask, patch_size=self.patch_size, norm_pix=self.norm_pix)
+
+    def backward(
+        self, replica: Callable[..., Tensor], views: Batch, scaler: "torch.amp.GradScaler | None"
+    ) -> Tensor:
+        # A subclass, or a method that was unpickled, may have other masks or another decoder.
+        if type(self) is MAE and len(self.decoder) > 1 and type(self.decoder[-2]) is DecoderBlock:
+            return super().backward(functools.partial(replica, masked_only=True), views, scaler)
+        return super().backward(replica, views, scaler)
+
+    def graph_key(self) -> Hashable | None:
+        return self.norm_pix
+
+    def _predict_masked(self, images: Tensor, keep: Tensor, mask: Tensor) -> Tensor:
+        """`predict`, with zeros for the visible patches."""
+        masked = mask.byte().argsort(dim=1, stable=True)[:, keep.shape[1] :]  # (B, M)
+        prefix = self.encoder.num_prefix_tokens
+        prefix_tokens, visible = self.to_decoder(self.encode(images, keep)).tensor_split([prefix], dim=1)
+        # Attention ignores the order of the tokens, so the masked ones can come last.
+        visible, hidden = visible + self.position[keep], self.mask_token + self.position[masked]
+        tokens = torch.cat([prefix_tokens, visible, hidden], dim=1)
+        *blocks, last_block, norm = self.decoder
+        for block in blocks:
+            tokens = block(tokens)
+        pixels = self.to_pixels(norm(last_block(tokens, masked.shape[1])))
+        return scatter_tokens(pixels, masked, pixels.new_zeros(pixels.shape[2]), len(self.position))
 
     @torch.no_grad()
     def pictures(

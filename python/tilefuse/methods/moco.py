@@ -1,6 +1,7 @@
 """MoCo v2: contrastive learning with a momentum encoder and a queue of negatives."""
 
 import math
+from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any
 
@@ -52,6 +53,8 @@ class MoCo(Method):
         (torch.Size([4, 128]), torch.Size([]))
     """
 
+    _pending_keys: list[Tensor] | None = None  # with micro-batches, the keys that `after_step` will enqueue
+
     def __init__(
         self,
         encoder: nn.Module,
@@ -81,10 +84,26 @@ class MoCo(Method):
         queries, keys = self.queries(query_views), self.keys(key_views)
         negatives = self.queue.negatives(keys)
         loss = info_nce(queries, keys, negatives, temperature=self.temperature, group=group_or_world(None))
-        self.queue.enqueue(F.normalize(keys.float()))
+        if self._pending_keys is None:
+            self.queue.enqueue(F.normalize(keys.float()))
+        else:
+            self._pending_keys.append(F.normalize(keys.float()))
         return loss
 
+    def use_micro_batches(self, size: int, count: int) -> bool:
+        """All negatives are in the queue, so accumulation is enough if keys are enqueued after the step."""
+        if self._pending_keys is None and self.groups > 1:
+            self.groups = max(2, math.ceil(self.groups / count))  # BatchNorm's groups keep their size
+        self._pending_keys = []
+        return False
+
+    def graph_key(self) -> Hashable | None:
+        return self.temperature
+
     def after_step(self) -> None:
+        if self._pending_keys:
+            self.queue.enqueue(torch.cat(self._pending_keys))
+            self._pending_keys.clear()
         ema_update_(self.key_encoder.parameters(), self.encoder.parameters(), self.key_momentum)
         ema_update_(self.key_head.parameters(), self.head.parameters(), self.key_momentum)
 

@@ -1,5 +1,7 @@
 """Base classes and helpers for pretext tasks, whose labels are derived from the image itself."""
 
+from collections.abc import Hashable
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -13,6 +15,9 @@ class Pretext(Method):
     def __init__(self) -> None:
         super().__init__()
         self.figures: dict[str, Tensor] = {}
+
+    def graph_key(self) -> Hashable | None:
+        return ()
 
     def metrics(self) -> dict[str, float]:
         return {name: value.item() for name, value in self.figures.items()}

@@ -1,6 +1,6 @@
 """SimCLR: contrastive learning with in-batch negatives."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 
 import torch
@@ -82,6 +82,13 @@ class SimCLR(Method):
         """The NT-Xent loss of projections (2B, D), with negatives from all processes."""
         first, second = projections.chunk(2)
         return nt_xent(first, second, temperature=self.temperature, group=group_or_world(None))
+
+    def use_micro_batches(self, size: int, count: int) -> bool:
+        self.chunk_size = 2 * size  # two views of each image
+        return True
+
+    def graph_key(self) -> Hashable | None:
+        return self.temperature if self.chunk_size is None else None
 
     def backward(
         self, replica: Callable[..., Tensor], views: Batch, scaler: "torch.amp.GradScaler | None"

@@ -11,6 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from tilefuse.utils.checks import check_integer
 from tilefuse.utils.private_apis import tree_leaves, tree_map
+from tilefuse.utils.snapshots import BufferSnapshot, RandomSnapshot
 
 Encoder = Callable[..., Any]
 
@@ -68,7 +69,7 @@ def cached_backward(
     modules = {module for view in views for module in view.module.modules()}
     devices = {x.device for view in views for x in itertools.chain(view.tensors, view.module.parameters())}
 
-    first_buffers = _Buffers(modules)
+    first_buffers = BufferSnapshot(modules)
     outputs = [view.encode(devices) for view in views]
     torch.clear_autocast_cache()  # its cast weights were made under no_grad
     value = loss(*outputs)
@@ -76,7 +77,7 @@ def cached_backward(
         raise ValueError("loss must return a tensor of one element")
     _backward([value if scaler is None else scaler.scale(value)], None, devices)
 
-    last_buffers, last_random = _Buffers(modules), _RandomState(devices)
+    last_buffers, last_random = BufferSnapshot(modules), RandomSnapshot(devices)
     first_buffers.restore()  # some layers, such as spectral normalisation, read what they update
     try:
         views = [view for view in views if any(x.grad is not None for x in view.outputs)]
@@ -132,7 +133,7 @@ class _View:
         ]
         self.chunks = list(zip(*pieces, strict=True))
         self.chunk_size = chunk_size
-        self.random_states: list[_RandomState] = []
+        self.random_states: list[RandomSnapshot] = []
         self.outputs: list[Tensor] = []
 
     def encode(self, devices: set[torch.device]) -> Any:
@@ -140,7 +141,7 @@ class _View:
         parts = []
         with torch.no_grad():
             for chunk in self.chunks:
-                self.random_states.append(_RandomState(devices))
+                self.random_states.append(RandomSnapshot(devices))
                 # Cloned, since an output such as the class token may be a view of a much larger tensor.
                 parts.append(tree_map(torch.clone, self._run(chunk)))
         needs_grad = any(x.requires_grad for x in itertools.chain(self.tensors, self.module.parameters()))
@@ -196,36 +197,3 @@ def _parameters_ddp_expects(replicas: Iterable[DistributedDataParallel]) -> Iter
     for replica in replicas:
         if not replica.find_unused_parameters:
             yield from (x for x in replica.parameters() if x.requires_grad and x.grad is not None)
-
-
-class _RandomState:
-    """A snapshot of the default generators of the CPU and of these devices."""
-
-    def __init__(self, devices: Iterable[torch.device]) -> None:
-        self.cpu_state = torch.get_rng_state()
-        accelerators = [x for x in devices if x.type not in ("cpu", "meta")]
-        self.states = {x: torch.get_device_module(x).get_rng_state(x) for x in accelerators}
-
-    def restore(self) -> None:
-        torch.set_rng_state(self.cpu_state)
-        for device, state in self.states.items():
-            torch.get_device_module(device).set_rng_state(state, device)
-
-
-class _Buffers:
-    """A snapshot of these modules' buffers. `restore` undoes in-place changes and replacements."""
-
-    def __init__(self, modules: Iterable[nn.Module]) -> None:
-        self.saved = [
-            (module, name, buffer, buffer.detach().clone())
-            for module in modules
-            for name, buffer in module.named_buffers(recurse=False, remove_duplicate=False)
-            if not any(
-                step == 0 and size > 1 for step, size in zip(buffer.stride(), buffer.shape, strict=True)
-            )
-        ]  # an expanded buffer cannot be written to
-
-    def restore(self) -> None:
-        for module, name, buffer, value in self.saved:
-            buffer.data.copy_(value)
-            setattr(module, name, buffer)

@@ -34,10 +34,13 @@ class Display:
     def say(self, text: str) -> None:
         self.console.print(printable(text))
 
-    def show(self, step: int, progress: float, seconds: float, loss: float, speed: float) -> None:
+    def show(
+        self, step: int, progress: float, seconds: float, loss: float, speed: float, data_wait: float
+    ) -> None:
         """`progress` is the fraction of the run that is done, in `seconds`."""
         left = timedelta(seconds=round(seconds / progress - seconds)) if progress else "?"
         text = f"{int(100 * progress):3}%  step {step}  loss {loss:.4f}  {speed:,.0f} images/s  {left} left"
+        text += f"  data wait {data_wait:.0%}"
         if self.bar and self.task is not None:
             self.bar.update(self.task, completed=progress, description=text)
         elif progress == 1 or time.monotonic() - self.printed_at >= SECONDS_BETWEEN_LINES:

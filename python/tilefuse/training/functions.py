@@ -31,8 +31,11 @@ def pretrain(
     workers: int | None = None,
     checkpoint_seconds: float | None = None,
     quiet: bool = False,
+    **options: Any,
 ) -> Summary:
     """`Trainer(method, ...).fit(data, out, ...)`, which describe the arguments and the errors.
+
+    `options` are `Trainer`'s other arguments, such as `cache` and `micro_batch`.
 
     Example:
         >>> import torch
@@ -54,6 +57,7 @@ def pretrain(
         workers=workers,
         checkpoint_seconds=checkpoint_seconds,
         quiet=quiet,
+        **options,
     )
     return trainer.fit(data, out, resume=resume, overwrite=overwrite)
 

@@ -4,7 +4,9 @@ import contextlib
 import json
 import math
 import os
-from typing import Self
+import time
+from collections.abc import Iterator
+from typing import Self, TypeVar
 
 import torch
 from torch import Tensor
@@ -19,7 +21,10 @@ from tilefuse.training.step import TrainStep
 
 LOG_INTERVAL = 10  # steps between a method's metrics, and between waits for a GPU
 MIN_LOSS_SCALE = 1e-4  # fp16 skips a step that overflows; below this scale, overflow is not the cause
+HIGH_DATA_WAIT = 0.25  # of the time, for `HIGH_DATA_WAIT_LOGS` metric lines in a row
+HIGH_DATA_WAIT_LOGS = 3
 
+T = TypeVar("T")
 Entry = dict[str, float]
 
 
@@ -33,13 +38,16 @@ class Logger:
         data: TrainingData,
         distributed: DistributedContext,
         display: Display,
+        cached: bool,
     ) -> None:
         self.train_step, self.state, self.data = train_step, state, data
-        self.distributed, self.display = distributed, display
+        self.distributed, self.display, self.cached = distributed, display, cached
         self._entries: list[Entry] = []  # one for each step that is not written yet
         self._tensors: list[Tensor] = []  # their (loss, gradient norm), still on the device
         self._files: LogFiles | None = None
         self._warning: str | None = None
+        self._waited = 0.0  # seconds spent waiting for batches since the last metrics
+        self._high_waits = 0
         self._stack = contextlib.ExitStack()
 
     def __enter__(self) -> Self:
@@ -54,6 +62,14 @@ class Logger:
         if self.distributed.rank == 0:
             self._files = self._stack.enter_context(contextlib.closing(LogFiles(folder, step)))
         self._stack.enter_context(self.display)
+
+    def timed(self, batches: Iterator[T]) -> Iterator[T]:
+        """Yields the batches, and adds up the time that the loop waits for them."""
+        started = time.monotonic()
+        for batch in batches:
+            self._waited += time.monotonic() - started
+            yield batch
+            started = time.monotonic()
 
     def record(self, loss: Tensor, gradient_norm: Tensor) -> None:
         """Does not wait for the device."""
@@ -90,7 +106,10 @@ class Logger:
         if not self._has_metrics():
             return None
         method, entry = self.train_step.method, self._entries[-1]
-        entry |= {"seconds": self.state.seconds, "images_per_second": self._speed()} | method.metrics()
+        entry |= {"seconds": self.state.seconds, "images_per_second": self._speed()}
+        (entry["data_wait"],) = self.distributed.max(self._data_wait())
+        self._advise_on_data(entry["data_wait"])
+        entry |= method.metrics()
         if (warning := method.warning()) and warning != self._warning:
             self.display.say(f"Warning at step {self.state.step}: {warning}")
         self._warning = warning
@@ -101,9 +120,11 @@ class Logger:
         if self._files:
             self._files.write(self._entries, plot_last=self._has_metrics())
         self._entries.clear()
-        self.display.show(state.step, state.progress, state.seconds, state.loss, self._speed())
+        self.display.show(
+            state.step, state.progress, state.seconds, state.loss, self._speed(), self._data_wait()
+        )
         if self._has_metrics():
-            self._speed_since = state.step, state.seconds
+            self._speed_since, self._waited = (state.step, state.seconds), 0.0
 
     def sync(self) -> None:
         """Call it before a checkpoint, so that the log on disk never ends before the checkpoint's step."""
@@ -112,6 +133,23 @@ class Logger:
 
     def _has_metrics(self) -> bool:
         return self.state.step % LOG_INTERVAL == 0 or self.state.finished
+
+    def _data_wait(self) -> float:
+        return min(self._waited / (self.state.seconds - self._speed_since[1]), 1.0)
+
+    def _advise_on_data(self, fraction: float) -> None:
+        """Once in a run. Starting the workers, or one slow read, is not enough."""
+        if self._high_waits == HIGH_DATA_WAIT_LOGS:
+            return
+        self._high_waits = self._high_waits + 1 if fraction > HIGH_DATA_WAIT else 0
+        if self._high_waits == HIGH_DATA_WAIT_LOGS:
+            cache = (
+                "--cache helps from the second epoch" if self.cached else "--cache DIR decodes each file once"
+            )
+            self.display.say(
+                f"{fraction:.0%} of the time goes to waiting for data. {cache}; more --workers, "
+                "more cores or a local disk help too."
+            )
 
     def _speed(self) -> float:
         step, seconds = self._speed_since

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from tilefuse.methods.settings import OPTIMIZERS, Settings
+from tilefuse.training.lars import LARS
 from tilefuse.utils.checks import check_choice, check_integer
 
 
@@ -108,7 +109,5 @@ def create_optimizer(module: nn.Module, recipe: Recipe) -> torch.optim.Optimizer
         return torch.optim.AdamW(groups, recipe.learning_rate, recipe.betas, fused=True)
     if recipe.optimizer == "sgd":
         return torch.optim.SGD(groups, recipe.learning_rate, recipe.momentum, foreach=True)
-    from timm.optim import Lars
-
-    groups[0]["always_adapt"] = True  # also with no weight decay
-    return Lars(groups, recipe.learning_rate, recipe.momentum)
+    groups[0]["adapt"] = True
+    return LARS(groups, recipe.learning_rate, recipe.momentum)

@@ -18,10 +18,12 @@ from tilefuse.training.distributed import DistributedContext
 from tilefuse.training.export import PICTURED_IMAGES, export
 from tilefuse.training.folder import RunFolder
 from tilefuse.training.logger import Logger
+from tilefuse.training.options import RuntimeOptions
 from tilefuse.training.recipe import Recipe
 from tilefuse.training.signals import Interrupted, deferred_signals
 from tilefuse.training.state import Summary, TrainerState
 from tilefuse.training.step import TrainStep
+from tilefuse.training.throughput import options_applied
 
 
 class Run:
@@ -34,17 +36,21 @@ class Run:
         folder: RunFolder,
         stored: dict[str, Any] | None,
         distributed: DistributedContext,
-        precision: str,
-        quiet: bool,
+        options: RuntimeOptions,
     ) -> None:
         """`stored` is the run.json of a run to resume."""
         self.config, self.folder, self.stored, self.distributed = config, folder, stored, distributed
-        self.display = Display(quiet=quiet or distributed.rank > 0)
+        self.display = Display(quiet=options.quiet or distributed.rank > 0)
+        if stored and options.micro_batch is None:  # it decides BatchNorm's statistics
+            options = dataclasses.replace(options, micro_batch=stored["hardware"].get("micro_batch"))
+        self.options, precision = options, options.precision
         if stored and precision == "auto" and stored["hardware"]["device"] == distributed.device.type:
             precision = stored["hardware"]["precision"]
         self.precision = distributed.choose_precision(precision)
         self.data = TrainingData(data, config, distributed, stored["data"] if stored else None)
         hardware = distributed.describe(self.precision)
+        if options.micro_batch is not None:
+            hardware["micro_batch"] = int(options.micro_batch)
         self.record = config.record() | {"data": self.data.record, "hardware": hardware}
         self.finished = distributed.on_main(lambda: stored is not None and folder.is_finished(stored))
         if stored and self.finished:
@@ -52,30 +58,52 @@ class Run:
             self.display.say(f"{folder.path} is finished already.")
         self._started = False
 
-    def prepare(self, method: Method, checkpoint_seconds: float | None) -> tuple[TrainStep, TrainerState]:
+    def prepare(self, method: Method) -> tuple[TrainStep, TrainerState]:
         """Moves the method to its device, and restores the checkpoint of a resumed run."""
-        config, distributed = self.config, self.distributed
+        config, distributed, options = self.config, self.distributed, self.options
         steps = config.max_steps(self.data.steps_per_epoch)
-        step = distributed.prepare(method, Recipe.from_settings(config.settings, steps), self.precision)
+        recipe = Recipe.from_settings(config.settings, steps)
+        step = distributed.prepare(method, recipe, self.precision, options.fsdp)
         state = TrainerState(steps, 60 * config.length["minutes"] if steps is None else None)
-        self.method, self.state = method, state
-        self.logger = Logger(step, state, self.data, distributed, self.display)
+        self.method, self.train_step, self.state = method, step, state
+        self.logger = Logger(step, state, self.data, distributed, self.display, options.cache is not None)
         self.checkpointer = Checkpointer(
-            self.folder.checkpoint, step, state, self.data, self.logger, distributed, checkpoint_seconds
+            self.folder.checkpoint,
+            step,
+            state,
+            self.data,
+            self.logger,
+            distributed,
+            options.checkpoint_seconds,
         )
         if self.stored:
             self.checkpointer.restore()
+        if (cache := options.cache) is not None:
+            distributed.on_all(lambda: self.data.use_cache(cache, self.display.say))
         return step, state
 
     @contextlib.contextmanager
-    def training(self, workers: int | None) -> Iterator[Iterator[tuple[Batch, torch.Generator]]]:
+    def training(self) -> Iterator[Iterator[tuple[Batch, torch.Generator]]]:
         """Wraps the loop, and yields its batches. Signals wait, and errors say what the user can do."""
-        batches = self.data.batches(self.state.step, workers)
-        with deferred_signals() as self._signals, contextlib.closing(batches), self.logger, self._explained():
+        batches = self.data.batches(self.state.step, self.options.workers)
+        with (
+            options_applied(
+                self.train_step,
+                self.options,
+                self.state,
+                self.data.batch_size,
+                self.distributed,
+                self.display.say,
+            ),
+            deferred_signals() as self._signals,
+            contextlib.closing(batches),
+            self.logger,
+            self._explained(),
+        ):
             # The data may have fewer images than the batch size, and then too few for the method.
             dataclasses.replace(self.config.settings, batch_size=self.data.batch_size)
             self._clock_zero = time.monotonic() - self.state.seconds
-            yield batches
+            yield self.logger.timed(batches)
             self.start()  # a resumed run may have had no step left
 
     def start(self) -> None:
@@ -99,6 +127,7 @@ class Run:
 
     def export(self) -> None:
         """Writes the encoder, the pictures and the result."""
+        self.distributed.unshard(self.method)
         self.record = self.distributed.on_main(self._export)
 
     def summarize(self) -> Summary:
@@ -128,7 +157,7 @@ class Run:
             if isinstance(error, torch.OutOfMemoryError) and not self._started:
                 raise ValueError(
                     f"batches of {size} do not fit in the memory of {self.distributed.device}: "
-                    "lower --batch-size or --image-size, or use more GPUs"
+                    "lower --batch-size or --image-size, or use --micro-batch or more GPUs"
                 ) from error
             if self._signals:  # the signal also killed a data worker, or another rank
                 raise self.interrupted(self._signals[0]) from None

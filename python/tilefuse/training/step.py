@@ -1,6 +1,7 @@
 """One optimizer step of a method."""
 
 import contextlib
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -8,7 +9,11 @@ import torch
 from torch import Tensor, nn
 
 from tilefuse.methods.base import Batch, Method
+from tilefuse.training.lars import LARS
 from tilefuse.training.recipe import Recipe, create_optimizer
+from tilefuse.utils.private_apis import foreach_norm
+
+ForwardBackward = Callable[[Callable[..., Tensor], Batch], Tensor]  # (replica, views) -> loss
 
 
 class TrainStep:
@@ -29,6 +34,9 @@ class TrainStep:
         self.replica = method if replica is None else replica  # the method inside DDP, on several ranks
         self.optimizer = create_optimizer(method, recipe)
         self.parameters = [x for x in method.parameters() if x.requires_grad]
+        self.micro_batches = 1  # whose gradients are accumulated
+        self.forward_backward: ForwardBackward = self._forward_backward  # compilation and CUDA graphs wrap it
+        self.reuse_norms = True  # False if the gradients may change between `clip` and `update`
 
     def begin(self, step: int, progress: float) -> None:
         """Clears the gradients, and sets everything that follows a schedule."""
@@ -42,22 +50,24 @@ class TrainStep:
 
     def backward(self, batch: Batch, generator: torch.Generator) -> Tensor:
         """Makes the views, runs the forward and backward passes, and returns the loss."""
-        self.method.view_dtype = self.view_dtype
-        try:
-            views = self.method.views(batch, generator)
-        finally:
-            self.method.view_dtype = None  # other callers of `views` are not under autocast
-        with self.autocast():
-            loss = self.method.backward(self.replica, views, self.scaler)
+        if self.micro_batches == 1:
+            loss = self.forward_backward(self.replica, self._views(batch, generator))
+        else:
+            loss = self._accumulate(batch, generator)
         if self.scaler is not None:
             self.scaler.unscale_(self.optimizer)
         return loss
 
     def clip(self) -> Tensor:
         """Clips the gradients if the recipe has a limit. Returns their norm before clipping."""
-        norm = nn.utils.get_total_norm([x.grad for x in self.parameters if x.grad is not None])
+        if not (trained := [x for x in self.parameters if x.grad is not None]):
+            return self.parameters[0].new_zeros(())
+        norms = foreach_norm([x.grad for x in trained])
+        norm = torch.linalg.vector_norm(torch.stack(norms))
         if self.recipe.max_gradient_norm is not None:
-            nn.utils.clip_grads_with_norm_(self.parameters, self.recipe.max_gradient_norm, norm)
+            nn.utils.clip_grads_with_norm_(trained, self.recipe.max_gradient_norm, norm)
+        elif isinstance(self.optimizer, LARS) and self.reuse_norms:
+            self.optimizer.gradient_norms = dict(zip(trained, norms, strict=True))
         return norm
 
     def update(self) -> None:
@@ -68,3 +78,26 @@ class TrainStep:
             self.scaler.step(self.optimizer)
             self.scaler.update()
         self.method.after_step()
+
+    def _views(self, batch: Batch, generator: torch.Generator) -> Batch:
+        self.method.view_dtype = self.view_dtype
+        try:
+            return self.method.views(batch, generator)
+        finally:
+            self.method.view_dtype = None  # other callers of `views` are not under autocast
+
+    def _forward_backward(self, replica: Callable[..., Tensor], views: Batch) -> Tensor:
+        with self.autocast():
+            return self.method.backward(replica, views, self.scaler)
+
+    def _accumulate(self, batch: Batch, generator: torch.Generator) -> Tensor:
+        """Sums the micro-batches' gradients, each weighted by its size. Ranks synchronise in the last one."""
+        losses, no_sync = [], getattr(self.replica, "no_sync", contextlib.nullcontext)
+        for part in zip(*(x.tensor_split(self.micro_batches) for x in batch), strict=True):
+            weighted = functools.partial(self._weighted_loss, len(part[0]) / len(batch[0]))
+            with contextlib.nullcontext() if len(losses) == self.micro_batches - 1 else no_sync():
+                losses.append(self.forward_backward(weighted, self._views(part, generator)))
+        return torch.stack(losses).sum()
+
+    def _weighted_loss(self, weight: float, *args: Any, **kwargs: Any) -> Tensor:
+        return weight * self.replica(*args, **kwargs)

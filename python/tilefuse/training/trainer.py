@@ -14,10 +14,10 @@ from tilefuse.methods.settings import Settings
 from tilefuse.training.callbacks import Callback
 from tilefuse.training.config import RunConfig, build_method, check_length, check_seed, resolve_config
 from tilefuse.training.folder import RunFolder
+from tilefuse.training.options import RuntimeOptions
 from tilefuse.training.recipe import Recipe
 from tilefuse.training.state import Summary, TrainerState
 from tilefuse.training.step import TrainStep
-from tilefuse.utils.checks import check_integer
 from tilefuse.utils.extras import train_extra
 
 if TYPE_CHECKING:
@@ -42,6 +42,13 @@ class Trainer:
         device: "auto", "cpu", "cuda" or "cuda:N".
         precision: "auto", "fp32", "bf16" or "fp16".
         workers: processes that decode image files. By default it follows the number of cores.
+        cache: a folder that keeps decoded pixels, so that later epochs and runs decode nothing.
+        compile: whether to compile the encoder's blocks. Default: on a GPU, in a run of at least 2,000 steps
+            or 10 minutes.
+        cuda_graphs: replay the forward and backward passes as one CUDA graph, where they can be captured.
+        micro_batch: the most images that a device holds activations for. The batch size is unchanged.
+        activation_checkpointing: keep only each block's input, and run it again in the backward pass.
+        fsdp: shard the weights, the teacher and the optimizer's state over torchrun's ranks.
         checkpoint_seconds: time between checkpoints. Default: 30, or 50 times as long as one takes to write.
         quiet: print nothing.
         callbacks: hooks into the loop.
@@ -86,21 +93,34 @@ class Trainer:
         device: str | torch.device = "auto",
         precision: str = "auto",
         workers: int | None = None,
+        cache: str | os.PathLike[str] | None = None,
+        compile: bool | None = None,
+        cuda_graphs: bool = False,
+        micro_batch: int | None = None,
+        activation_checkpointing: bool = False,
+        fsdp: bool = False,
         checkpoint_seconds: float | None = None,
         quiet: bool = False,
         callbacks: Iterable[Callback] = (),
     ) -> None:
         if seed is not None:
             check_seed(seed)
-        if workers is not None:
-            check_integer("workers", workers, least=0)
-        if checkpoint_seconds is not None and not 0 <= checkpoint_seconds <= math.inf:
-            raise ValueError(f"checkpoint_seconds must be 0 or more; got {checkpoint_seconds}")
         self._source, self._preset, self._seed = method, preset, seed
         self._overrides = dict(settings or {}) | ({} if epochs is None else {"epochs": epochs})
         self._length = check_length(self._overrides.get("epochs"), steps, minutes)
-        self._device, self._precision, self._workers = device, precision, workers
-        self._checkpoint_seconds, self._quiet = checkpoint_seconds, quiet
+        self._options = RuntimeOptions(
+            device=device,
+            precision=precision,
+            workers=workers,
+            cache=None if cache is None else Path(cache).expanduser(),
+            compile=compile,
+            cuda_graphs=cuda_graphs,
+            micro_batch=micro_batch,
+            activation_checkpointing=activation_checkpointing,
+            fsdp=fsdp,
+            checkpoint_seconds=checkpoint_seconds,
+            quiet=quiet,
+        )
         self.callbacks = list(callbacks)
 
     @property
@@ -134,13 +154,13 @@ class Trainer:
             from tilefuse.training.run import Run
 
         folder = RunFolder(Path(out).expanduser(), resume=resume, overwrite=overwrite)
-        with distributed_context(self._device) as distributed, folder:
+        with distributed_context(self._options.device) as distributed, folder:
             stored = distributed.on_main(folder.inspect)
-            run = Run(self._config(stored), data, folder, stored, distributed, self._precision, self._quiet)
+            run = Run(self._config(stored), data, folder, stored, distributed, self._options)
             if not run.finished:
                 method = distributed.on_all(lambda: build_method(self._source, run.config))
-                self.train_step, self.state = run.prepare(method, self._checkpoint_seconds)
-                with run.training(self._workers) as batches:
+                self.train_step, self.state = run.prepare(method)
+                with run.training() as batches:
                     for _ in self._loop(batches, run):
                         pass
                 run.export()
@@ -169,6 +189,7 @@ class Trainer:
     def _loop(self, batches: Iterator[tuple[Batch, torch.Generator]], run: "Run | None") -> Iterator[float]:
         """Yields the latest loss after each step. Without a `run`, nothing is logged or saved."""
         state, train_step = self.state, self.train_step
+        train_step.reuse_norms = not self.callbacks
         self._call("on_train_start")
         while not state.finished:
             if (item := next(batches, None)) is None:

@@ -154,6 +154,24 @@ def _lerp_each(tensors: Sequence[Tensor], ends: Sequence[Tensor], weight: float)
 foreach_lerp_: Callable[..., Any] = _find("torch._foreach_lerp_", _lerp_each)
 
 
+def _add_each(tensors: Sequence[Tensor], others: Sequence[Tensor], alpha: float = 1) -> None:
+    for tensor, other in zip(tensors, others, strict=True):
+        tensor.add_(other, alpha=alpha)
+
+
+def _addcmul_each(tensors: Sequence[Tensor], *factors: Sequence[Tensor]) -> None:
+    for tensor, first, second in zip(tensors, *factors, strict=True):
+        tensor.addcmul_(first, second)
+
+
+foreach_add_: Callable[..., Any] = _find("torch._foreach_add_", _add_each)
+foreach_addcmul_: Callable[..., Any] = _find("torch._foreach_addcmul_", _addcmul_each)
+foreach_mul_: Callable[..., Any] = _find(
+    "torch._foreach_mul_", lambda xs, factor: [x.mul_(factor) for x in xs]
+)
+foreach_norm: Callable[..., Any] = _find("torch._foreach_norm", lambda xs: [x.norm() for x in xs])
+
+
 # Devices and the installation
 
 # The current CUDA stream of a device index, as an address. The public way builds a Stream on each launch.
