@@ -52,6 +52,19 @@ def test_a_jpeg_decoded_at_reduced_scale_keeps_its_size_and_alignment(tmp_path, 
     assert np.abs(pixels - np.asarray(image.resize((32, 32), Image.Resampling.BILINEAR), int)).mean() < 1.5
 
 
+@pytest.mark.parametrize("mode", ["RGB", "L", "CMYK"])
+@pytest.mark.parametrize("size", [(100, 75), (401, 299), (57, 49), (1, 1), (7, 300), (24, 24)])
+def test_torch_resizes_a_jpeg_as_pillow_does(tmp_path, monkeypatch, mode, size):
+    Image.fromarray(noise(*size, 3)).convert(mode).save(tmp_path / "a.jpg")
+    for side in (1, 7, 24, 49, 67):
+        monkeypatch.setattr("tilefuse.data.pixels._SIMD_RESIZE", False)
+        expected, _ = decode(tmp_path / "a.jpg", side)
+        monkeypatch.setattr("tilefuse.data.pixels._SIMD_RESIZE", True)
+        pixels, found = decode(tmp_path / "a.jpg", side)
+        assert (pixels.shape, found) == ((side, side, 3), size)
+        assert np.abs(pixels.astype(int) - expected).max() <= 2  # each of the two passes rounds
+
+
 @pytest.mark.parametrize("extension", ["jpg", "png", "tif", "webp"])
 @pytest.mark.parametrize("orientation", range(1, 9))
 def test_exif_orientation_applies_to_the_pixels_and_the_size(tmp_path, extension, orientation):

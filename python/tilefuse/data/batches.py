@@ -1,6 +1,8 @@
 """Batches of uint8 pixels (B, 3, H, W), with the original images' heights and widths (B, 2)."""
 
+import contextlib
 import itertools
+import threading
 from collections.abc import Iterator
 
 import numpy as np
@@ -8,7 +10,9 @@ import torch
 from torch import Tensor
 
 from tilefuse.data.images import Images, InMemory
+from tilefuse.data.prefetch import prefetch
 from tilefuse.data.streaming import Request, stream
+from tilefuse.data.transfer import Copy, Transfer
 from tilefuse.utils.checks import check_integer
 
 
@@ -42,6 +46,7 @@ def training_batches(
     rank: int = 0,
     ranks: int = 1,
     workers: int | None = None,
+    device: str | torch.device | None = None,
 ) -> Iterator[tuple[Tensor, Tensor]]:
     """An endless stream of batches, reshuffled every epoch.
 
@@ -60,6 +65,8 @@ def training_batches(
         ranks: The world size.
         workers: The number of DataLoader workers, which does not affect the batches. By default, the
             cores per local process, up to 16, and none for very few images.
+        device: If given, the batches arrive on this device, and a background thread joins, pins and copies
+            the next two meanwhile. Files and Datasets need workers for that thread.
 
     Returns:
         An iterator of this rank's `(pixels, sizes)`: uint8 (B, 3, H, W), and each image's height and
@@ -97,7 +104,8 @@ def training_batches(
                 local_indices = np.array_split(order[step * size : (step + 1) * size], ranks)[rank]
                 yield Request(local_indices, (seed, epoch))
 
-    batches = _load(images, requests(), side, -(-size // ranks), workers, replace_unreadable=True)
+    device = None if device is None else torch.device(device)
+    batches = _load(images, requests(), side, -(-size // ranks), workers, device, replace_unreadable=True)
     return ((pixels, sizes) for pixels, sizes, _ in batches)
 
 
@@ -128,7 +136,9 @@ def ordered_batches(
     requests = (
         Request(order[offset : offset + batch_size], (0, 0)) for offset in range(0, len(order), batch_size)
     )
-    return _load(images, requests, side, min(batch_size, len(images)), workers, replace_unreadable=False)
+    return _load(
+        images, requests, side, min(batch_size, len(images)), workers, None, replace_unreadable=False
+    )
 
 
 def _check(batch_size: int, side: int, workers: int | None) -> None:
@@ -144,13 +154,32 @@ def _load(
     side: int,
     size: int,
     workers: int | None,
+    device: torch.device | None,
     *,
     replace_unreadable: bool,
 ) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
     source = images._source
     if isinstance(source, InMemory):
-        for request in requests:
-            indices = torch.from_numpy(request.indices)
-            yield *source.take(images._rows[indices]), indices
+        yield from _take(source, images._rows, requests, device)
     elif len(images):
-        yield from stream(images, requests, side, size, workers, replace_unreadable=replace_unreadable)
+        yield from stream(
+            images, requests, side, size, workers, device, replace_unreadable=replace_unreadable
+        )
+
+
+def _take(
+    source: InMemory, rows: Tensor, requests: Iterator[Request], device: torch.device | None
+) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+    transfer = Transfer(device)
+
+    def start(request: Request) -> tuple[Copy, Tensor]:
+        indices = torch.from_numpy(request.indices)
+        pixels, sizes = source.take(rows[indices])
+        return transfer.start([pixels], sizes), indices
+
+    batches = (start(request) for request in requests)
+    if transfer.device.type != "cpu":  # on a CPU, a thread would only take a core from the step
+        batches = prefetch(batches, threading.Event())
+    with contextlib.closing(batches):
+        for copy, indices in batches:
+            yield *copy.wait(), indices

@@ -45,6 +45,18 @@ class Files(Streamed):
     def read(self, row: int, side: int) -> tuple[np.ndarray, tuple[int, int]]:
         return decode(os.path.join(self.root, self.names[row]), side, square=self.square)
 
+    def stamp(self, row: int) -> tuple[int, ...]:
+        """Numbers that change when a sample's files do. Copying can preserve mtime, but not ctime."""
+        try:
+            status = os.stat(os.path.join(self.root, self.names[row]))
+        except OSError:  # `read` reports it
+            return ()
+        return status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+    def cache_key(self, rows: list[int]) -> tuple[object, ...]:
+        """All that decides the pixels of these rows, besides the side and the files' contents."""
+        return os.path.realpath(self.root), [self.names[row] for row in rows], self.square
+
     def signature(self) -> bytes:
         paths = (os.path.join(self.root, self.names[row]) for row in evenly_spaced(len(self), 1024))
         lengths = [os.path.getsize(path) if os.path.exists(path) else -1 for path in paths]

@@ -1,12 +1,15 @@
 """Converts image files and arrays of any mode or dtype to 8-bit grey or RGB."""
 
 import contextlib
+import math
 import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import numpy as np
+import torch
 from PIL import ExifTags, Image, UnidentifiedImageError
+from torch.nn.functional import interpolate
 
 from tilefuse.data.images import UnreadableError
 from tilefuse.utils.printing import printable
@@ -25,6 +28,7 @@ _UPRIGHT = {
     8: Image.Transpose.ROTATE_90,
 }
 _SIDEWAYS = (5, 6, 7, 8)  # the orientations that swap height and width
+_SIMD_RESIZE = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
 
 
 @contextlib.contextmanager
@@ -108,13 +112,33 @@ def resize_to_square(
     if square:
         left, top = max(right - bottom, 0) / 2, max(bottom - right, 0) / 2
         width = height = min(width, height)
-    image = to_gray_or_rgb(image).resize(
-        (side, side), Image.Resampling.BILINEAR, (left, top, right - left, bottom - top)
-    )
+    image = to_gray_or_rgb(image)
+    if drafted and _SIMD_RESIZE and not square:  # other formats, and crops, keep Pillow's exact pixels
+        pixels = _resize_with_torch(image, side, (bottom, right))
+    else:
+        box = left, top, right - left, bottom - top
+        pixels = np.asarray(_to_rgb(image.resize((side, side), Image.Resampling.BILINEAR, box)))
     if orientation in _UPRIGHT:
-        image = image.transpose(_UPRIGHT[orientation])
-    size = (width, height) if orientation in _SIDEWAYS else (height, width)
-    return np.asarray(image if image.mode == "RGB" else image.convert("RGB")), size
+        pixels = np.asarray(Image.fromarray(pixels).transpose(_UPRIGHT[orientation]))
+    return pixels, (width, height) if orientation in _SIDEWAYS else (height, width)
+
+
+def _resize_with_torch(image: Image.Image, side: int, extent: tuple[float, float]) -> np.ndarray:
+    """Pillow's bilinear filter to within a level, several times as fast. Returns uint8 (side, side, 3).
+
+    `extent` is the picture's height and width, which end inside the last pixel of a JPEG at reduced scale.
+    """
+    # Pillow stores four bytes a pixel, and torch's kernel reads four, so neither has to repack them.
+    packed = torch.frombuffer(bytearray(_to_rgb(image).tobytes("raw", "RGBX")), dtype=torch.uint8)
+    pixels = packed.view(1, image.height, image.width, 4).permute(0, 3, 1, 2)
+    # torch rounds the output's size down, so the factors must not fall short.
+    factors = [math.nextafter(side / length, math.inf) for length in extent]
+    resized = interpolate(pixels, scale_factor=factors, mode="bilinear", antialias=True)
+    return resized.numpy()[0, :3].transpose(1, 2, 0)
+
+
+def _to_rgb(image: Image.Image) -> Image.Image:
+    return image if image.mode == "RGB" else image.convert("RGB")  # `convert` would copy an RGB image
 
 
 def _orientation(image: Image.Image) -> int:

@@ -26,21 +26,27 @@ class Pairs(Files):
         super().__init__(root, list(pairs))
         self.depths = Files(root, list(pairs.values()))
         self.field_of_view, self.farthest = field_of_view, farthest
-        self._kept: dict[tuple[int, int], tuple[np.ndarray, tuple[int, int]]] = {}
+        self._kept: dict[tuple[int, ...], tuple[np.ndarray, tuple[int, int]]] = {}
 
     def signature(self) -> bytes:
         return super().signature() + self.depths.signature()
 
+    def stamp(self, row: int) -> tuple[int, ...]:
+        return super().stamp(row) + self.depths.stamp(row)
+
+    def cache_key(self, rows: list[int]) -> tuple[object, ...]:
+        return super().cache_key(rows), self.depths.cache_key(rows), self.field_of_view, self.farthest
+
     def read(self, row: int, side: int) -> tuple[np.ndarray, tuple[int, int]]:
-        if (row, side) in self._kept:
-            return self._kept[row, side]
+        if (key := (row, side, *self.stamp(row))) in self._kept:
+            return self._kept[key]
         rgb, size = super().read(row, side)
         try:
             sample = np.concatenate([rgb, self._hha(row, side, size)], axis=2), size
         except UnreadableError as error:
             raise UnreadableError(f"its depth, {self.depths.name(row)}: {error}") from error
         if len(self) * sample[0].nbytes <= _CACHE_BYTES:
-            self._kept[row, side] = sample
+            self._kept[key] = sample
         return sample
 
     def _hha(self, row: int, side: int, size: tuple[int, int]) -> np.ndarray:

@@ -5,7 +5,8 @@ import math
 import os
 import random
 import sys
-from collections.abc import Iterator
+import threading
+from collections.abc import Generator, Iterator
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -14,6 +15,8 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from tilefuse.data.images import Images, Streamed, UnreadableError
+from tilefuse.data.prefetch import prefetch
+from tilefuse.data.transfer import Copy, Transfer
 from tilefuse.utils.printing import printable
 
 # Workers decode a batch together, in chunks of this many images. With one whole batch per task,
@@ -38,48 +41,84 @@ class _Chunk(NamedTuple):
     ends_batch: bool
 
 
+class _Batch(NamedTuple):
+    copy: Copy | None  # of the pixels and the sizes; None if there are none
+    indices: list[int]
+    skipped: dict[int, str]
+    error_message: str | None
+
+
 def stream(
     images: Images,
     requests: Iterator[Request],
     side: int,
     size: int,
     workers: int | None,
+    device: torch.device | None,
     *,
     replace_unreadable: bool,
 ) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-    """Yields (pixels, sizes, indices) for each request of up to `size` images."""
+    """Yields (pixels, sizes, indices) for each request of up to `size` images. Indices stay on the CPU."""
     if workers is None:
         workers = _default_workers(len(images), replace_unreadable)
+    reader = _Reader(images, side, replace_unreadable)
+    # Without workers, a whole batch needs no joining. But a chunk tries an unreadable image only once, so
+    # random sources keep the same chunks, and with them the same random numbers.
+    chunked = workers or reader.source.draws_random_numbers
     loader = DataLoader(
-        _Reader(images, side, replace_unreadable),
+        reader,
         batch_size=None,
-        sampler=_split_into_chunks(requests),
+        sampler=_split_into_chunks(requests) if chunked else requests,
         num_workers=workers,
         collate_fn=_identity,
         worker_init_fn=_leave_signals_to_parent,
         prefetch_factor=1 + math.ceil(size / _CHUNK_SIZE / workers) if workers else None,
         generator=torch.Generator(),  # keeps the loader from consuming the global RNG
     )
-    pending: list[_Chunk] = []
+    transfer, stop = Transfer(device), threading.Event()
+    batches = _load_batches(loader, transfer, stop)
+    # Reading in this process sets the global RNGs and the warning filters, so it gets no thread.
+    if workers and device is not None:
+        batches = prefetch(batches, stop)
     any_read = False
+    with contextlib.closing(batches):
+        for batch in batches:
+            for row, reason in batch.skipped.items():
+                images._source.skip(row, reason)
+            if batch.error_message:
+                raise ValueError(batch.error_message)
+            if batch.copy is not None:
+                any_read = True
+                yield *batch.copy.wait(), torch.tensor(batch.indices)
+    if not any_read:
+        raise ValueError(_nothing_readable(len(images)))
+
+
+def _load_batches(
+    loader: DataLoader[_Chunk], transfer: Transfer, stop: threading.Event
+) -> Generator[_Batch, None, None]:
+    chunks: list[_Chunk] = []
     iterator = iter(loader)
     try:
         for chunk in iterator:
-            for row, reason in chunk.skipped.items():
-                images._source.skip(row, reason)
-            if chunk.error_message:
-                raise ValueError(chunk.error_message)
-            pending.append(chunk)
-            if chunk.ends_batch:
-                chunks, pending = pending, []
-                if indices := [index for x in chunks for index in x.indices]:
-                    any_read = True
-                    sizes = torch.tensor([size for x in chunks for size in x.sizes])
-                    yield torch.cat([x.pixels for x in chunks]), sizes, torch.tensor(indices)
+            if stop.is_set():
+                return
+            chunks.append(chunk)
+            if chunk.ends_batch or chunk.error_message:
+                batch, chunks = _join(chunks, transfer), []
+                yield batch
     finally:
         del iterator  # stops the workers now, even if a traceback keeps this frame
-    if not any_read:
-        raise ValueError(_nothing_readable(len(images)))
+
+
+def _join(chunks: list[_Chunk], transfer: Transfer) -> _Batch:
+    sizes = [size for x in chunks for size in x.sizes]
+    return _Batch(
+        transfer.start([x.pixels for x in chunks], torch.tensor(sizes)) if sizes else None,
+        [index for x in chunks for index in x.indices],
+        {row: reason for x in chunks for row, reason in x.skipped.items()},
+        chunks[-1].error_message,
+    )
 
 
 @contextlib.contextmanager

@@ -2,14 +2,15 @@
 
 import contextlib
 import os
-from collections.abc import Generator
+from collections.abc import Callable, Generator
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from tilefuse.data import Images, steps_per_epoch, training_batches
+from tilefuse.data.cache import with_cache
 from tilefuse.methods.base import Batch
 from tilefuse.training.config import RunConfig
 from tilefuse.training.distributed import DistributedContext
@@ -34,6 +35,10 @@ class TrainingData:
         self.steps_per_epoch = steps_per_epoch(self.images, self.batch_size)
         self.unreadable: dict[str, str] = {}  # name -> reason, over all ranks and resumes
 
+    def use_cache(self, folder: Path, say: Callable[[str], None]) -> None:
+        """Keeps the decoded pixels in `folder`. Raises ValueError if there is no room for them."""
+        self.images = with_cache(self.images, self.record["side"], folder, say)
+
     def batches(
         self, start: int, workers: int | None
     ) -> Generator[tuple[Batch, torch.Generator], None, None]:
@@ -49,11 +54,12 @@ class TrainingData:
             rank=distributed.rank,
             ranks=distributed.world_size,
             workers=workers,
+            device=distributed.device,
         )
         with contextlib.closing(batches):
             for step, batch in enumerate(batches, start):
                 self._seed_step(step, generator)
-                yield tuple(map(self._to_device, batch)), generator
+                yield batch, generator
 
     def sample(self, count: int) -> tuple[Batch, torch.Generator]:
         """One batch for the method's pictures."""
@@ -75,11 +81,6 @@ class TrainingData:
         torch.default_generator.manual_seed(for_dropout)
         if generator.device.type != "cpu":
             torch.get_device_module(generator.device).manual_seed(for_dropout)
-
-    def _to_device(self, tensor: Tensor) -> Tensor:
-        """A copy from unpinned memory may wait for the GPU's previous step."""
-        device = self.distributed.device
-        return tensor if device.type == "cpu" else tensor.pin_memory().to(device, non_blocking=True)
 
 
 def _describe(data: Any, images: Images, image_size: int) -> dict[str, Any]:
