@@ -6,9 +6,12 @@ from torch import Tensor
 
 from tilefuse import backends, reference
 from tilefuse.ops import checks, distillation_checks
+from tilefuse.ops.dino_loss import dino_loss
 from tilefuse.ops.kept_scores import worth_keeping
 from tilefuse.ops.library import Kernel, detached, empty_gradients
+from tilefuse.ops.prototypes import prototype_logits, unit_prototypes, worth_scaling_logits
 from tilefuse.reference.dino_loss import mean_over_pairs, pair_count
+from tilefuse.reference.distillation import mean_logits
 from tilefuse.utils.distributed import ddp_mean, global_mean
 from tilefuse.utils.dtypes import empty_float32, matmul_operands
 
@@ -22,12 +25,13 @@ def dino_head_loss(
     *,
     student_temperature: float | Tensor = 0.1,
     teacher_temperature: float | Tensor = 0.04,
+    normalize_prototypes: bool = False,
     group: "torch.distributed.ProcessGroup | None" = None,
 ) -> tuple[Tensor, Tensor]:
     """DINO's loss fused with the prototype layer, without storing the logits or their gradient.
 
-    This is `dino_loss(student @ student_weight.T, teacher @ teacher_weight.T, center)`. Nothing is
-    normalised, and there is no bias. Only `student` and `student_weight` get gradients. The backward pass
+    This is `dino_loss(student @ student_weight.T, teacher @ teacher_weight.T, center)`. The features are
+    not normalised, and there is no bias. Only `student` and `student_weight` get gradients. The backward pass
     may read `teacher`, `teacher_weight` and `center` again: update them afterwards, or out of place.
 
     On the CPU the backward pass recomputes the logits. They are kept instead, with the same results, if
@@ -45,6 +49,9 @@ def dino_head_loss(
         center: (K,), in any floating-point dtype.
         student_temperature: as in `dino_loss`.
         teacher_temperature: as in `dino_loss`.
+        normalize_prototypes: whether to L2-normalise the rows of both weights first, as DINO's head does.
+            It takes fewer passes than `F.normalize`, and holds a normalised copy of each weight. In float32
+            on the CPU, with at most twice as many rows as their width, it holds the logits instead.
         group: as in `dino_loss`.
 
     Returns:
@@ -84,8 +91,22 @@ def dino_head_loss(
             center,
             student_temperature=temperatures[0],
             teacher_temperature=temperatures[1],
+            normalize_prototypes=normalize_prototypes,
             group=group,
         )
+    if normalize_prototypes:
+        if worth_scaling_logits(student, student_weight) and worth_scaling_logits(teacher, teacher_weight):
+            teacher_logits = prototype_logits(teacher, teacher_weight)
+            loss = dino_loss(
+                prototype_logits(student, student_weight),
+                teacher_logits,
+                center,
+                student_temperature=temperatures[0],
+                teacher_temperature=temperatures[1],
+                group=group,
+            )
+            return loss, global_mean(mean_logits(teacher_logits), teacher.shape[:2].numel(), group)
+        student_weight, teacher_weight = unit_prototypes(student_weight), unit_prototypes(teacher_weight)
     teacher_views, batch, _ = teacher.shape
     terms = batch * pair_count(student.shape[0], teacher_views)
     tensors = student, student_weight, teacher, teacher_weight, detached(center), *temperatures

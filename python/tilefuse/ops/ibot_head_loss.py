@@ -4,8 +4,10 @@ from torch import Tensor
 from tilefuse import backends, reference
 from tilefuse.ops import checks, distillation_checks
 from tilefuse.ops.dino_head_loss import from_features, weighted_from_features
-from tilefuse.ops.ibot_loss import patch_weights
+from tilefuse.ops.ibot_loss import ibot_loss, patch_weights
 from tilefuse.ops.library import detached
+from tilefuse.ops.prototypes import prototype_logits, unit_prototypes, worth_scaling_logits
+from tilefuse.reference.distillation import mean_logits
 from tilefuse.reference.ibot_loss import mean_over_images
 from tilefuse.utils.distributed import ddp_mean, global_mean
 from tilefuse.utils.dtypes import matmul_operands
@@ -21,13 +23,14 @@ def ibot_head_loss(
     *,
     student_temperature: float | Tensor = 0.1,
     teacher_temperature: float | Tensor = 0.04,
+    normalize_prototypes: bool = False,
     group: "torch.distributed.ProcessGroup | None" = None,
 ) -> tuple[Tensor, Tensor]:
     """iBOT's loss fused with the prototype layer, without storing the logits or their gradient.
 
-    This is `ibot_loss(student @ student_weight.T, teacher @ teacher_weight.T, center, mask)`. Nothing is
-    normalised, and there is no bias. Only `student` and `student_weight` get gradients. The backward pass
-    may read `teacher`, `teacher_weight` and `center` again: update them afterwards, or out of place. It
+    This is `ibot_loss(student @ student_weight.T, teacher @ teacher_weight.T, center, mask)`. The features
+    are not normalised, and there is no bias. Only `student` and `student_weight` get gradients. The backward
+    pass may read `teacher`, `teacher_weight` and `center` again: update them afterwards, or out of place. It
     uses memory as `dino_head_loss` does.
 
     Paper: Zhou et al., 2022, "iBOT: Image BERT Pre-Training with Online Tokenizer".
@@ -41,6 +44,7 @@ def ibot_head_loss(
         mask: as in `ibot_loss`.
         student_temperature: as in `dino_loss`.
         teacher_temperature: as in `dino_loss`.
+        normalize_prototypes: as in `dino_head_loss`.
         group: as in `dino_loss`.
 
     Returns:
@@ -80,8 +84,23 @@ def ibot_head_loss(
             mask,
             student_temperature=temperatures[0],
             teacher_temperature=temperatures[1],
+            normalize_prototypes=normalize_prototypes,
             group=group,
         )
+    if normalize_prototypes:
+        if worth_scaling_logits(student, student_weight) and worth_scaling_logits(teacher, teacher_weight):
+            teacher_logits = prototype_logits(teacher, teacher_weight)
+            loss = ibot_loss(
+                prototype_logits(student, student_weight),
+                teacher_logits,
+                center,
+                mask,
+                student_temperature=temperatures[0],
+                teacher_temperature=temperatures[1],
+                group=group,
+            )
+            return loss, global_mean(mean_logits(teacher_logits), teacher.shape[0], group)
+        student_weight, teacher_weight = unit_prototypes(student_weight), unit_prototypes(teacher_weight)
     patches = student.shape[0]
     tensors = student[None], student_weight, teacher[None], teacher_weight, detached(center), *temperatures
     if backend == "triton":

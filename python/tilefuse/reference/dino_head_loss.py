@@ -3,6 +3,7 @@ from torch import Tensor
 
 from tilefuse.reference.dino_loss import dino_loss
 from tilefuse.reference.distillation import mean_logits
+from tilefuse.reference.precision import unit_rows
 from tilefuse.utils.distributed import global_mean
 
 
@@ -15,9 +16,12 @@ def dino_head_loss(
     *,
     student_temperature: float | Tensor = 0.1,
     teacher_temperature: float | Tensor = 0.04,
+    normalize_prototypes: bool = False,
     group: "torch.distributed.ProcessGroup | None" = None,
 ) -> tuple[Tensor, Tensor]:
     """The prototype layers, then DINO's loss. See `tilefuse.dino_head_loss`."""
+    if normalize_prototypes:
+        student_weight, teacher_weight = unit_rows(student_weight), unit_rows(teacher_weight)
     teacher_logits = teacher @ teacher_weight.T
     loss = dino_loss(
         student @ student_weight.T,
