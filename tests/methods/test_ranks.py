@@ -50,6 +50,8 @@ def second_gradients(name, options):
         method.zero_grad()
         method.before_step(step / 2)
         method.backward(replica, views, None)
+        if name == "dino":  # it moves the centre
+            method.after_step()
     return small.gradients(method)
 
 

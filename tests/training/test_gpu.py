@@ -13,7 +13,6 @@ from tilefuse.training import Recipe, pretrain
 from tilefuse.training.step import TrainStep
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
-WAITING = {"dinov2"}  # for the number of masked patches
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
@@ -32,7 +31,7 @@ def test_a_run_trains_its_encoder_and_exports_it(name, precision, tmp_path, out,
 
 
 @pytest.mark.filterwarnings("ignore:Synchronization debug mode")
-@pytest.mark.parametrize("name", [name for name in METHODS if name not in WAITING])
+@pytest.mark.parametrize("name", METHODS)
 def test_a_step_never_waits_for_the_gpu(name):
     method = small.build(name).to("cuda")
     train_step, generator = TrainStep(method, Recipe(2, 0.01)), torch.Generator("cuda")

@@ -5,16 +5,17 @@ from typing import Any
 
 import torch
 from matplotlib.figure import Figure
-from torch import Tensor
+from torch import Tensor, nn
 
-from tilefuse import ema_update_
+from tilefuse import dino_head_loss, ema_update_
 from tilefuse.encoders.tokens import attention_maps
 from tilefuse.methods.base import Batch
 from tilefuse.methods.common import ema_copy
 from tilefuse.methods.self_distillation import Head, SelfDistillation, SelfDistillationSettings
-from tilefuse.nn import DINOLoss
+from tilefuse.nn.center import is_validation
 from tilefuse.pictures.grid import center_crops, eval_no_grad
 from tilefuse.pictures.patches import attention
+from tilefuse.utils.distributed import all_reduce_sum, group_or_world
 
 
 class DINO(SelfDistillation):
@@ -44,11 +45,7 @@ class DINO(SelfDistillation):
         super().__init__(encoder, settings)
         self.head = Head(encoder.num_features, settings)
         self.teacher_head = ema_copy(self.head)
-        self.criterion = DINOLoss(
-            settings.prototypes,
-            student_temp=settings.student_temperature,
-            center_momentum=settings.center_momentum,
-        )
+        self.criterion = _Criterion(settings)
 
     def views(self, batch: Batch, generator: torch.Generator) -> Batch:
         return self.crops(batch, generator)
@@ -57,18 +54,19 @@ class DINO(SelfDistillation):
         """Returns the loss of the global crops (2B, C, H, W) and any local crops (n·B, C, h, w)."""
         by_view = (-1, len(crops[0]) // 2)
         with torch.no_grad():
-            teacher, prototypes = self.teacher_head(self.average(crops[0])), self.teacher_head.prototypes()
+            teacher = self.teacher_head(self.average(crops[0]))
         student = self.head(torch.cat([self.encoder(same_size) for same_size in crops]))
-        self.watch(teacher, prototypes, self.criterion.center)
-        return self.criterion.from_features(
-            teacher.unflatten(0, by_view),  # (2, B, D)
+        self.watch(teacher, self.teacher_head.weight, self.criterion.center)
+        return self.criterion(
             student.unflatten(0, by_view),  # (2 + local_crops, B, D)
-            prototypes,
-            self.head.prototypes(),
+            teacher.unflatten(0, by_view),  # (2, B, D)
+            self.head.weight,
+            self.teacher_head.weight,
             self.teacher_temperature,
         )
 
     def after_step(self) -> None:
+        self.criterion.update_center()
         ema_update_(self.average.parameters(), self.encoder.parameters(), self.teacher_momentum)
         ema_update_(self.teacher_head.parameters(), self.head.parameters(), self.teacher_momentum)
 
@@ -77,6 +75,49 @@ class DINO(SelfDistillation):
         with eval_no_grad(self):
             maps = attention_maps(self.average, images)
         return {} if maps is None else {"attention": attention(images, maps)}
+
+
+class _Criterion(nn.Module):
+    """`DINOLoss`, but its centre moves in place and once a step, by the mean over all micro-batches."""
+
+    center: Tensor
+    logit_sums: Tensor
+    images: Tensor
+
+    def __init__(self, settings: "DINOSettings") -> None:
+        super().__init__()
+        self.settings = settings
+        self.register_buffer("center", torch.zeros(1, 1, settings.prototypes))
+        # Both are zero between steps, so a checkpoint needs neither.
+        self.register_buffer("logit_sums", torch.zeros(settings.prototypes), persistent=False)
+        self.register_buffer("images", torch.zeros(()), persistent=False)
+
+    def forward(
+        self, student: Tensor, teacher: Tensor, weight: Tensor, teacher_weight: Tensor, temperature: float
+    ) -> Tensor:
+        group = group_or_world(None)
+        loss, teacher_mean = dino_head_loss(
+            student,
+            teacher,
+            weight,
+            teacher_weight,
+            self.center.flatten(),
+            student_temperature=self.settings.student_temperature,
+            teacher_temperature=temperature,
+            normalize_prototypes=True,
+            group=group,
+        )
+        if not is_validation(self, loss):
+            images = all_reduce_sum(self.images.new_full((), teacher.shape[1]), group)
+            self.logit_sums.addcmul_(teacher_mean, images)
+            self.images.add_(images)
+        return loss
+
+    def update_center(self) -> None:
+        weight = (1 - self.settings.center_momentum) * self.images.clamp(max=1)  # 0 if there was no call
+        self.center.lerp_(self.logit_sums / self.images.clamp(min=1), weight)
+        self.logit_sums.zero_()
+        self.images.zero_()
 
 
 @dataclass(frozen=True, kw_only=True)

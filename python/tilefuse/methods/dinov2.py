@@ -1,5 +1,6 @@
 """DINOv2: the DINO, iBOT and KoLeo losses together."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +16,7 @@ from tilefuse.methods.base import Batch
 from tilefuse.methods.common import ema_copy
 from tilefuse.methods.frozen_teacher import FixedHead, FrozenTeacher
 from tilefuse.methods.self_distillation import Head, SelfDistillation, SelfDistillationSettings
+from tilefuse.ops.prototypes import prototype_logits
 from tilefuse.pictures.grid import center_crops, eval_no_grad
 from tilefuse.pictures.patches import principal_components
 from tilefuse.utils.distributed import group_or_world
@@ -62,24 +64,45 @@ class DINOv2(SelfDistillation):
         count, device = len(crops[0]), crops[0].device
         if self.frozen_teacher is not None:
             return torch.ones(count, *self.grid, dtype=torch.bool, device=device), *crops
-        # Half of the crops get one masked block each, with ratios evenly spaced over mask_ratios.
-        ratios = torch.linspace(*self.settings.mask_ratios, count // 2, device=device)
+        sizes = torch.tensor(self._block_sizes(count), device="cpu").to(device, non_blocking=True)
         shuffle = torch.randperm(count, generator=generator, device=generator.device).to(device)
-        ratios = torch.cat([ratios, torch.zeros_like(ratios)])[shuffle]
         order, _ = random_masking(count, self.grid, 0, pattern="block", generator=generator, device=device)
-        mask = order.flip(1).argsort(1) < ratios[:, None] * order.shape[1]
+        mask = order.flip(1).argsort(1) < sizes[shuffle, None]
         return mask.unflatten(1, self.grid), *crops
+
+    def _block_sizes(self, crops: int) -> list[int]:
+        """How many patches each crop has masked: none in half, and evenly over `mask_ratios` in the rest."""
+        (low, high), masked = self.settings.mask_ratios, crops // 2
+        ratios = [low + (high - low) * index / max(masked - 1, 1) for index in range(masked)]
+        # Rounded first, so that an error in the last bit does not add a patch.
+        sizes = [math.ceil(round(ratio * math.prod(self.grid), 9)) for ratio in ratios]
+        return sizes + [0] * (crops - masked)
+
+    def _masked_indices(self, mask: Tensor) -> Tensor:
+        """`mask.flatten().nonzero()`, which would wait for a GPU to learn how many there are."""
+        if mask.is_cpu or type(self).views is not DINOv2.views:  # a subclass may mask any number
+            return mask.flatten().nonzero()[:, 0]
+        count = sum(self._block_sizes(len(mask))) if self.frozen_teacher is None else mask.numel()
+        return mask.flatten().byte().argsort(descending=True, stable=True)[:count]
 
     def _crop_dtype(self) -> torch.dtype | None:
         """A frozen teacher resizes the crops and normalises them again, which needs float32."""
         return super()._crop_dtype() if self.frozen_teacher is None else None
 
     def forward(self, mask: Tensor, large: Tensor, *small: Tensor) -> Tensor:
-        """Returns the loss. `large` is the global crops (2B, C, H, W), and `small` any local crops."""
+        """Returns the loss. `large` is the global crops (2B, C, H, W), and `small` any local crops.
+
+        On a GPU, `mask` must mark as many patches as those of `views` do, unless a subclass overrides that.
+        """
+        indices = self._masked_indices(mask)
+
+        def masked(patches: Tensor) -> Tensor:  # (2B, D, h, w) -> (N, D)
+            return patches.movedim(1, -1).flatten(0, 2).index_select(0, indices)
+
         with torch.no_grad():
             images, patches = self._teacher_features(large)
             image_targets = self._targets(self.teacher_heads[0], images)
-            patch_targets = self._targets(self.teacher_heads[1], patches.movedim(1, -1)[mask])
+            patch_targets = self._targets(self.teacher_heads[1], masked(patches))
         self.watch(*image_targets)
 
         images, patches = self._student_features(large, mask)
@@ -89,17 +112,16 @@ class DINOv2(SelfDistillation):
         options: dict[str, Any] = {
             "student_temperature": self.settings.student_temperature,
             "teacher_temperature": self.teacher_temperature,
+            "normalize_prototypes": True,
             "group": world,
         }
 
         teacher, prototypes, center = image_targets
         student, teacher = image_head(crops).unflatten(0, by_view), teacher.unflatten(0, by_view)
-        dino, _ = dino_head_loss(student, teacher, image_head.prototypes(), prototypes, center, **options)
+        dino, _ = dino_head_loss(student, teacher, image_head.weight, prototypes, center, **options)
         teacher, prototypes, center = patch_targets
-        student = patch_head(patches.movedim(1, -1)[mask])
-        ibot, _ = ibot_head_loss(
-            student, teacher, patch_head.prototypes(), prototypes, center, mask, **options
-        )
+        student = patch_head(masked(patches))
+        ibot, _ = ibot_head_loss(student, teacher, patch_head.weight, prototypes, center, mask, **options)
         # Per view, or an image's nearest neighbour would be its other view.
         koleo_loss = sum(koleo(view, group=world) for view in images.chunk(2))
         return dino + self.settings.ibot_weight * ibot + self.settings.koleo_weight * koleo_loss
@@ -132,10 +154,10 @@ class DINOv2(SelfDistillation):
 
     def _targets(self, head: Any, features: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The teacher's projections and prototypes, and the centre that gives Sinkhorn-Knopp's targets."""
-        projections, prototypes = head(features), head.prototypes()
-        logits = projections @ prototypes.T
+        projections = head(features)
+        logits = prototype_logits(projections, head.weight)
         center = sinkhorn_center(logits, temperature=self.teacher_temperature, group=group_or_world(None))
-        return projections, prototypes, center
+        return projections, head.weight, center
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -55,6 +55,3 @@ class FixedHead(nn.Module):
         features = features.float()
         centred = features - global_mean(features.mean(0), len(features), group_or_world(None))
         return F.normalize(centred) * _LOGIT_STD * math.sqrt(features.shape[1])
-
-    def prototypes(self) -> Tensor:
-        return self.weight

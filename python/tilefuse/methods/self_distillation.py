@@ -2,15 +2,17 @@
 
 import dataclasses
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from tilefuse.encoders.creation import check_size, create_encoder, is_vit
+from tilefuse.encoders.drop_path import set_uniform_drop_path, skip_dropped_samples
 from tilefuse.methods.base import Batch, Method
 from tilefuse.methods.common import (
     augment_batch,
@@ -21,6 +23,7 @@ from tilefuse.methods.common import (
     with_sync_batch_norm,
 )
 from tilefuse.methods.settings import Settings
+from tilefuse.ops.prototypes import prototype_logits
 from tilefuse.views import View, cat_views
 
 _MAX_METRIC_ROWS = 512  # limits the size of the logits that `metrics` computes
@@ -33,7 +36,8 @@ class SelfDistillationSettings(Settings):
     """Hyperparameters that DINO and DINOv2 have in common, in addition to those of `Settings`.
 
     Attributes:
-        drop_path: The stochastic depth rate of a ViT student.
+        drop_path: The stochastic depth rate of a ViT student's last block. It rises linearly with depth.
+        drop_path_uniform: Whether every block has that rate instead, as in the recipe of DINOv2's authors.
         crop_scale: The range of a global crop's area, as a fraction of the image's.
         local_crops: The number of local crops per image.
         local_size: The side of the local crops, in pixels. It does not scale with `image_size`.
@@ -57,6 +61,7 @@ class SelfDistillationSettings(Settings):
     weight_decay: float = 0.04
     max_gradient_norm: float | None = 3.0
     drop_path: float
+    drop_path_uniform: bool = False
     crop_scale: tuple[float, float] = (0.32, 1.0)
     local_crops: int = 8
     local_size: int
@@ -93,15 +98,17 @@ class SelfDistillationSettings(Settings):
     def _create_encoder(self) -> Any:
         options = {"drop_path_rate": self.drop_path} if is_vit(self.encoder) else {}
         encoder = create_encoder(self.encoder, self.image_size, **options)
+        if options and self.drop_path and self.drop_path_uniform:
+            set_uniform_drop_path(encoder, self.drop_path)
         if self.local_crops:
             check_size(encoder, self.local_size, "local_size")
         return with_sync_batch_norm(encoder)
 
 
 class Head(nn.Module):
-    """DINO's head: an MLP with L2-normalised output, and normalised prototypes.
+    """DINO's head: an MLP with L2-normalised output, and the prototypes `weight`.
 
-    The logits, `head(features) @ head.prototypes().T`, are left to the fused losses.
+    The logits, `head(features) @ F.normalize(head.weight).T`, are left to the fused losses.
     """
 
     def __init__(self, width: int, settings: SelfDistillationSettings) -> None:
@@ -121,9 +128,6 @@ class Head(nn.Module):
     def forward(self, features: Tensor) -> Tensor:
         return F.normalize(self.layers(features))
 
-    def prototypes(self) -> Tensor:
-        return F.normalize(self.weight)
-
 
 class SelfDistillation(Method):
     """Base of DINO and DINOv2. `encoder` is the student, and `average` is its exponential moving average."""
@@ -131,6 +135,7 @@ class SelfDistillation(Method):
     def __init__(self, encoder: Any, settings: SelfDistillationSettings) -> None:
         super().__init__()
         self.encoder, self.average, self.settings = encoder, ema_copy(encoder), settings
+        skip_dropped_samples(encoder)  # after the copy, which is exported and stays plain timm
         self.progress = 0.0
         self._last_teacher: tuple[Tensor, Tensor, Tensor] | None = None
 
@@ -174,23 +179,39 @@ class SelfDistillation(Method):
         first, last = self.settings.teacher_momentum, self.settings.final_teacher_momentum
         return last + (first - last) * (1 + math.cos(math.pi * self.progress)) / 2
 
+    @property
+    def prototypes_frozen(self) -> bool:
+        """Whether the run is in its first `freeze_prototypes`."""
+        return self.progress < self.settings.freeze_prototypes
+
+    def graph_key(self) -> Hashable | None:
+        return self.teacher_temperature, self.prototypes_frozen
+
     def backward(
         self, replica: Callable[..., Tensor], views: Batch, scaler: "torch.amp.GradScaler | None"
     ) -> Tensor:
-        loss = super().backward(replica, views, scaler)
-        # Dropping the gradient, rather than setting requires_grad, keeps DDP from waiting for it.
-        if self.progress < self.settings.freeze_prototypes:
-            for head in self.modules():
-                if isinstance(head, Head):
-                    head.weight.grad = None
-        return loss
+        if not self.prototypes_frozen:
+            return super().backward(replica, views, scaler)
+        weights = [x.weight for x in self.modules() if isinstance(x, Head) and x.weight.requires_grad]
+        # DDP waits for every gradient, so there they are computed and then dropped.
+        distributed = dist.is_available() and dist.is_initialized()
+        try:
+            for weight in weights:
+                weight.requires_grad_(distributed)
+            return super().backward(replica, views, scaler)
+        finally:
+            for weight in weights:
+                weight.requires_grad_().grad = None
 
     def trained_encoder(self) -> nn.Module:
         return self.average
 
     def watch(self, projections: Tensor, prototypes: Tensor, center: Tensor) -> None:
-        """Stores the teacher's projections (N, D), prototypes (K, D) and centre (K,) for `metrics`."""
-        self._last_teacher = projections[:_MAX_METRIC_ROWS], prototypes, center.flatten()
+        """Keeps the teacher's projections (N, D), head's weight (K, D) and centre (K,) for `metrics`.
+
+        The replays of a CUDA graph write to the same tensors, so they stay current.
+        """
+        self._last_teacher = projections[:_MAX_METRIC_ROWS], prototypes, center.flatten().clone()
 
     def metrics(self) -> dict[str, float]:
         """Returns the teacher's temperature and momentum, and two entropies of its outputs, in nats.
@@ -201,7 +222,8 @@ class SelfDistillation(Method):
         if self._last_teacher is None:
             return {}
         projections, prototypes, center = (x.float() for x in self._last_teacher)
-        assignments = ((projections @ prototypes.T - center) / self.teacher_temperature).softmax(1)
+        logits = prototype_logits(projections, prototypes)
+        assignments = ((logits - center) / self.teacher_temperature).softmax(1)
         return {
             "teacher_entropy": torch.special.entr(assignments).sum(1).mean().item(),
             "batch_entropy": torch.special.entr(assignments.mean(0)).sum().item(),
