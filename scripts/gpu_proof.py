@@ -28,6 +28,8 @@ GRACE_SECONDS = 5  # for an interrupted pytest to write its counts
 POLL_SECONDS = 0.1
 NOT_ASKED_FOR = "not asked for"
 LIBRARIES = ("numpy", "triton")  # besides torch
+# The part of the train extra that `tilefuse bench train` imports.
+TRAIN_EXTRA = ("PIL", "accelerate", "matplotlib", "rich", "safetensors", "tensorboard", "timm", "typer")
 WORKER_BYTES = 6 * 2**30  # of GPU memory: the tests of offsets past 2^31 take 4 GiB
 
 
@@ -76,6 +78,9 @@ def plan(work: Path, workers: int) -> list[Stage]:
     ops = ["tests/ops", "tests/nn", "tests/kernels", "tests/views"]
     tune = [python, "-m", "tilefuse", "tune", "clip_loss:B=1024 D=768", "nt_xent:B=8192 D=128 TF32"]
     own_file = {"TILEFUSE_TUNING_FILE": str(work / "tuning.json")}
+    # One uncompiled case is all that the time limit allows.
+    train: list[str | Path] = [python, "-m", "tilefuse", "bench", "train", "simclr", "--device", "cuda"]
+    train += ["--quick", "--json", work / "training.json"]
     tools = ["cmake", "ninja", os.environ.get("CUDACXX", "nvcc")]
     return [
         Stage("build", 6, [configure, ["cmake", "--build", work / "cmake"], load], ["pybind11"], tools),
@@ -85,6 +90,7 @@ def plan(work: Path, workers: int) -> list[Stage]:
         pytest("memcheck", 25, small_cases, tool="memcheck"),
         pytest("racecheck", 25, small_cases, tool="racecheck"),
         Stage("tune", 4, [tune], [*LIBRARIES, "typer", "rich"], [], own_file),
+        Stage("training", 10, [train], [*LIBRARIES, *TRAIN_EXTRA]),
         Stage(
             "benchmark", 19, [[python, ROOT / "scripts/gpu_benchmark.py", work / "benchmark.json"]], LIBRARIES
         ),
@@ -209,7 +215,7 @@ def prove(
         stage.name: {"status": "skipped", "reason": "not reached" if stage in chosen else NOT_ASKED_FOR}
         for stage in stages
     }
-    deadline, benchmark = time.monotonic(), work / "benchmark.json"
+    deadline = time.monotonic()
     weights = [max(stage.time_weight for stage in group) for group in rounds(chosen)]
     for group, weight in zip(rounds(chosen), weights, strict=True):
         print(", ".join(stage.name for stage in group), "...", flush=True)
@@ -221,7 +227,9 @@ def prove(
             print(summary(stage.name, outcome), flush=True)
 
         # With the benchmark's report at its top level, the file is one that tilefuse.bench.load_report reads.
-        report = json.loads(benchmark.read_text(encoding="utf-8")) if benchmark.exists() else {}
+        report = read_report(work / "benchmark.json")
+        if training := read_report(work / "training.json"):
+            report["training"] = training
         proved = all(x["status"] == "passed" for x in outcomes.values())
         temporary = out.with_name(f"{out.name}.draft")
         record = {"gpu": gpu, "proved": proved, "stages": outcomes} | report
@@ -229,6 +237,14 @@ def prove(
         temporary.replace(out)
     print("", *(summary(*item) for item in outcomes.items()), f"Results: {out}", f"Logs: {work}", sep="\n")
     return all(outcomes[stage.name]["status"] == "passed" for stage in chosen)
+
+
+def read_report(path: Path) -> dict[str, Any]:
+    """Empty if its stage has not run, or was stopped while it wrote."""
+    try:
+        return json.loads(path.read_text(encoding="utf-8"))
+    except (FileNotFoundError, ValueError):
+        return {}
 
 
 def summary(name: str, outcome: dict[str, Any]) -> str:

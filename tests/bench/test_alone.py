@@ -2,7 +2,7 @@ from tests.support.process import output_of
 
 WITHOUT_EXTRAS = """
 import sys
-sys.modules.update(dict.fromkeys(["lightly", "matplotlib", "rich", "typer"]))
+sys.modules.update(dict.fromkeys(["lightly", "matplotlib", "PIL", "rich", "timm", "typer"]))
 from tilefuse import bench
 results = bench.run_cases(only=["nt_xent"], quick=True, compiled=False, seconds=1e-3)
 print(bench.markdown(bench.report(results)))

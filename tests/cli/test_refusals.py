@@ -29,6 +29,15 @@ def no_work(monkeypatch):
         ("bench --from kept.txt", "not a benchmark report"),
         ("bench --from missing.json", "missing.json"),
         ("bench --from kept.txt poly", "whole saved run"),
+        ("bench --quick train", "straight after bench"),
+        ("bench train byol", "'simclr', 'dino'"),
+        ("bench train --precision fp16", "--precision"),
+        ("bench train --device cuda:99", "CUDA devices"),
+        ("bench train --rounds 0", "--rounds"),
+        ("bench train --seconds 0", "--seconds"),
+        ("bench train --data kept.txt --json run.json", "not a folder"),
+        ("bench train --data . --json kept.txt", "no .jpg"),
+        ("bench train --json kept.txt --markdown kept.txt", "would overwrite"),
         ("demo --scale 0", "--scale"),
         ("demo --scale inf", "--scale"),
         ("demo --seed -1", "--seed"),
@@ -45,7 +54,13 @@ def test_a_bad_option_gets_one_line_and_harms_no_file(command, tmp_path, line, c
 
 
 @pytest.mark.parametrize(
-    ("module", "line"), [("typer", "info"), ("sklearn", "demo"), ("matplotlib", "bench --plot plot.png")]
+    ("module", "line"),
+    [
+        ("typer", "info"),
+        ("sklearn", "demo"),
+        ("matplotlib", "bench --plot plot.png"),
+        ("timm", "bench train"),
+    ],
 )
 def test_a_missing_extra_is_named(command, monkeypatch, module, line):
     monkeypatch.setitem(sys.modules, module, None)

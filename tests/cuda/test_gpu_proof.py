@@ -59,6 +59,7 @@ def test_the_benchmark_has_the_gpu_to_itself(tmp_path):
         ["graphs-and-streams"],
         ["ops", "memcheck", "racecheck"],
         ["tune"],
+        ["training"],
         ["benchmark"],
     ]
 
@@ -86,6 +87,21 @@ def test_the_benchmark_report_joins_the_results(prove, tmp_path):
     (tmp_path / "benchmark.json").write_text('{"results": [1]}')
     passed, record = prove(python("benchmark", ""))
     assert (passed, record["proved"], record["results"]) == (True, True, [1])
+
+
+def test_the_training_report_joins_the_results_unless_it_was_cut_short(prove, tmp_path):
+    (tmp_path / "training.json").write_text('{"cases": [1]}')
+    assert prove(python("training", ""))[1]["training"] == {"cases": [1]}
+    (tmp_path / "training.json").write_text('{"cas')
+    assert "training" not in prove(python("training", ""))[1]
+
+
+def test_training_is_skipped_without_the_train_extra(prove, tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "timm", None)
+    (stage,) = (x for x in gpu_proof.plan(tmp_path, workers=1) if x.name == "training")
+    outcome = prove(stage)[1]["stages"]["training"]
+    assert outcome["status"] == "skipped"
+    assert "the Python package timm" in outcome["reason"]
 
 
 def test_with_no_gpu_it_says_so_and_keeps_earlier_results(tmp_path, monkeypatch):

@@ -1,5 +1,6 @@
 """A report as tables of text."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from tilefuse.bench.kernel_time import PROFILER
@@ -79,12 +80,12 @@ def markdown(report: Report) -> str:
         True
     """
     results = results_of(report)
-    tables = [_markdown_table(table) for table in (summary(results), details(results))]
+    tables = [markdown_table(table) for table in (summary(results), details(results))]
     return "\n\n".join([f"{caption(report)}.", *tables, LEGEND, *notes(results)]) + "\n"
 
 
-def _markdown_table(table: Table) -> str:
-    rule = ["---:" if column in FIGURES else "---" for column in table.header]
+def markdown_table(table: Table, figures: Collection[str] = FIGURES) -> str:
+    rule = ["---:" if column in figures else "---" for column in table.header]
     blanks = [""] * (len(table.header) - 1)
     rows = [table.header, rule, *([f"**{row[0]}**", *blanks] if len(row) == 1 else row for row in table.rows)]
     return "\n".join(f"| {' | '.join(row)} |" for row in rows)

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 import tilefuse
-from tilefuse.cli.bench import bench
+from tilefuse.cli.bench import BenchCommand, bench
 from tilefuse.cli.chainz import chainz
 from tilefuse.cli.check import check
 from tilefuse.cli.dedup import dedup
@@ -36,7 +36,7 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "tune": tune,
 }
 for name, command in COMMANDS.items():
-    app.command(name)(command)
+    app.command(name, cls=BenchCommand if command is bench else None)(command)
 app.add_typer(chainz, name="chainz")
 
 
