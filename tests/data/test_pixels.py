@@ -3,7 +3,7 @@ import zlib
 
 import numpy as np
 import pytest
-from PIL import Image, ImageOps
+from PIL import Image, ImageFile, ImageOps
 
 from tests.data.samples import noise
 from tilefuse.data.images import UnreadableError
@@ -62,7 +62,24 @@ def test_torch_resizes_a_jpeg_as_pillow_does(tmp_path, monkeypatch, mode, size):
         monkeypatch.setattr("tilefuse.data.pixels._SIMD_RESIZE", True)
         pixels, found = decode(tmp_path / "a.jpg", side)
         assert (pixels.shape, found) == ((side, side, 3), size)
-        assert np.abs(pixels.astype(int) - expected).max() <= 2  # each of the two passes rounds
+        assert np.abs(pixels.astype(int) - expected).max() <= 1
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"progressive": True}, {"keep_rgb": True}, {"format": "MPO", "save_all": True}],
+    ids=["baseline", "progressive", "rgb", "mpo"],
+)
+@pytest.mark.parametrize("own_memory", [False, True])
+def test_a_jpeg_at_its_own_size_has_pillows_pixels(tmp_path, monkeypatch, options, own_memory):
+    def allocate(image):
+        image.im = Image.new(image.mode, image.size).im
+
+    Image.fromarray(COLOUR).save(tmp_path / "a.jpg", append_images=[Image.new("RGB", (8, 8))], **options)
+    if own_memory:
+        monkeypatch.setattr(ImageFile.ImageFile, "load_prepare", allocate)
+    with Image.open(tmp_path / "a.jpg") as image:
+        assert np.array_equal(decode(tmp_path / "a.jpg", 8)[0], image)
 
 
 @pytest.mark.parametrize("extension", ["jpg", "png", "tif", "webp"])

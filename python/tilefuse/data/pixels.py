@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import torch
 from PIL import ExifTags, Image, UnidentifiedImageError
+from PIL.JpegImagePlugin import JpegImageFile
 from torch.nn.functional import interpolate
 
 from tilefuse.data.images import UnreadableError
@@ -104,6 +105,9 @@ def resize_to_square(
     """
     full = image.size
     drafted = image.draft(None, (side, side)) if draft else None
+    # Other formats, and crops, keep Pillow's exact pixels.
+    use_torch = _SIMD_RESIZE and drafted and isinstance(image, JpegImageFile) and not square
+    rgbx = _load_rgbx(image) if use_torch else None
     image.load()  # Pillow rotates a TIFF on load, so read the size and orientation afterwards
     width, height = full if drafted else image.size
     orientation = _orientation(image)
@@ -112,33 +116,39 @@ def resize_to_square(
     if square:
         left, top = max(right - bottom, 0) / 2, max(bottom - right, 0) / 2
         width = height = min(width, height)
-    image = to_gray_or_rgb(image)
-    if drafted and _SIMD_RESIZE and not square:  # other formats, and crops, keep Pillow's exact pixels
-        pixels = _resize_with_torch(image, side, (bottom, right))
+    if rgbx is not None:
+        pixels = _resize_with_torch(rgbx, side, (bottom, right))
     else:
         box = left, top, right - left, bottom - top
-        pixels = np.asarray(_to_rgb(image.resize((side, side), Image.Resampling.BILINEAR, box)))
+        image = to_gray_or_rgb(image).resize((side, side), Image.Resampling.BILINEAR, box)
+        pixels = np.asarray(image if image.mode == "RGB" else image.convert("RGB"))
     if orientation in _UPRIGHT:
         pixels = np.asarray(Image.fromarray(pixels).transpose(_UPRIGHT[orientation]))
     return pixels, (width, height) if orientation in _SIDEWAYS else (height, width)
 
 
-def _resize_with_torch(image: Image.Image, side: int, extent: tuple[float, float]) -> np.ndarray:
-    """Pillow's bilinear filter to within a level, several times as fast. Returns uint8 (side, side, 3).
+def _load_rgbx(image: Image.Image) -> np.ndarray:
+    """Decodes a JPEG to uint8 (H, W, 4): the layout that Pillow stores, and that torch's resize reads."""
+    if image.mode == "RGB":
+        # Pillow decodes into the memory that an image already has, which saves three copies.
+        pixels = np.zeros((image.height, image.width, 4), np.uint8)
+        image.im = memory = Image.frombuffer("RGBX", image.size, pixels, "raw", "RGBX", 0, 1).im
+        image.load()
+        if image.im is memory:  # some versions replace it
+            return pixels
+    return np.array(to_gray_or_rgb(image).convert("RGBX"))
+
+
+def _resize_with_torch(rgbx: np.ndarray, side: int, extent: tuple[float, float]) -> np.ndarray:
+    """Pillow's bilinear filter but for rounding, several times as fast. Returns uint8 (side, side, 3).
 
     `extent` is the picture's height and width, which end inside the last pixel of a JPEG at reduced scale.
     """
-    # Pillow stores four bytes a pixel, and torch's kernel reads four, so neither has to repack them.
-    packed = torch.frombuffer(bytearray(_to_rgb(image).tobytes("raw", "RGBX")), dtype=torch.uint8)
-    pixels = packed.view(1, image.height, image.width, 4).permute(0, 3, 1, 2)
     # torch rounds the output's size down, so the factors must not fall short.
     factors = [math.nextafter(side / length, math.inf) for length in extent]
-    resized = interpolate(pixels, scale_factor=factors, mode="bilinear", antialias=True)
+    channels_last = torch.from_numpy(rgbx.reshape(1, *rgbx.shape).transpose(0, 3, 1, 2))
+    resized = interpolate(channels_last, scale_factor=factors, mode="bilinear", antialias=True)
     return resized.numpy()[0, :3].transpose(1, 2, 0)
-
-
-def _to_rgb(image: Image.Image) -> Image.Image:
-    return image if image.mode == "RGB" else image.convert("RGB")  # `convert` would copy an RGB image
 
 
 def _orientation(image: Image.Image) -> int:
