@@ -135,3 +135,9 @@ def test_only_the_command_changes_malloc(out, command):
         else:
             run(out, steps=1)
     assert ctypes.CDLL().mallopt.called == command
+
+
+def test_a_cache_inside_the_run_folder_is_refused_before_any_work(out):
+    with pytest.raises(ValueError, match="the cache must lie outside the run folder"):
+        run(out, cache=out / "cache")
+    assert not out.exists()

@@ -92,7 +92,8 @@ class TrainStep:
 
     def _accumulate(self, batch: Batch, generator: torch.Generator) -> Tensor:
         """Sums the micro-batches' gradients, each weighted by its size. Ranks synchronise in the last one."""
-        losses, no_sync = [], getattr(self.replica, "no_sync", contextlib.nullcontext)
+        losses: list[Tensor] = []
+        no_sync = getattr(self.replica, "no_sync", contextlib.nullcontext)
         for part in zip(*(x.tensor_split(self.micro_batches) for x in batch), strict=True):
             weighted = functools.partial(self._weighted_loss, len(part[0]) / len(batch[0]))
             with contextlib.nullcontext() if len(losses) == self.micro_batches - 1 else no_sync():

@@ -154,6 +154,8 @@ class Trainer:
             from tilefuse.training.run import Run
 
         folder = RunFolder(Path(out).expanduser(), resume=resume, overwrite=overwrite)
+        if (cache := self._options.cache) and cache.resolve().is_relative_to(folder.path.resolve()):
+            raise ValueError(f"the cache must lie outside the run folder, {folder.path}; got {cache}")
         with distributed_context(self._options.device) as distributed, folder:
             stored = distributed.on_main(folder.inspect)
             run = Run(self._config(stored), data, folder, stored, distributed, self._options)
