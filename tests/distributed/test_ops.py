@@ -206,7 +206,7 @@ def count_host_reads(backend):
 
 @only(2)
 @pytest.mark.parametrize("backend", ["native", "reference"])
-def test_the_host_synchronises_once_where_rows_are_gathered_and_otherwise_never(backend, world):
+def test_the_host_reads_sizes_once_where_rows_are_gathered_and_otherwise_never(backend, world):
     gathering = {name for name in LOSSES if not name.startswith(("dino", "ibot", "info_nce-negatives"))}
     assert world.run(count_host_reads, backend)[0] == {name: int(name in gathering) for name in LOSSES}
 

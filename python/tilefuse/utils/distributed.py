@@ -23,59 +23,60 @@ def group_or_world(group: "dist.ProcessGroup | None") -> "dist.ProcessGroup | No
     return group
 
 
-def _all_gather_stacked(x: Tensor, group: "dist.ProcessGroup") -> Tensor:
-    """(...) on every rank -> (world_size, ...)."""
+def is_dtensor(value: object) -> bool:
+    """`isinstance(value, DTensor)`, without the slow import."""
+    return isinstance(value, Tensor) and hasattr(value, "device_mesh")
+
+
+def _all_gather(x: Tensor, group: "dist.ProcessGroup") -> list[Tensor]:
+    """Every rank's `x`. They have one shape."""
     parts = [x.new_empty(x.shape) for _ in range(group.size())]
     dist.all_gather(parts, x.contiguous(), group=group)
-    return torch.stack(parts)
+    return parts
 
 
 class _GatherRows(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any,
-        rows: Tensor,
-        counts: Tensor,
-        start: int,
-        max_count: int,
-        total_count: int,
-        group: "dist.ProcessGroup",
+        ctx: Any, rows: Tensor, counts: list[int], start: int, max_count: int, group: "dist.ProcessGroup"
     ) -> Tensor:
         ctx.group, ctx.start, ctx.count = group, start, rows.shape[0]
+        if not torch.compiler.is_compiling() and min(counts) == max_count:
+            return torch.cat(_all_gather(rows, group))
         # Gloo gathers only equal sizes, so pad. Unlike slices, indices compile with unknown sizes.
         padded = rows.new_zeros(max_count, *rows.shape[1:])
         padded.index_copy_(0, torch.arange(rows.shape[0], device=rows.device), rows)
-        indices, ends = torch.arange(total_count, device=rows.device), counts.cumsum(0)
-        source_ranks = torch.searchsorted(ends, indices, right=True)
-        return _all_gather_stacked(padded, group)[source_ranks, indices - (ends - counts)[source_ranks]]
+        parts = zip(_all_gather(padded, group), counts, strict=True)
+        return torch.cat([x.index_select(0, torch.arange(count, device=x.device)) for x, count in parts])
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> Any:
         summed = all_reduce_sum(grad.to(torch.promote_types(grad.dtype, torch.float32)), ctx.group)
         local = ctx.start + torch.arange(ctx.count, device=grad.device)
-        return summed.index_select(0, local).to(grad.dtype), *[None] * 5
+        return summed.index_select(0, local).to(grad.dtype), *[None] * 4
 
 
 def gather_rows(rows: Tensor, group: "dist.ProcessGroup") -> tuple[Tensor, int]:
     """Concatenates all ranks' rows, whose counts may differ. Returns them and this rank's first index.
 
-    It is differentiable. The host synchronises once, to read the counts.
+    It is differentiable. If the group has a back end for CPU tensors, as with "cpu:gloo,cuda:nccl", the
+    counts go from host to host. Otherwise the host waits for the device once, to read them.
     """
     needs_grad = rows.requires_grad and torch.is_grad_enabled()
     metadata = rows.shape[0], rows.shape[-1], _DTYPES.index(rows.dtype), int(needs_grad)
-    table = _all_gather_stacked(
-        torch.stack([rows.new_full((), x, dtype=torch.int64) for x in metadata]), group
-    )
-    counts, mismatches = table[:, 0], (table[:, 1:] != table[0, 1:]).sum()
-    sizes = counts[: group.rank()].sum(), counts.max(), counts.sum()
-    start, max_count, total_count, mismatch_count = torch.stack([*sizes, mismatches]).tolist()
+    device = "cpu" if "cpu:" in dist.get_backend_config(group) else rows.device
+    own = torch.stack([torch.full((), x, dtype=torch.int64, device=device) for x in metadata])
+    table = torch.stack(_all_gather(own, group))
+    column, mismatches = table[:, 0], (table[:, 1:] != table[0, 1:]).sum()
+    totals = torch.stack([column[: group.rank()].sum(), column.max(), mismatches])
+    start, max_count, mismatch_count, *counts = torch.cat([totals, column]).tolist()
     # Raise on every rank: a mismatched collective would hang some of them.
     if torch.compiler.is_compiling():
         private_apis.assert_async(mismatches == 0, _MISMATCH)
     elif mismatch_count:
         raise ValueError(_MISMATCH)
-    return _GatherRows.apply(rows, counts, start, max_count, total_count, group), start
+    return _GatherRows.apply(rows, counts, start, max_count, group), start
 
 
 def has_two_rows(all_rows: Tensor, group: "dist.ProcessGroup | None") -> bool:
@@ -127,4 +128,4 @@ def all_reduce_logsumexp(logs: Tensor, group: "dist.ProcessGroup | None") -> Ten
     """The logsumexp of `logs` over the ranks, with no gradient."""
     if group is None:
         return logs.detach()
-    return _all_gather_stacked(logs.detach(), group).logsumexp(0)
+    return torch.stack(_all_gather(logs.detach(), group)).logsumexp(0)
