@@ -10,8 +10,10 @@ from torch.nn import Parameter
 
 from tilefuse import backends
 from tilefuse.utils import private_apis
+from tilefuse.utils.distributed import is_dtensor
 
 REDUCTIONS = ("mean", "sum", "none")
+PLAIN_TYPES = (Tensor, Parameter)
 _FLOATS = (*backends.KERNEL_DTYPES, torch.float64)
 _TEMPERATURE_RANGE = 1e-30, 1e30  # their reciprocals and multiples still fit in float32
 
@@ -45,8 +47,8 @@ class Arguments:
             raise TypeError(f"{name} must be int64; got {value.dtype}")
 
     def _check(self, name: str, value: Tensor, dimensions: tuple[str | int, ...]) -> None:
-        if not isinstance(value, Tensor):
-            raise TypeError(f"{name} must be a tensor; got {type(value).__name__}")
+        if type(value) not in PLAIN_TYPES:
+            local_tensor(name, value)
         shape, sizes, index = value.shape, self.sizes, 0
         fits = len(shape) == len(dimensions)
         for dimension in dimensions if fits else ():
@@ -62,6 +64,17 @@ class Arguments:
             self._first, self._device = name, value.device
         elif value.device != self._device:
             raise ValueError(f"{name} is on {value.device}, but {self._first} is on {self._device}")
+
+
+def local_tensor(name: str, value: object) -> None:
+    """Checks that `value` is a tensor, and no DTensor."""
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name} must be a tensor; got {type(value).__name__}")
+    if is_dtensor(value):
+        raise TypeError(
+            f"{name} is a DTensor, which this op does not take: pass its full_tensor(), "
+            "or its to_local() if each rank has its own samples"
+        )
 
 
 def patch_count(images: Tensor, patch_size: int, source: str) -> int:
@@ -110,13 +123,15 @@ def temperature(
     """
     dtype = torch.float64 if like.dtype == torch.float64 else torch.float32
     if isinstance(value, Tensor):
+        if not (plain := type(value) in PLAIN_TYPES):
+            local_tensor(name, value)
         if value.numel() != 1 or not value.is_floating_point():
             raise ValueError(
                 f"{name} must be one floating-point number; got {value.dtype} {tuple(value.shape)}"
             )
         if value.device not in (like.device, torch.device("cpu")):
             raise ValueError(f"{name} is on {value.device}, but the other tensors are on {like.device}")
-        readable = type(value) in (Tensor, Parameter) and value.is_cpu and backends.can_skip_dispatcher()
+        readable = plain and value.is_cpu and backends.can_skip_dispatcher()
         if not (0 < value.item() < math.inf if readable else kernel_asserts and not value.is_cpu):
             require((value > 0) & (value < math.inf), ValueError, f"{name} must be positive and finite")
         return (value.reshape(()) if value.ndim else value).to(like.device, dtype, non_blocking=like.is_cuda)

@@ -66,13 +66,14 @@ def _needs_no_preparation(
     x: Tensor, weights: Sequence[Any], biases: Sequence[Any], coefficients: Sequence[Any]
 ) -> bool:
     """Whether the arguments are valid and need no cast or zero bias. The full checks are slower."""
-    if not isinstance(x, Tensor) or x.ndim != 2 or not 0 < len(weights) == len(biases) == len(coefficients):
+    plain = checks.PLAIN_TYPES
+    if type(x) not in plain or x.ndim != 2 or not 0 < len(weights) == len(biases) == len(coefficients):
         return False
     inputs, dtype, device = x.shape[1], x.dtype, x.device
     for layer, weight in enumerate(weights):
         bias, cubic = biases[layer], coefficients[layer]
         for tensor in (weight, bias, cubic):
-            if not isinstance(tensor, Tensor) or tensor.dtype != dtype or tensor.device != device:
+            if type(tensor) not in plain or tensor.dtype != dtype or tensor.device != device:
                 return False
         shape = weight.shape
         if len(shape) != 2 or shape[1] != inputs or bias.shape != (shape[0],) or cubic.shape != (shape[0], 4):

@@ -1,4 +1,5 @@
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -6,6 +7,7 @@ from torch import Tensor
 from tilefuse import backends, reference
 from tilefuse.ops import checks
 from tilefuse.ops.library import Kernel
+from tilefuse.utils.distributed import is_dtensor
 
 # An average stops moving once its step is below half a ulp. At these momenta that happens up to 5% away from
 # its parameter.
@@ -17,7 +19,8 @@ def ema_update_(averages: Iterable[Tensor], parameters: Iterable[Tensor], moment
 
     This is `average.lerp_(parameter, 1 - momentum)` for each pair, unrecorded by autograd. Integer tensors,
     such as BatchNorm's count, are copied. An average that is listed twice is updated twice. A call that
-    raises changes nothing.
+    raises changes nothing. A pair of DTensors, as FSDP2 makes, must be sharded alike: each rank then updates
+    its own shard, with no communication.
 
     Args:
         averages: the tensors to update, such as `teacher.parameters()`. An expanded tensor is refused.
@@ -49,7 +52,13 @@ def ema_update_(averages: Iterable[Tensor], parameters: Iterable[Tensor], moment
 
     # Groups the pairs by device and dtypes. All are checked before any is changed.
     groups: dict[tuple[torch.device, torch.dtype, torch.dtype], tuple[list[Tensor], list[Tensor]]] = {}
+    sharded, plain = [], checks.PLAIN_TYPES
     for index, (average, parameter) in enumerate(zip(averages, parameters, strict=True)):
+        if type(average) not in plain or type(parameter) not in plain:
+            _check_types(index, average, parameter)
+            if is_dtensor(average):
+                sharded.append(average)
+                average, parameter = _local_shards(index, average, parameter)
         _check_layout(index, average, parameter)
         key = average.device, average.dtype, parameter.dtype
         if (group := groups.get(key)) is None:
@@ -71,6 +80,8 @@ def ema_update_(averages: Iterable[Tensor], parameters: Iterable[Tensor], moment
                 reference.ema_update_(targets, sources, momentum)
             else:
                 _update(targets, sources, _weight(momentum, targets[0].device), backend)
+    if sharded and not torch.compiler.is_compiling():
+        torch.autograd.graph.increment_version(sharded)  # a DTensor does not share its shard's counter
 
 
 def _weight(momentum: float, device: torch.device) -> Tensor:
@@ -81,11 +92,27 @@ def _weight(momentum: float, device: torch.device) -> Tensor:
     return checks.scalar(1 - momentum, torch.float32, torch.device("cpu"))
 
 
-def _check_layout(index: int, average: Tensor, parameter: Tensor) -> None:
+def _check_types(index: int, average: object, parameter: object) -> None:
     if not isinstance(average, Tensor):
         raise TypeError(f"averages[{index}] must be a tensor; got {type(average).__name__}")
     if not isinstance(parameter, Tensor):
         raise TypeError(f"parameters[{index}] must be a tensor; got {type(parameter).__name__}")
+    if is_dtensor(average) != is_dtensor(parameter):
+        raise TypeError(f"only one of averages[{index}] and parameters[{index}] is a DTensor")
+
+
+@torch.no_grad()
+def _local_shards(index: int, average: Any, parameter: Any) -> tuple[Tensor, Tensor]:
+    first, second = ((tuple(x.shape), x.placements, x.device_mesh) for x in (average, parameter))
+    if first != second or any(x.is_partial() for x in average.placements):
+        raise ValueError(
+            f"the DTensors averages[{index}] and parameters[{index}] must have one shape, mesh and "
+            f"placement, which is not partial; got {first} and {second}"
+        )
+    return average.to_local(), parameter.to_local()
+
+
+def _check_layout(index: int, average: Tensor, parameter: Tensor) -> None:
     if average.shape != parameter.shape or average.device != parameter.device:
         first, second = (f"on {x.device} with shape {tuple(x.shape)}" for x in (average, parameter))
         raise ValueError(f"averages[{index}] is {first}, but parameters[{index}] is {second}")
