@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 
+from tests.training import host_reads, sharded
 from tests.training.toy import IMAGES, PRESETS, Toy, run, send, stop_in_step
 from tilefuse.cli import main
 from tilefuse.methods.presets import METHODS
@@ -33,6 +34,9 @@ with pytest.raises(ValueError, match="holds a finished run"):
     run("toy")
 with pytest.raises(ValueError, match="the ranks have different data"):
     run("unlike", IMAGES[rank:])
+
+sharded.train()
+host_reads.check()
 
 shares = []
 Toy.after_step = lambda toy: shares.append(toy.progress)

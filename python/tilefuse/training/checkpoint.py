@@ -3,7 +3,7 @@
 import time
 import zlib
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 import torch.distributed as dist
@@ -14,8 +14,12 @@ from tilefuse.training.distributed import DistributedContext
 from tilefuse.training.logger import Logger
 from tilefuse.training.state import TrainerState
 from tilefuse.training.step import TrainStep
+from tilefuse.utils.distributed import is_dtensor
 from tilefuse.utils.files import staged
 from tilefuse.utils.tensor_files import TensorFormat, UnreadableFileError, cpu_copy
+
+if TYPE_CHECKING:
+    from torch.distributed.tensor import DTensor
 
 MIN_INTERVAL = 30  # seconds between checkpoints, by default
 MAX_OVERHEAD = 0.02  # the fraction of the time that they may take, by default
@@ -60,10 +64,20 @@ class Checkpointer:
 
     def restore(self) -> None:
         """Does nothing if the run was stopped before its first checkpoint."""
-        stored = self.distributed.on_main(lambda: _read(self.path) if self.path.exists() else None)
+        on_main: dict[str, Tensor] = {}
+
+        def read() -> tuple[dict[str, Any], dict[str, Tensor]]:
+            header, tensors = _read(self.path)
+            on_main.update(tensors)
+            return header, {name: x.to("meta") for name, x in tensors.items()}
+
+        stored = self.distributed.on_main(lambda: read() if self.path.exists() else None)
         if stored is None:
             return
         header, tensors = stored
+        tensors |= on_main
+        if self.distributed.world_size > 1:
+            _broadcast_tensors(tensors, self.train_step.method, self.distributed.device)
         _load_tensors(self.train_step, tensors, self.distributed.rank)
         if self.train_step.scaler and header["scaler"]:
             self.train_step.scaler.load_state_dict(header["scaler"])
@@ -89,6 +103,10 @@ def _collect_tensors(train_step: TrainStep, distributed: DistributedContext) -> 
             if value is not None:
                 tensors[f"optimizer/{name}/{key}"] = value
     if distributed.world_size > 1:
+        for name, tensor in tensors.items():
+            if is_dtensor(tensor):  # one at a time, since the device may not hold them all
+                whole = cast("DTensor", tensor).full_tensor()
+                tensors[name] = whole.to("cpu" if distributed.rank == 0 else "meta")
         for rank, buffers in enumerate(distributed.all_gather(_rank_specific_buffers(method))):
             tensors |= {f"rank{rank}/{name}": x for name, x in buffers.items()}
     return tensors
@@ -104,6 +122,22 @@ def _rank_specific_buffers(method: nn.Module) -> dict[str, Tensor]:
             if not torch.equal(on_main, buffer):
                 buffers[name] = cpu_copy(buffer)
     return buffers
+
+
+def _broadcast_tensors(tensors: dict[str, Tensor], method: nn.Module, device: torch.device) -> None:
+    """Replaces the other ranks' meta tensors by rank 0's values. Under FSDP a rank keeps only its shards."""
+    from torch.distributed.tensor import DTensor, distribute_tensor
+
+    current = method.state_dict()
+    for entry, tensor in tensors.items():
+        whole = torch.empty_like(tensor, device=device) if tensor.is_meta else tensor.to(device)
+        dist.broadcast(whole, 0)
+        like = current.get(entry.split("/")[1])  # "method/NAME" or "optimizer/NAME/KEY"
+        if isinstance(like, DTensor) and whole.ndim:
+            sharded = distribute_tensor(whole, like.device_mesh, like.placements, src_data_rank=None)
+            tensors[entry] = sharded.clone()  # a view would keep the whole tensor
+        else:
+            tensors[entry] = whole.cpu()
 
 
 def _load_tensors(train_step: TrainStep, tensors: dict[str, Tensor], rank: int) -> None:

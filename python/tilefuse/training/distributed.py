@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
-from accelerate import Accelerator, DistributedDataParallelKwargs
+from accelerate import Accelerator, AutocastKwargs, DistributedDataParallelKwargs
 from accelerate.state import PartialState
 from accelerate.utils import broadcast_object_list, gather_object, patch_environment
 
@@ -52,20 +52,30 @@ class DistributedContext:
             raise ValueError(
                 "fsdp shards the method across ranks, and there is only one: start with torchrun"
             )
+        if fsdp:
+            from tilefuse.training import fsdp as sharding  # not every build of torch can import it
+
+            sharding.check_shardable(method, recipe, precision)
         # Queues are equal on all ranks already, and a broadcast would overwrite what autograd has saved.
         options = DistributedDataParallelKwargs(broadcast_buffers=False)
+        # Autocast's cache would keep a whole copy of every sharded weight.
+        caching = AutocastKwargs(cache_enabled=not fsdp)
         accelerator = Accelerator(
             cpu=self.device.type == "cpu",
             mixed_precision="no" if precision == "fp32" else precision,
-            kwargs_handlers=[options],
+            kwargs_handlers=[options, caching],
         )
         if self.device.type == "cpu" and precision == "bf16":
             widen_lone_pixels(method)
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "`broadcast_buffers` is deprecated")
-            replica = accelerator.prepare_model(method)
-        accelerator.unwrap_model(replica, keep_fp32_wrapper=False)  # the step opens autocast itself
-        return TrainStep(
+        if fsdp:
+            sharding.shard(method, self.device)
+            replica = method
+        else:
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "`broadcast_buffers` is deprecated")
+                replica = accelerator.prepare_model(method)
+            accelerator.unwrap_model(replica, keep_fp32_wrapper=False)  # the step opens autocast itself
+        return (sharding.ShardedTrainStep if fsdp else TrainStep)(
             method,
             recipe,
             replica=replica,
@@ -76,6 +86,10 @@ class DistributedContext:
 
     def unshard(self, method: Method) -> None:
         """Makes a sharded method whole, so that one rank can use it alone. Without FSDP it does nothing."""
+        if self.world_size > 1:
+            from tilefuse.training.fsdp import unshard
+
+            unshard(method)
 
     def all_gather(self, value: T) -> list[T]:
         return gather_object([value])
@@ -118,6 +132,19 @@ class DistributedContext:
         return {"device": self.device.type, "precision": precision, "ranks": self.world_size, **threads}
 
 
+def _backend(device: torch.device) -> str | None:
+    """Gloo beside NCCL lets the ranks exchange their batch sizes without waiting for the GPUs.
+
+    Across machines, gloo may choose an address that the others cannot reach, so it must be told which.
+    """
+    if device.type != "cuda" or "LOCAL_RANK" not in os.environ:
+        return None
+    if not (dist.is_nccl_available() and dist.is_gloo_available()):
+        return None
+    one_machine = os.environ.get("LOCAL_WORLD_SIZE") == os.environ.get("WORLD_SIZE")
+    return "cpu:gloo,cuda:nccl" if one_machine or "GLOO_SOCKET_IFNAME" in os.environ else None
+
+
 @contextlib.contextmanager
 def distributed_context(device: str | torch.device) -> Iterator[DistributedContext]:
     """Joins torchrun's process group, if there is one, and makes this rank's GPU the current one."""
@@ -126,6 +153,6 @@ def distributed_context(device: str | torch.device) -> Iterator[DistributedConte
         raise ValueError(f"under torchrun each rank takes its own GPU, so device must be cuda; got {chosen}")
     with fresh_accelerate_state():
         with patch_environment(**{"accelerate_torch_device": chosen} if chosen.index is not None else {}):
-            context = DistributedContext(PartialState(cpu=chosen.type == "cpu"))
+            context = DistributedContext(PartialState(cpu=chosen.type == "cpu", backend=_backend(chosen)))
         with torch.accelerator.device_index(context.device.index if chosen.type != "cpu" else None):
             yield context
