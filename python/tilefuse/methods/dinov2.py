@@ -2,13 +2,21 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from matplotlib.figure import Figure
 from torch import Tensor, nn
 
-from tilefuse import dino_head_loss, ema_update_, ibot_head_loss, koleo, random_masking, sinkhorn_center
+from tilefuse import (
+    dino_head_loss,
+    ema_update_,
+    ibot_head_loss,
+    ibot_loss,
+    koleo,
+    random_masking,
+    sinkhorn_center,
+)
 from tilefuse.encoders.creation import is_vit
 from tilefuse.encoders.folders import load_encoder
 from tilefuse.encoders.tokens import image_and_patch_features
@@ -16,10 +24,19 @@ from tilefuse.methods.base import Batch
 from tilefuse.methods.common import ema_copy
 from tilefuse.methods.frozen_teacher import FixedHead, FrozenTeacher
 from tilefuse.methods.self_distillation import Head, SelfDistillation, SelfDistillationSettings
-from tilefuse.ops.prototypes import prototype_logits
+from tilefuse.ops.prototypes import prototype_logits, worth_scaling_logits
 from tilefuse.pictures.grid import center_crops, eval_no_grad
 from tilefuse.pictures.patches import principal_components
 from tilefuse.utils.distributed import group_or_world
+
+
+class _Targets(NamedTuple):
+    """What one of the teacher's heads gives for N rows."""
+
+    projections: Tensor  # (N, E)
+    weight: Tensor  # (K, E)
+    center: Tensor  # (K,), which gives Sinkhorn-Knopp's targets
+    logits: Tensor | None  # (N, K), if they are small enough to keep
 
 
 class DINOv2(SelfDistillation):
@@ -103,7 +120,7 @@ class DINOv2(SelfDistillation):
             images, patches = self._teacher_features(large)
             image_targets = self._targets(self.teacher_heads[0], images)
             patch_targets = self._targets(self.teacher_heads[1], masked(patches))
-        self.watch(*image_targets)
+        self.watch(image_targets.projections, image_targets.weight, image_targets.center)
 
         images, patches = self._student_features(large, mask)
         crops = torch.cat([images, *map(self.encoder, small)])
@@ -112,16 +129,20 @@ class DINOv2(SelfDistillation):
         options: dict[str, Any] = {
             "student_temperature": self.settings.student_temperature,
             "teacher_temperature": self.teacher_temperature,
-            "normalize_prototypes": True,
             "group": world,
         }
 
-        teacher, prototypes, center = image_targets
+        teacher, teacher_weight, center, _ = image_targets
         student, teacher = image_head(crops).unflatten(0, by_view), teacher.unflatten(0, by_view)
-        dino, _ = dino_head_loss(student, teacher, image_head.weight, prototypes, center, **options)
-        teacher, prototypes, center = patch_targets
+        sides = student, teacher, image_head.weight, teacher_weight
+        dino, _ = dino_head_loss(*sides, center, normalize_prototypes=True, **options)
+        teacher, teacher_weight, center, logits = patch_targets
         student = patch_head(masked(patches))
-        ibot, _ = ibot_head_loss(student, teacher, patch_head.weight, prototypes, center, mask, **options)
+        if logits is None:
+            sides = student, teacher, patch_head.weight, teacher_weight
+            ibot, _ = ibot_head_loss(*sides, center, mask, normalize_prototypes=True, **options)
+        else:  # the same loss, without computing the teacher's logits again
+            ibot = ibot_loss(prototype_logits(student, patch_head.weight), logits, center, mask, **options)
         # Per view, or an image's nearest neighbour would be its other view.
         koleo_loss = sum(koleo(view, group=world) for view in images.chunk(2))
         return dino + self.settings.ibot_weight * ibot + self.settings.koleo_weight * koleo_loss
@@ -152,12 +173,13 @@ class DINOv2(SelfDistillation):
         with self.encoder.patch_embed.register_forward_hook(insert_mask_tokens):
             return image_and_patch_features(self.encoder, crops)
 
-    def _targets(self, head: Any, features: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The teacher's projections and prototypes, and the centre that gives Sinkhorn-Knopp's targets."""
-        projections = head(features)
+    def _targets(self, head: Any, features: Tensor) -> _Targets:
+        projections, world = head(features), group_or_world(None)
         logits = prototype_logits(projections, head.weight)
-        center = sinkhorn_center(logits, temperature=self.teacher_temperature, group=group_or_world(None))
-        return projections, head.weight, center
+        center = sinkhorn_center(logits, temperature=self.teacher_temperature, group=world)
+        # Ranks may have unequal numbers of rows, and must still call the same loss.
+        keep = world is None and worth_scaling_logits(projections, head.weight)
+        return _Targets(projections, head.weight, center, logits if keep else None)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -41,8 +41,9 @@ def worth_scaling_logits(features: Tensor, weight: Tensor) -> bool:
 
 
 def _is_eager() -> bool:
-    """The compiler fuses the plain formula itself, and neither it nor torch.func takes these Functions."""
-    return not torch.compiler.is_compiling() and not backends.transforms_active()
+    """The compiler fuses the plain formula itself. torch.func and second derivatives need that formula."""
+    plain = torch.compiler.is_compiling() or backends.transforms_active() or backends.forced() == "reference"
+    return not plain
 
 
 def _inverse_norms(weight: Tensor) -> Tensor:
