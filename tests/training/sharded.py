@@ -3,12 +3,14 @@
 import contextlib
 import pickle
 import shutil
+from pathlib import Path
 from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 from safetensors.torch import load_file
+from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 from torch.testing import assert_close
 
@@ -73,6 +75,21 @@ def _no_pictures(method, *arguments):
         return export(method, *arguments)
 
 
+def failing_compiler(forward, **options):
+    """It fails in the backward pass, when the heads have gradients already."""
+
+    def fail(grad):
+        raise RuntimeError("no compiler")
+
+    def compiled(*arguments):
+        output = forward(*arguments)
+        if output.requires_grad:
+            output.register_hook(fail)
+        return output
+
+    return compiled
+
+
 def train():
     for name in METHODS:
         fit(name, f"{name}-ddp", copies=["mae-to-fsdp"] if name == "mae" else [])
@@ -86,6 +103,12 @@ def train():
     for name in ("simclr", "mae"):  # gradient caching, and accumulation
         fit(name, f"{name}-split-ddp", steps=1, **SPLIT)
         fit(name, f"{name}-split-fsdp", steps=1, fsdp=True, **SPLIT)
+
+    if hasattr(FSDPModule, "reset_iter_state"):
+        with mock.patch("torch.compile", failing_compiler):
+            fit("dinov2", "dinov2-retried", fsdp=True, compile=True)
+        if dist.get_rank() == 0:
+            assert outcome(Path("dinov2-retried")) == outcome(Path("dinov2-fsdp"))
 
     with pytest.raises(ValueError, match="fsdp cannot use lars"):
         fit("simclr", "refused", {"optimizer": "lars"}, fsdp=True)

@@ -3,7 +3,8 @@
 It calls torch's `fully_shard` on Accelerate's process group, since Accelerate's own FSDP2 path skips CPUs.
 """
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -36,7 +37,7 @@ def shard(method: Method, device: torch.device) -> None:
     A block is whole only while it runs. All other parameters, such as the heads', are whole from the start
     of the method's forward pass to the end of its backward pass.
     """
-    mesh = DeviceMesh.from_group(dist.group.WORLD, device.type)
+    mesh = DeviceMesh.from_group(cast(dist.ProcessGroup, dist.group.WORLD), device.type)
     for module in [*repeated_blocks(method), method]:
         for parameter in module.parameters():
             if not isinstance(parameter, DTensor):
@@ -83,6 +84,7 @@ class ShardedTrainStep(TrainStep):
 
     method: Any
     _checked_sizes = False
+    _fatal_error: Exception | None = None
 
     def begin(self, step: int, progress: float) -> None:
         self.method.reshard()  # a call with no backward pass leaves the outer parameters whole
@@ -111,3 +113,17 @@ class ShardedTrainStep(TrainStep):
     def update(self) -> None:
         self.method.reshard()  # or the teacher's update would go to a copy
         super().update()
+
+    def _forward_backward(self, replica: Callable[..., Tensor], views: Batch) -> Tensor:
+        """A failed pass leaves some parameters whole. It is undone, since a failed compilation is retried."""
+        if self._fatal_error is not None:
+            raise self._fatal_error
+        try:
+            return super()._forward_backward(replica, views)
+        except Exception as error:
+            if hasattr(self.method, "reset_iter_state"):  # older releases of torch lack it
+                self.method.zero_grad()  # the whole parameters' gradients
+                self.method.reset_iter_state()
+            else:
+                self._fatal_error = error
+            raise
