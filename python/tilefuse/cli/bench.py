@@ -137,7 +137,7 @@ def bench_train(
         float | None,
         typer.Option(help="Seconds to time a contender in a round. Default: 1.5 on a CPU, 10 on a GPU."),
     ] = None,
-    rounds: Annotated[int | None, typer.Option(min=1, help="Default: 3, or 1 with --quick.")] = None,
+    rounds: Annotated[int | None, typer.Option(min=1, help="Default: 2, or 1 with --quick.")] = None,
     json_path: Annotated[Path | None, typer.Option("--json", help="Save the results as JSON.")] = None,
     markdown_path: Annotated[Path | None, typer.Option("--markdown", help="Save Markdown tables.")] = None,
 ) -> None:
@@ -163,7 +163,7 @@ def bench_train(
             device=chosen,
             precision=precision if precision != "auto" else "bf16" if has_fast_bfloat16(chosen) else "fp32",
             seconds=seconds or (10 if on_gpu else 1.5) / (10 if quick else 1),
-            rounds=rounds or (1 if quick else 3),
+            rounds=rounds or (1 if quick else 2),
             compile=on_gpu and not (quick or no_compile),
             quick=quick,
             data=data and data.expanduser(),

@@ -33,7 +33,7 @@ _DINO = {"freeze_prototypes": 0.0}  # only a run's start is timed, and it should
 _SMALL_DINO = _DINO | {"encoder": "resnet18", "image_size": 96, "local_size": 48}
 CASES = {
     "cpu": [
-        Case("simclr", "simclr", "tiny", {}),
+        Case("simclr", "simclr", "tiny", {"batch_size": 64}),
         Case("dino", "dino", "tiny", _DINO | {"batch_size": 32}),
         Case("mae", "mae", "tiny", {}),
         Case("prototypes", "dino", "tiny", _DINO | {"batch_size": 32, "prototypes": 65536}, memory=GIB),

@@ -50,8 +50,11 @@ def _schedule(
     # A DataLoader's workers deliver their batches together, so only whole rounds of them are timed.
     period = max(trial.workers or 0, 1) if trial.lightly else 1 if quick else _LOG_PERIOD
     yield  # the optimizer has made its state, and whatever is compiled has run twice
-    if not quick or device.type == "cuda":  # uses up the batches that were made ahead meanwhile
-        yield from _timed_steps(device, seconds / 3, 2 * period if trial.lightly else 2)
+    # This uses up the batches that were made ahead. On a GPU, each worker has had the time to make two.
+    if device.type == "cuda":
+        yield from _timed_steps(device, seconds / 3, 2 * period)
+    elif not quick:
+        yield from _timed_steps(device, seconds / 3, period if trial.lightly else 1)
     step_seconds = yield from _timed_steps(device, seconds, period)
     speed.images_per_second = trial.case.settings.batch_size / step_seconds
     if detailed and not trial.lightly:

@@ -34,7 +34,7 @@ def caption(report: Report) -> str:
 
 def notes(report: Report) -> list[str]:
     lines = [
-        f"A speed is the median of the rounds: {report['rounds']}, of at least {report['seconds']:g} s each. "
+        f"A speed is the median over rounds ({report['rounds']} of at least {report['seconds']:g} s). "
         "A ratio is over lightly's fastest row, which decodes every file that it reads; a cached row reads "
         "pixels that were decoded beforehand.",
         "The parts of a step are medians in ms, from steps apart from the timed ones. Data is the wait for a "
