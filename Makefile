@@ -13,7 +13,7 @@ CXX_SOURCES := $(shell find csrc tests -name '*.cpp' -o -name '*.h' -o -name '*.
 # The test processes share the cores, so a thread that waited by spinning would hold up another's work.
 PYTEST := OMP_WAIT_POLICY=passive OPENBLAS_NUM_THREADS=1 $(BIN)/python -m pytest -q -n $(JOBS) --dist worksteal
 
-.PHONY: demo test test-native test-interpreter lint format docs bench sanitize gpu-proof check-install check-neon
+.PHONY: demo test test-native test-interpreter test-exhaustive lint format docs bench sanitize gpu-proof check-install check-neon
 
 demo: $(VENV)/installed-train
 	$(BIN)/tilefuse demo
@@ -27,6 +27,10 @@ test-native: $(VENV)/installed-dev
 test-interpreter: $(VENV)/installed-dev
 	TILEFUSE_BACKEND=triton TRITON_INTERPRET=1 $(PYTEST) -p tests.kernels.quick_interpreter \
 		tests/ops tests/kernels tests/nn/test_chainzrule.py tests/views/test_render_views.py tests/views/test_draw_views.py
+
+# Compiles the Triton kernels for the pairs of dtype and GPU that `make test` leaves out.
+test-exhaustive: $(VENV)/installed-dev
+	$(PYTEST) -m exhaustive tests/kernels/test_compile.py
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .

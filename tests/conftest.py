@@ -15,6 +15,7 @@ from tilefuse import backends, check
 
 MARKERS = {
     "big": "crosses the kernels' largest blocks; too slow for Triton's interpreter",
+    "exhaustive": "left to `make test-exhaustive`, so that `make test` stays short",
     "narrow": "a dual stream narrow enough to run on the CUDA C++ back end too",
     "only_on(*backends)": "runs only on the targets of these back ends",
     "above_kernels": "tests the Python above the kernels: like per_backend, and skipped in the interpreter",

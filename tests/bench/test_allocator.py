@@ -39,7 +39,10 @@ def print_observations():
     seen = {"before": fewest_faults()}
     with allocator.pages_kept() as seen["allocator"]:
         seen["inside"] = fewest_faults()
+    # The heap may be left with free blocks, which a tensor would reuse whatever the settings are.
+    plugs = [torch.empty(SIZE, dtype=torch.uint8) for _ in range(32)]
     seen["after"] = fewest_faults()
+    del plugs
     with allocator.pages_kept():
         hole, pin = fill(8 * SIZE), fill(9 * SIZE)
         del hole

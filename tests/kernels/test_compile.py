@@ -24,6 +24,15 @@ SHARED_BYTES = {"sm_80": 163 * 1024, "sm_89": 99 * 1024, "sm_90": 227 * 1024}
 CASES = {f"{info.name}-{case.name}": case for info in op_infos() for case in info.compile_cases}
 
 
+# Each dtype and architecture once. The widest dtype meets the smallest shared memory.
+PAIRS = {torch.float32: "sm_89", torch.bfloat16: "sm_90", torch.float16: "sm_80"}
+
+
+def in_default_run(case, dtype, architecture):
+    is_grid = len(case.dtypes) > 1 and len(case.architectures) > 1
+    return not is_grid or architecture == PAIRS[dtype] or PAIRS[dtype] not in case.architectures
+
+
 def launches_of(case, dtype, architecture):
     with float32_precision("tf32" if case.tf32 else "ieee"), recording(architecture) as launches:
         case.launch(dtype)
@@ -44,7 +53,13 @@ def name_of(kernel):
 @pytest.mark.parametrize(
     ("case", "dtype", "architecture"),
     [
-        pytest.param(case, dtype, architecture, id=f"{name}-{str(dtype).split('.')[1]}-{architecture}")
+        pytest.param(
+            case,
+            dtype,
+            architecture,
+            id=f"{name}-{str(dtype).split('.')[1]}-{architecture}",
+            marks=() if in_default_run(case, dtype, architecture) else pytest.mark.exhaustive,
+        )
         for name, case in CASES.items()
         if not case.frontend_only
         for dtype in case.dtypes
