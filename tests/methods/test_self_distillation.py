@@ -236,3 +236,16 @@ def test_distilling_from_another_architecture_trains_only_the_student(kind, tmp_
     assert all(map(torch.equal, method.teacher_heads.state_dict().values(), heads))
     assert not all(map(torch.equal, method.trained_encoder().state_dict().values(), start))
     assert method.metrics()["batch_entropy"] > method.metrics()["teacher_entropy"] + 0.1
+
+
+def test_a_subclass_may_mask_any_number_of_patches(monkeypatch):
+    class OnePatch(DINOv2):
+        def views(self, batch, generator):
+            mask, *crops = super().views(batch, generator)
+            return torch.arange(mask.numel()).view(mask.shape) == 5, *crops
+
+    plain = small.build("dinov2", local_crops=0)
+    method = OnePatch(plain.encoder, plain.settings)
+    mask, _ = method.views(small.batch(), torch.Generator())
+    monkeypatch.setattr(torch.Tensor, "is_cpu", False)
+    assert method._masked_indices(mask).tolist() == [5]
