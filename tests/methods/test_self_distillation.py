@@ -1,5 +1,6 @@
 import dataclasses
 import math
+from unittest import mock
 
 import pytest
 import torch
@@ -101,7 +102,9 @@ def test_a_step_reads_no_value_and_has_no_data_dependent_shape(case):
     if "teacher" in case:
         method = DINOv2(method.encoder, method.settings, teacher=method.average)
     views = [x.to("meta") for x in method.views(small.batch(), torch.Generator())]
-    method.to("meta")(*views).backward()
+    options = {"from_views": True} if isinstance(method, DINOv2) else {}  # as `backward` passes it
+    method.to("meta")(*views, **options).backward()
+
     assert all(x.grad.is_meta for x in method.encoder.parameters())
 
 
@@ -249,3 +252,12 @@ def test_a_subclass_may_mask_any_number_of_patches(monkeypatch):
     mask, _ = method.views(small.batch(), torch.Generator())
     monkeypatch.setattr(torch.Tensor, "is_cpu", False)
     assert method._masked_indices(mask).tolist() == [5]
+
+
+def test_dinov2s_step_counts_its_own_mask_and_a_callers_may_mark_any_number():
+    method = small.build("dinov2")
+    mask, *crops = method.views(small.batch(), torch.Generator().manual_seed(0))
+    with mock.patch.object(torch.Tensor, "nonzero", side_effect=AssertionError("waits for a GPU")):
+        loss = method.backward(method, (mask, *crops), None)
+    assert loss == method(mask, *crops)
+    assert method(~mask, *crops).isfinite()

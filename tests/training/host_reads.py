@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 
 from tests.methods import small
+from tilefuse.methods import DINOv2
 from tilefuse.training import Recipe
 from tilefuse.training.step import TrainStep
 from tilefuse.utils.distributed import gather_rows
@@ -30,7 +31,8 @@ def step_on_meta(name, counts):
     views = method.views(small.batch(count=counts[dist.get_rank()]), torch.Generator())
     step = TrainStep(method.to("meta"), Recipe(5, 0.01, max_gradient_norm=1.0, optimizer="sgd"))
     step.begin(0, 0.0)
-    method(*(x.to("meta") for x in views)).backward()
+    options = {"from_views": True} if isinstance(method, DINOv2) else {}  # as `backward` passes it
+    method(*(x.to("meta") for x in views), **options).backward()
     assert step.clip().is_meta
     step.update()
 

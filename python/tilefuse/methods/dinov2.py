@@ -1,6 +1,8 @@
 """DINOv2: the DINO, iBOT and KoLeo losses together."""
 
+import functools
 import math
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -96,9 +98,7 @@ class DINOv2(SelfDistillation):
         return sizes + [0] * (crops - masked)
 
     def _masked_indices(self, mask: Tensor) -> Tensor:
-        """`mask.flatten().nonzero()`, which would wait for a GPU to learn how many there are."""
-        if mask.is_cpu or type(self).views is not DINOv2.views:  # a subclass may mask any number
-            return mask.flatten().nonzero()[:, 0]
+        """The nonzero indices of a mask from `views`. Their count is known, so no GPU is waited for."""
         count = sum(self._block_sizes(len(mask))) if self.frozen_teacher is None else mask.numel()
         return mask.flatten().byte().argsort(descending=True, stable=True)[:count]
 
@@ -106,12 +106,12 @@ class DINOv2(SelfDistillation):
         """A frozen teacher resizes the crops and normalises them again, which needs float32."""
         return super()._crop_dtype() if self.frozen_teacher is None else None
 
-    def forward(self, mask: Tensor, large: Tensor, *small: Tensor) -> Tensor:
+    def forward(self, mask: Tensor, large: Tensor, *small: Tensor, from_views: bool = False) -> Tensor:
         """Returns the loss. `large` is the global crops (2B, C, H, W), and `small` any local crops.
 
-        On a GPU, `mask` must mark as many patches as those of `views` do, unless a subclass overrides that.
+        `from_views` promises that `views` made the mask, which saves a GPU synchronisation.
         """
-        indices = self._masked_indices(mask)
+        indices = self._masked_indices(mask) if from_views else mask.flatten().nonzero()[:, 0]
 
         def masked(patches: Tensor) -> Tensor:  # (2B, D, h, w) -> (N, D)
             return patches.movedim(1, -1).flatten(0, 2).index_select(0, indices)
@@ -146,6 +146,16 @@ class DINOv2(SelfDistillation):
         # Per view, or an image's nearest neighbour would be its other view.
         koleo_loss = sum(koleo(view, group=world) for view in images.chunk(2))
         return dino + self.settings.ibot_weight * ibot + self.settings.koleo_weight * koleo_loss
+
+    def backward(
+        self, replica: Callable[..., Tensor], views: Batch, scaler: "torch.amp.GradScaler | None"
+    ) -> Tensor:
+        if type(self) is DINOv2:  # a subclass may mask any number of patches
+            replica = functools.partial(replica, from_views=True)
+        return super().backward(replica, views, scaler)
+
+    def graph_key(self) -> Hashable | None:
+        return super().graph_key() if type(self) is DINOv2 else None
 
     def after_step(self) -> None:
         ema_update_(self.average.parameters(), self.encoder.parameters(), self.teacher_momentum)
