@@ -241,17 +241,16 @@ def test_distilling_from_another_architecture_trains_only_the_student(kind, tmp_
     assert method.metrics()["batch_entropy"] > method.metrics()["teacher_entropy"] + 0.1
 
 
-def test_a_subclass_may_mask_any_number_of_patches(monkeypatch):
+def test_a_subclass_may_mask_any_number_of_patches():
     class OnePatch(DINOv2):
         def views(self, batch, generator):
             mask, *crops = super().views(batch, generator)
             return torch.arange(mask.numel()).view(mask.shape) == 5, *crops
 
-    plain = small.build("dinov2", local_crops=0)
+    plain = small.build("dinov2", local_crops=0, head_batch_norm=False)
     method = OnePatch(plain.encoder, plain.settings)
-    mask, _ = method.views(small.batch(), torch.Generator())
-    monkeypatch.setattr(torch.Tensor, "is_cpu", False)
-    assert method._masked_indices(mask).tolist() == [5]
+    views = method.views(small.batch(), torch.Generator())
+    assert method.backward(method, views, None) == method(*views)
 
 
 def test_dinov2s_step_counts_its_own_mask_and_a_callers_may_mark_any_number():
@@ -260,4 +259,4 @@ def test_dinov2s_step_counts_its_own_mask_and_a_callers_may_mark_any_number():
     with mock.patch.object(torch.Tensor, "nonzero", side_effect=AssertionError("waits for a GPU")):
         loss = method.backward(method, (mask, *crops), None)
     assert loss == method(mask, *crops)
-    assert method(~mask, *crops).isfinite()
+    assert method.backward(method, (~mask, *crops), None) == method(~mask, *crops)

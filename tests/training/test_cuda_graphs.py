@@ -47,7 +47,8 @@ def emulated(method, error=None):
     @contextlib.contextmanager
     def capture(graph, **_):
         snapshots = BufferSnapshot(method.modules()), RandomSnapshot([])
-        with graph:
+        capturing = dict.fromkeys(("is_initialized", "is_current_stream_capturing"), lambda: True)
+        with graph, mock.patch.multiple(torch.cuda, **capturing):
             yield
         for snapshot in snapshots:  # a real capture runs nothing
             snapshot.restore()

@@ -65,6 +65,7 @@ class DINOv2(SelfDistillation):
     """
 
     settings: "DINOv2Settings"
+    _last_mask: Tensor | None = None
 
     def __init__(self, encoder: Any, settings: "DINOv2Settings", teacher: Any = None) -> None:
         super().__init__(encoder, settings)
@@ -82,12 +83,13 @@ class DINOv2(SelfDistillation):
         crops = self.crops(batch, generator)
         count, device = len(crops[0]), crops[0].device
         if self.frozen_teacher is not None:
-            return torch.ones(count, *self.grid, dtype=torch.bool, device=device), *crops
+            self._last_mask = torch.ones(count, *self.grid, dtype=torch.bool, device=device)
+            return self._last_mask, *crops
         sizes = torch.tensor(self._block_sizes(count), device="cpu").to(device, non_blocking=True)
         shuffle = torch.randperm(count, generator=generator, device=generator.device).to(device)
         order, _ = random_masking(count, self.grid, 0, pattern="block", generator=generator, device=device)
-        mask = order.flip(1).argsort(1) < sizes[shuffle, None]
-        return mask.unflatten(1, self.grid), *crops
+        self._last_mask = (order.flip(1).argsort(1) < sizes[shuffle, None]).unflatten(1, self.grid)
+        return self._last_mask, *crops
 
     def _block_sizes(self, crops: int) -> list[int]:
         """How many patches each crop has masked: none in half, and evenly over `mask_ratios` in the rest."""
@@ -150,7 +152,9 @@ class DINOv2(SelfDistillation):
     def backward(
         self, replica: Callable[..., Tensor], views: Batch, scaler: "torch.amp.GradScaler | None"
     ) -> Tensor:
-        if type(self) is DINOv2:  # a subclass may mask any number of patches
+        # A caller's own mask may mark any number of patches. A CUDA graph is captured on a copy of ours.
+        capturing = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+        if type(self) is DINOv2 and (views[0] is self._last_mask or capturing):
             replica = functools.partial(replica, from_views=True)
         return super().backward(replica, views, scaler)
 
