@@ -60,6 +60,7 @@ nav:
   - Self-supervised learning:
       - data.md
       - training.md
+      - pretrained.md
       - throughput.md
       - methods.md
       - evaluation.md

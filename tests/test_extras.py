@@ -6,7 +6,7 @@ import tomllib
 import pytest
 
 from tests.support.process import ROOT, output_of
-from tilefuse.utils.extras import TRAIN_MODULES, train_extra
+from tilefuse.utils.extras import OTHER_EXTRAS, TRAIN_MODULES, train_extra
 
 HIDE_THE_EXTRA = f"""
 import sys
@@ -33,6 +33,15 @@ def test_a_missing_package_names_the_extra(monkeypatch):
     with pytest.raises(ModuleNotFoundError, match=message) as caught, train_extra(), train_extra():
         importlib.import_module("timm")
     assert caught.value.name == "timm"
+
+
+@pytest.mark.parametrize(("module", "extra"), OTHER_EXTRAS.items())
+def test_another_extras_package_names_that_extra(module, extra, monkeypatch):
+    monkeypatch.setitem(sys.modules, module, None)
+    with pytest.raises(ModuleNotFoundError, match=rf"'tilefuse\[{extra}\]'"), train_extra():
+        importlib.import_module(module)
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
+    assert module.replace("_", "-") in " ".join(project["optional-dependencies"][extra])
 
 
 @pytest.mark.parametrize("module", ["absent", "rich.absent"])

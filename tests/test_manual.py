@@ -25,9 +25,10 @@ PAGES = [ROOT / "README.md", *sorted(DOCS.rglob("*.md"))]
 FENCED_BLOCK = re.compile(r"^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 # The pages run as written, but for these replacements, which keep them quick and offline.
 SHORTCUTS = {
-    "--minutes 5": "--steps 2 --batch-size 16",
+    "--minutes 5": "--steps 2 --batch-size 16 --image-size 32",
     "--seeds 6": "--seeds 2 --trials 1",
     "facebook/dinov2-small": "local-encoder",
+    "resnet18.a1_in1k": "local-encoder",
 }
 
 
@@ -76,10 +77,11 @@ def test_swapping_a_loss(follow):
 
 
 def test_from_photographs_to_embeddings(follow):
+    save_encoder(create_encoder("resnet_32px", 32), "local-encoder")
     variables = follow("docs/tutorials/embeddings.md")
     saved = np.load("embeddings.npz")
     assert saved["embeddings"].shape == (120, 384)
-    assert sorted(map(Path, saved["names"])) == sorted(Path("photos").rglob("*.jpg"))
+    assert sorted(Path("photos", x) for x in saved["names"]) == sorted(Path("photos").rglob("*.jpg"))
     assert variables["nearest"][0, 0] == 0
     assert torch.cosine_similarity(variables["embedding"], variables["embeddings"][:1]) > 0.99
 
@@ -121,6 +123,8 @@ def check_command(arguments):
         command, arguments = command.commands[arguments[0]], arguments[1:]
     if not arguments:  # the page only names the command
         return
+    if "--config" in arguments:  # the file would be read
+        arguments = ["simclr", *(x for x in arguments if x not in ("--config", "FILE") and ".toml" not in x)]
     values = command.make_context(command.name, arguments.copy()).params
     if command.name == "train":
         settings = settings_for(values["method"], values["preset"] or "tiny")

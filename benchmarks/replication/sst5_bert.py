@@ -22,7 +22,7 @@ from tilefuse.cli.heap import freed_memory_kept
 from tilefuse.methods.chainzrule import DREG
 from tilefuse.nn import ChainzRule
 from tilefuse.training import Recipe
-from tilefuse.training.recipe import create_optimizer
+from tilefuse.training.optimizer import create_optimizer
 
 HEADS = {"ChainzRule": DREG_STRENGTH, "linear": 0.0}  # each head's DREG strength
 PAPER = {"ChainzRule": "55.79", "linear": "54.9"}

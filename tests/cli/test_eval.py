@@ -7,9 +7,9 @@ import torch
 from tests.support.shapes import write_coco
 from tests.support.tints import tints, write_folder
 from tilefuse.encoders import create_encoder, save_encoder
+from tilefuse.encoders.sources import run_record
 from tilefuse.evaluation import layers
 from tilefuse.evaluation.dense import fitting
-from tilefuse.evaluation.sources import open_encoder
 
 
 @pytest.fixture(autouse=True)
@@ -53,7 +53,7 @@ def test_the_table_matches_the_json(command):
 
 def test_a_run_under_the_home_folder_keeps_its_seed(monkeypatch, tmp_path):
     monkeypatch.setenv("HOME", str(tmp_path))
-    assert open_encoder("~/run")[1] == 7
+    assert run_record("~/run")["seed"] == 7
 
 
 def table(output):

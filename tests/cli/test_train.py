@@ -73,9 +73,10 @@ def test_a_terminal_gets_a_bar(command, monkeypatch):
 
 @pytest.mark.parametrize("method", list(METHODS))
 def test_every_listed_setting_can_be_set_as_it_is_listed(command, method):
-    status, listing, _ = command(f"train {method} --preset paper --list-settings")
+    *_, preset = METHODS[method]
+    status, listing, _ = command(f"train {method} --preset {preset} --list-settings")
     rows = [row for row in map(str.split, listing.splitlines()) if len(row) == 2][1:]
-    assert (status, len(rows)) == (0, len(vars(METHODS[method]["paper"])))
+    assert (status, len(rows)) == (0, len(vars(METHODS[method][preset])))
     assignments = " ".join(f"--set {name}={value}" for name, value in rows)
     assert command(f"train {method} --list-settings {assignments}") == (0, listing, "")
 

@@ -3,26 +3,29 @@
 import json
 import pickle
 import shutil
+from unittest import mock
 
 import numpy as np
 import pytest
+from safetensors.torch import load_file
 
 from tests.compatibility import stored
 from tests.methods import small
 from tests.tracking.clips import Colors, write_squares
 from tests.training.toy import log_of
-from tilefuse.encoders import load_encoder
+from tilefuse.encoders import creation, load_encoder
 from tilefuse.tracking import track
 
 # Processors round differently, so the bits cannot be stored.
 TOLERANCE = {"rel": 1e-3, "abs": 1e-5}
+RELEASED = [name for name in small.OPTIONS if name != "distill"]
 
 
 def losses_of(release, method):
     return pytest.approx(json.loads((release / "losses.json").read_text())[method], **TOLERANCE)
 
 
-@pytest.mark.parametrize("method", small.OPTIONS)
+@pytest.mark.parametrize("method", RELEASED)
 def test_a_stopped_run_resumes_to_the_losses_that_the_release_reached(release, method, tmp_path):
     out = shutil.copytree(release / "runs" / method, tmp_path / "run")
     assert len(log_of(out)) == stored.STOPPED_AFTER
@@ -30,12 +33,19 @@ def test_a_stopped_run_resumes_to_the_losses_that_the_release_reached(release, m
     assert [entry["loss"] for entry in log_of(out)] == losses_of(release, method)
 
 
-@pytest.mark.parametrize("method", small.OPTIONS)
+@pytest.mark.parametrize("method", RELEASED)
 def test_a_new_run_with_the_same_seed_and_settings_has_the_releases_losses(release, method, tmp_path):
     settings = json.loads((release / "runs" / method / "run.json").read_text())["settings"]
     del settings["epochs"]
     stored.run(method, tmp_path / "run", settings=settings, steps=stored.STEPS)
     assert [entry["loss"] for entry in log_of(tmp_path / "run")] == losses_of(release, method)
+
+
+def test_a_stopped_run_that_has_only_a_checkpoint_is_a_source(release):
+    with mock.patch.dict(creation.SMALL, small.ENCODERS):
+        encoder = load_encoder(release / "runs/dino")
+    saved = load_file(release / "runs/dino/checkpoint.safetensors")
+    assert all(x.equal(saved[f"method/average.{name}"]) for name, x in encoder.state_dict().items())
 
 
 @pytest.mark.parametrize("method", stored.EXPORTED)

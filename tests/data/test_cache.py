@@ -218,7 +218,9 @@ def test_rgbd_pairs_follow_their_depth_and_their_settings(tmp_path, cache, decod
     assert not decoded
 
 
-@pytest.mark.parametrize(("wrap", "reason"), [(torch.clone, "in memory"), (TensorDataset, "may differ")])
+@pytest.mark.parametrize(
+    ("wrap", "reason"), [(torch.clone, "in memory"), (TensorDataset, "serves image files")]
+)
 def test_other_sources_go_on_without_it(cache, wrap, reason):
     images, said = open_data(wrap(torch.rand(2, 3, 8, 8))).train, []
     assert with_cache(images, SIDE, cache, said.append) is images

@@ -81,7 +81,7 @@ class Endless(IterableDataset):
         (None, "got NoneType"),
         ("", "path is empty"),
         ([], "empty"),
-        (["a.png"], "item 0 of the Dataset: .* got str"),
+        ([b"a.png"], "item 0 of the Dataset: .* got bytes"),
         ([{"photo": PIXELS[0]}], r"keys \['photo'\]"),
         (TensorDataset(PIXELS / 64 - 2), "item 0 .* not normalised"),
     ],

@@ -117,7 +117,7 @@ def test_the_fingerprint_depends_on_the_images_and_not_on_their_path(tmp_path):
     [
         ("notes.txt", "absent", "absent: No such file"),
         ("notes.txt", ".", "holds no images, only files such as notes.txt"),
-        ("notes.txt", "notes.txt", "is not a folder of images"),
+        ("notes.doc", "notes.doc", "is not a folder of images"),
         (".hidden", ".", "nor any other visible file"),
         ("a.jpg", ".", "none of the 1 images .* can be read; .*a.jpg: not an image"),
         ("a.jpg", "a.jpg", "is one image"),

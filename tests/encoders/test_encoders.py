@@ -1,7 +1,10 @@
+import dataclasses
+
 import pytest
 import safetensors.torch
 import torch
 
+from tests.methods import small
 from tests.support.process import output_of
 from tilefuse.encoders import create_encoder, load_encoder, save_encoder, untrained_twin
 from tilefuse.encoders.channels import ChannelEncoder
@@ -26,7 +29,8 @@ def test_what_each_method_exports_loads_in_plain_timm(tmp_path):
     """Except a ChannelEncoder, which timm knows only after `import tilefuse.encoders`."""
     expected = []
     for name, presets in sorted(METHODS.items()):
-        encoder, size = presets["tiny"].build().trained_encoder(), presets["tiny"].image_size
+        settings = dataclasses.replace(presets["tiny"], **small.offline(name))
+        encoder, size = settings.build().trained_encoder(), settings.image_size
         if isinstance(encoder, ChannelEncoder):
             continue
         images = torch.randn(2, 3, size, size)

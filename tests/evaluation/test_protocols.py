@@ -8,8 +8,8 @@ from sklearn.neighbors import KNeighborsClassifier
 from sklearn.preprocessing import StandardScaler
 from torch import nn
 
+from tilefuse.encoders.inference import Preprocessing
 from tilefuse.evaluation import finetune
-from tilefuse.evaluation.encoding import Preprocessing
 from tilefuse.evaluation.finetune import Classifier, Finetune
 from tilefuse.evaluation.knn import Knn
 from tilefuse.evaluation.linear import Linear, Probe

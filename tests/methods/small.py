@@ -23,6 +23,7 @@ OPTIONS = {
     "mae": {"encoder": "vit", "decoder_width": 8, "decoder_depth": 1},
     "dino": {"encoder": "resnet", "freeze_prototypes": 0.3, **_HEAD},
     "dinov2": {"encoder": "vit", "freeze_prototypes": 0.3, **_HEAD},
+    "distill": {"encoder": "resnet", "teacher_size": 8, "precompute": False},
     "video-color": {"encoder": "resnet", "embedding_width": 8, "bins": 4, "temperature": 0.5},
     "context": {"encoder": "resnet", "patch_size": 6, "gap": 2, "hidden_width": 8},
     "jigsaw": {"encoder": "resnet", "tile_size": 4, "permutations": 6, "tile_width": 4, "hidden_width": 8},
@@ -33,8 +34,22 @@ OPTIONS = {
 }
 
 
+def offline(name):
+    """The settings that keep a method from downloading anything."""
+    if name != "distill":
+        return {}
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        return {
+            "teacher": torch.nn.Sequential(
+                torch.nn.AdaptiveAvgPool2d(2), torch.nn.Flatten(), torch.nn.Linear(12, 6)
+            )
+        }
+
+
 def build(name, seed=0, **options):
-    settings = settings_for(name, "tiny", **{"image_size": 16, "batch_size": 8} | OPTIONS[name] | options)
+    options = {"image_size": 16, "batch_size": 8} | OPTIONS[name] | offline(name) | options
+    settings = settings_for(name, "tiny", **options)
     torch.manual_seed(seed)
     with mock.patch.dict(creation.SMALL, ENCODERS):
         return settings.build()

@@ -43,5 +43,5 @@ def test_a_step_updates_the_key_network_and_enqueues_the_keys():
 
 @pytest.mark.parametrize(("queue_size", "warned"), [(4, False), (8, True)])
 def test_a_queue_that_holds_every_image_gets_a_warning(queue_size, warned, caplog):
-    settings_for("moco", queue_size=queue_size).open(small.batch(count=8)[0])
+    settings_for("moco", queue_size=queue_size)._warn_about_data(8)
     assert ("queue_size" in caplog.text) == warned

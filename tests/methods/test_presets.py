@@ -54,12 +54,12 @@ def test_the_exported_encoder_starts_as_its_untrained_twin_and_then_trains(name)
     assert not all(map(torch.equal, method.trained_encoder().parameters(), twin.parameters()))
 
 
-@every_method
-@pytest.mark.parametrize(("preset", "where"), [("tiny", "cpu"), ("paper", "meta")])
-def test_a_preset_builds_and_round_trips_through_json(name, preset, where):
+@pytest.mark.parametrize(("name", "preset"), [(name, x) for name in METHODS for x in METHODS[name]])
+def test_a_preset_builds_and_round_trips_through_json(name, preset):
     settings = settings_for(name, preset)
     assert settings_for(name, preset, **json.loads(json.dumps(dataclasses.asdict(settings)))) == settings
-    with torch.device(where):
+    settings = dataclasses.replace(settings, **small.offline(name))
+    with torch.device("cpu" if preset == "tiny" else "meta"):
         encoder = settings.build().trained_encoder()
     assert encoder.pretrained_cfg["input_size"] == (3, settings.image_size, settings.image_size)
 
@@ -91,7 +91,7 @@ def test_a_preset_builds_and_round_trips_through_json(name, preset, where):
         ("mae", {"decoder_width": 30}, "decoder_width must divide by 4"),
         ("dino", {"encoder": "vit_32px", "local_size": 14}, "local_size is 14.*divisible"),
         ("dino", {"image_size": 12}, "local_size must be at most image_size, 12"),
-        ("dino", {"encoder": "resnet18.a1_in1k"}, "starts afresh: use resnet18$"),
+        ("dino", {"encoder": "resnet18.a1_in1k"}, "give it as --init, or to start afresh use resnet18$"),
         ("dinov2", {"image_size": 28}, "28 pixels: its patches must divide"),
         ("dinov2", {"encoder": "resnet18"}, "needs a ViT"),
         ("dinov2", {"teacher": "no/such/run"}, "no/such/run is neither a folder nor"),
@@ -125,5 +125,5 @@ def test_a_users_settings_may_be_annotated_in_any_way():
 
 
 def test_an_unknown_preset_raises():
-    with pytest.raises(ValueError, match="no preset 'huge'; its presets are tiny, paper"):
+    with pytest.raises(ValueError, match="no preset 'huge'; its presets are tiny, base, paper"):
         settings_for("mae", "huge")

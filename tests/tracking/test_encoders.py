@@ -5,8 +5,8 @@ import torch
 import transformers
 
 from tests.tracking.clips import texture
-from tilefuse.encoders import create_channel_encoder, create_encoder, save_encoder
-from tilefuse.tracking.encoders import find_encoder, untrained_copy
+from tilefuse.encoders import create_channel_encoder, create_encoder, load_encoder, save_encoder
+from tilefuse.evaluation.sources import fresh_copy
 from tilefuse.tracking.features import FeatureMaps
 
 CPU, FRAME = torch.device("cpu"), texture((0, 0))  # 96×64
@@ -31,8 +31,8 @@ SMALL_VIT |= {"image_size": 32, "patch_size": 8}
 )
 def test_our_encoders_take_frames_that_are_not_square(tmp_path, create, layer, stride):
     save_encoder(create(), tmp_path)
-    model, seed = find_encoder(tmp_path)
-    for encoder in (untrained_copy(model, seed), model):
+    model = load_encoder(tmp_path)
+    for encoder in (fresh_copy(model, 0), model):
         maps = FeatureMaps(encoder, FRAME.size, None, 32, CPU)
         assert (maps.layer, maps(FRAME).shape[:2]) == (layer, (32 // stride, 48 // stride))
 
@@ -63,11 +63,9 @@ def test_a_transformers_model_keeps_each_patch_in_its_place(tmp_path, capfd, kin
     )
     (tmp_path / "preprocessor_config.json").write_text('{"image_mean": [0.5, 0.5, 0.5]}')
     capfd.readouterr()
-    model, seed = find_encoder(tmp_path)
+    model = load_encoder(tmp_path)
     assert capfd.readouterr() == ("", "")
-    maps, untrained = (
-        FeatureMaps(x, FRAME.size, None, 64, CPU) for x in (model, untrained_copy(model, seed + 1))
-    )
+    maps, untrained = (FeatureMaps(x, FRAME.size, None, 64, CPU) for x in (model, fresh_copy(model, 1)))
     marked = FRAME.copy()
     marked.paste("white", (72, 16, 80, 24))
     change = (maps(marked) - maps(FRAME)).norm(dim=-1)
@@ -82,7 +80,7 @@ def test_a_transformers_model_with_remote_code_or_missing_weights_is_refused(tmp
     def refusal(**changes):
         (tmp_path / "config.json").write_text(json.dumps(config | changes))
         with pytest.raises(ValueError, match="cannot load the encoder") as error:
-            find_encoder(tmp_path)
+            load_encoder(tmp_path)
         return str(error.value)
 
     transformers.Dinov2Model(transformers.Dinov2Config(**SMALL_VIT)).save_pretrained(tmp_path)

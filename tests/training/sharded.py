@@ -18,7 +18,6 @@ from tests.methods.small import ENCODERS, OPTIONS, batch
 from tests.training.toy import log_of, outcome
 from tilefuse.encoders import creation
 from tilefuse.training import Callback, Trainer
-from tilefuse.training.export import export
 
 IMAGES, LIMIT = batch(count=16)[0], 0.1
 # AdamW would magnify the rounding errors of gradients that are 0 in theory, so most methods use SGD.
@@ -64,15 +63,14 @@ def fit(name, out, settings=(), *, copies=(), resume=False, draw=False, **option
         callbacks, options = [*callbacks, CopyFirstCheckpoint(copies)], options | {"checkpoint_seconds": 0}
     options = {"device": "cpu", "precision": "fp32", "quiet": True, "steps": 2} | options
     trainer = Trainer(name, settings=settings, callbacks=callbacks, **options)
-    pictures = contextlib.nullcontext() if draw else mock.patch("tilefuse.training.run.export", _no_pictures)
+    pictures = (
+        contextlib.nullcontext()
+        if draw
+        else mock.patch("tilefuse.training.run.draw_pictures", return_value=[])
+    )
     with mock.patch.dict(creation.SMALL, ENCODERS), pictures:
         trainer.fit(IMAGES, out, resume=resume)
     return trainer
-
-
-def _no_pictures(method, *arguments):
-    with mock.patch.object(type(method), "pictures", return_value={}):
-        return export(method, *arguments)
 
 
 def failing_compiler(forward, **options):

@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from tilefuse.methods import Method
 from tilefuse.training import Recipe
-from tilefuse.training.recipe import create_optimizer
+from tilefuse.training.optimizer import create_optimizer
 from tilefuse.training.step import TrainStep
 
 

@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 
 from tests.support.process import ROOT
 from tests.training import sharded
-from tests.training.toy import PRESETS, log_of, outcome, run
+from tests.training.toy import IMAGES, PRESETS, log_of, outcome, run
 from tilefuse.training import Recipe
 from tilefuse.training.distributed import _backend
 
@@ -44,6 +44,12 @@ def test_two_ranks_under_torchrun_train_checkpoint_and_resume(tmp_path):
     assert (tmp_path / "timed/encoder").exists()
     assert not (tmp_path / "unseen").exists()
     sharded.check(tmp_path)
+
+    ddp, fsdp = (load_file(tmp_path / f"distill-{x}/encoder/model.safetensors") for x in ("ddp", "fsdp"))
+    torch.testing.assert_close(fsdp, ddp, rtol=1e-3, atol=1e-3)
+    assert "knn" in log_of(tmp_path / "distill-fsdp")[-1]
+    targets = load_file(tmp_path / "distill-ddp/targets.safetensors")["targets"]
+    assert len(targets.unique(dim=0)) == len(IMAGES)
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="not run: needs two GPUs")

@@ -10,6 +10,7 @@ from accelerate.state import AcceleratorState, GradientState, PartialState
 from safetensors.torch import load_file
 
 from tests.training.toy import IMAGES, Toy, contents, log_of, outcome, run, send
+from tilefuse.encoders import load_encoder
 from tilefuse.training import pretrain
 
 
@@ -83,7 +84,8 @@ def test_what_is_not_finite_stops_the_run_and_keeps_the_last_good_checkpoint(
     events[4] = spoil
     with pytest.raises(FloatingPointError, match=f"{message}; .* holds step 3"):
         run(out, checkpoint_seconds=0)
-    assert not (out / "encoder").exists()
+    assert "result" not in (out / "run.json").read_text()
+    assert all(x.isfinite().all() for x in load_encoder(out).parameters())
     events.clear()
     run(out, resume=True)
     assert outcome(out) == outcome(tmp_path / "uninterrupted")

@@ -4,13 +4,14 @@ import dataclasses
 import json
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_model
 from torch import nn
 
 from tests.training.toy import IMAGES, PRESETS, Toy, contents, log_of, outcome, run, send
-from tilefuse.cli.train import train as train_command
+from tilefuse.cli import main
 from tilefuse.encoders import load_encoder
 from tilefuse.methods import Method
 from tilefuse.training import Callback, Recipe, Trainer, train
@@ -131,7 +132,8 @@ def test_only_the_command_changes_malloc(out, command):
     glibc = mock.patch("platform.libc_ver", return_value=("glibc", "2.36"))
     with glibc, mock.patch("tilefuse.cli.heap.ctypes") as ctypes:
         if command:
-            train_command("toy", IMAGES, out, steps=1, device="cpu")
+            np.save(data := out.with_name("images.npy"), IMAGES.numpy())
+            assert main(f"train toy --data {data} --out {out} --steps 1 --device cpu".split()) == 0
         else:
             run(out, steps=1)
     assert ctypes.CDLL().mallopt.called == command

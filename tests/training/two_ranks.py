@@ -9,6 +9,8 @@ import numpy as np
 import pytest
 import torch
 
+from tests.methods import small
+from tests.support.sources import small_resnet
 from tests.training import host_reads, sharded
 from tests.training.toy import IMAGES, PRESETS, Toy, run, send, stop_in_step
 from tilefuse.cli import main
@@ -37,6 +39,14 @@ with pytest.raises(ValueError, match="the ranks have different data"):
 
 sharded.train()
 host_reads.check()
+
+# Starting weights, a teacher's features split between the ranks, and the kNN score of a sharded encoder.
+torch.manual_seed(0)
+labelled = torch.utils.data.TensorDataset(IMAGES, torch.arange(len(IMAGES)) % 2)
+settings = {"batch_size": 8, "image_size": 16, "freeze_encoder": 0.3} | small.offline("distill")
+options = {"init": small_resnet(), "steps": 3, "settings": settings, "device": "cpu", "precision": "fp32"}
+for name in ("ddp", "fsdp"):
+    pretrain("distill", labelled, f"distill-{name}", fsdp=name == "fsdp", quiet=True, **options)
 
 shares = []
 Toy.after_step = lambda toy: shares.append(toy.progress)

@@ -11,6 +11,7 @@ from tilefuse.cli.chainz import chainz
 from tilefuse.cli.check import check
 from tilefuse.cli.dedup import dedup
 from tilefuse.cli.demo import demo
+from tilefuse.cli.embed import embed
 from tilefuse.cli.eval import evaluate
 from tilefuse.cli.info import info
 from tilefuse.cli.track import track
@@ -28,6 +29,7 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "demo": demo,
     "train": train,
     "eval": evaluate,
+    "embed": embed,
     "track": track,
     "dedup": dedup,
     "info": info,

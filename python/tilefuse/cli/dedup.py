@@ -4,13 +4,13 @@ from typing import Annotated
 import typer
 
 from tilefuse.cli.errors import UsageError, as_usage_error, require_extra
-from tilefuse.cli.terminal import console
+from tilefuse.cli.terminal import SOURCE_HELP, console
 from tilefuse.utils.printing import printable
 
 
 def dedup(
     folder: Annotated[Path, typer.Argument(help="A folder of images. Nothing in it is changed.")],
-    encoder: Annotated[str, typer.Option(help="A run folder, an encoder folder, or a timm model's name.")],
+    encoder: Annotated[str, typer.Option(help=SOURCE_HELP)],
     threshold: Annotated[
         float, typer.Option(help="Images with at least this cosine similarity are duplicates.")
     ] = 0.95,

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from tilefuse.cli.errors import UsageError, as_usage_error, require_extra, require_image_path
-from tilefuse.cli.terminal import console, print_table, status_line
+from tilefuse.cli.terminal import SOURCE_HELP, console, one_or_several, print_table, status_line
 from tilefuse.utils.printing import MEASURES, printable
 
 _CURVE_FRACTIONS = (0.01, 0.03, 0.1, 0.3, 1.0)
@@ -15,11 +15,12 @@ _DENSE_PROTOCOLS = ("segmentation", "detection")
 
 
 def evaluate(
-    run: Annotated[str, typer.Argument(help="A run folder, an encoder folder, or a timm model's name.")],
+    run: Annotated[str, typer.Argument(help=SOURCE_HELP)],
     data: Annotated[
-        Path,
+        list[str],
         typer.Option(
-            help="Labelled images in any format that `train` reads, or masks or boxes as VOC or COCO."
+            metavar="PATH",
+            help="Labelled images in any format that `train` reads, or masks or boxes as VOC or COCO.",
         ),
     ],
     protocol: Annotated[
@@ -33,9 +34,7 @@ def evaluate(
         bool,
         typer.Option("--validation", help="Score on held-out training images instead of the test set."),
     ] = False,
-    no_untrained: Annotated[
-        bool, typer.Option("--no-untrained", help="Skip the untrained baseline.")
-    ] = False,
+    no_untrained: Annotated[bool, typer.Option("--no-untrained", help="Skip the baseline.")] = False,
     epochs: Annotated[
         int | None, typer.Option(min=1, help="Epochs, for the protocols that train the encoder.")
     ] = None,
@@ -56,11 +55,14 @@ def evaluate(
     predictions: Annotated[
         Path | None, typer.Option(help="Save a picture of predicted masks or boxes.")
     ] = None,
+    out: Annotated[
+        Path | None, typer.Option(help="For finetune: a new folder that gets the classifier.")
+    ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")] = False,
     device: Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")] = "auto",
     seed: Annotated[int, typer.Option(min=0, max=2**32 - 1, help="Seeds the choice of labels.")] = 0,
 ) -> None:
-    """Score an encoder on labelled images, with the same encoder untrained as a baseline."""
+    """Score an encoder on labelled images, beside its starting weights or the same encoder untrained."""
     require_extra("timm", "safetensors", "PIL")
     if protocol in _DENSE_PROTOCOLS:
         require_extra("torchvision", "torchmetrics", "pycocotools")
@@ -76,7 +78,7 @@ def evaluate(
     with as_usage_error(), status_line() as on_stage:
         result = evaluation.evaluate(
             run,
-            data,
+            one_or_several(data),
             protocol,
             fraction=fraction or (_CURVE_FRACTIONS if curve and protocol != "layers" else 1.0),
             validation=validation,
@@ -87,6 +89,7 @@ def evaluate(
             neighbours=neighbours,
             predictions=predictions,
             curve=curve,
+            out=out,
             device=device,
             seed=seed,
             on_stage=on_stage,
@@ -95,6 +98,8 @@ def evaluate(
         print(json.dumps(result))
     else:
         _print_scores(result)
+        if out is not None:
+            print(f"Saved the classifier in {printable(out)}.")
 
 
 def _print_scores(result: dict[str, Any]) -> None:
@@ -146,7 +151,7 @@ def _print_classes(result: dict[str, Any]) -> None:
 
 
 def _scores_by_encoder(point: dict[str, Any]) -> dict[str, dict[str, Any]]:
-    return {"trained": point} | ({"untrained": point["untrained"]} if point["untrained"] else {})
+    return {"trained": point} | {name: point[name] for name in ("start", "untrained") if point.get(name)}
 
 
 def _label_count(point: dict[str, Any]) -> str:

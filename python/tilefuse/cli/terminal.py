@@ -10,6 +10,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+SOURCE_HELP = "A run, an encoder folder, a timm name, or a transformers name such as facebook/dinov2-small."
+
 
 def console(*, stderr: bool = False) -> Console:
     """A console that prints text literally, with no markup. Redirected output is 200 columns wide."""
@@ -22,6 +24,11 @@ def console(*, stderr: bool = False) -> Console:
 def option(panel: str, text: str, *names: str, **options: Any) -> Any:
     """A typer option, listed under `panel` in --help."""
     return typer.Option(*names, help=text, rich_help_panel=panel, **options)
+
+
+def one_or_several(paths: list[str]) -> str | list[str]:
+    """The values of a repeatable --data, as the library takes them."""
+    return paths[0] if len(paths) == 1 else paths
 
 
 @contextlib.contextmanager

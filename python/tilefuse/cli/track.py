@@ -5,7 +5,7 @@ from typing import Annotated, Any
 import typer
 
 from tilefuse.cli.errors import UsageError, as_usage_error, require_extra
-from tilefuse.cli.terminal import console, print_table
+from tilefuse.cli.terminal import SOURCE_HELP, console, print_table
 from tilefuse.utils.printing import printable
 
 
@@ -16,7 +16,7 @@ def track(
     ] = None,
     encoder: Annotated[
         str | None,
-        typer.Option(help="A run or encoder folder, a timm name, or a hub name: facebook/dinov2-small."),
+        typer.Option(help=SOURCE_HELP),
     ] = None,
     out: Annotated[
         Path | None, typer.Option(help="The folder for the masks, keypoints.csv and overlay.mp4.")

@@ -14,7 +14,8 @@ from tilefuse.curation.similarity import check_threshold, near_duplicates
 from tilefuse.data import Images
 from tilefuse.data.folders import Files, find_splits, is_image, list_files
 from tilefuse.data.pixels import pixel_count
-from tilefuse.encoders import load_encoder
+from tilefuse.encoders.inference import accept_size
+from tilefuse.encoders.sources import Source, as_encoder, load_encoder
 from tilefuse.evaluation import features
 from tilefuse.utils.devices import find_device
 
@@ -42,7 +43,7 @@ class Curation:
 
 def deduplicate(
     folder: str | os.PathLike[str],
-    encoder: nn.Module | str | os.PathLike[str],
+    encoder: Source,
     *,
     threshold: float = 0.95,
     out: str | os.PathLike[str] | None = None,
@@ -59,7 +60,7 @@ def deduplicate(
 
     Args:
         folder: A folder of images, searched recursively.
-        encoder: A run folder, an encoder folder, a timm name, or a module that maps (B, 3, S, S) to (B, D).
+        encoder: Any source that `tilefuse.encoders.load_encoder` takes.
         threshold: The cosine similarity at or above which two images are duplicates.
         out: A new or empty folder. It gets symlinks to the kept images, in their subfolders, and
             `duplicates.json`. With None, nothing is written.
@@ -92,7 +93,10 @@ def deduplicate(
     names = [name for name in list_files(root) if is_image(name)]
     if not names:
         raise ValueError(f"{root} holds no image files")
-    model = encoder if isinstance(encoder, nn.Module) else load_encoder(encoder)
+    if isinstance(encoder, nn.Module):
+        model = as_encoder(encoder)
+    else:
+        accept_size(model := load_encoder(encoder), image_size)
     if device is not None:
         model.to(device)
 

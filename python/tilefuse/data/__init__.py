@@ -1,4 +1,4 @@
-"""Images for training and evaluation, from folders, CIFAR, IDX and NumPy files, tensors and Datasets."""
+"""Images for training and evaluation, from folders, shards, array files, tensors and Datasets."""
 
 from tilefuse.utils.extras import train_extra
 

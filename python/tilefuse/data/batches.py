@@ -47,7 +47,8 @@ def training_batches(
     ranks: int = 1,
     workers: int | None = None,
     device: str | torch.device | None = None,
-) -> Iterator[tuple[Tensor, Tensor]]:
+    with_indices: bool = False,
+) -> Iterator[tuple[Tensor, ...]]:
     """An endless stream of batches, reshuffled every epoch.
 
     A batch depends only on `seed` and its step, so a run can resume at any step. An unreadable image is
@@ -67,6 +68,7 @@ def training_batches(
             cores per local process, up to 16, and none for very few images.
         device: If given, the batches arrive on this device, and a background thread joins, pins and copies
             the next two meanwhile. Files and Datasets need workers for that thread.
+        with_indices: Also yield each image's index in `images`, (B,) on the CPU.
 
     Returns:
         An iterator of this rank's `(pixels, sizes)`: uint8 (B, 3, H, W), and each image's height and
@@ -106,7 +108,7 @@ def training_batches(
 
     device = None if device is None else torch.device(device)
     batches = _load(images, requests(), side, -(-size // ranks), workers, device, replace_unreadable=True)
-    return ((pixels, sizes) for pixels, sizes, _ in batches)
+    return (batch if with_indices else batch[:2] for batch in batches)
 
 
 def ordered_batches(

@@ -38,7 +38,7 @@ def with_cache(images: Images, side: int, folder: Path, say: Callable[[str], Non
         say("The cache is not used: these images are in memory already.")
         return images
     if not isinstance(source, Files):
-        say("The cache is not used: a Dataset's items and a video's samples may differ at each reading.")
+        say("The cache is not used: it serves image files, and not shards, Datasets or video.")
         return images
     cached = Cached(source, np.unique(images._rows.numpy()), side, folder)
     path, size = cached.file.path, cached.file.size

@@ -14,8 +14,8 @@ from tilefuse.data.images import Streamed, UnreadableError, evenly_spaced
 from tilefuse.data.pixels import error_text, resize_to_square, to_uint8_nchw
 from tilefuse.data.streaming import preserve_rng_state, seed_global_rngs
 
-_IMAGE_KEYS = ("image", "img", "pixel_values", "x")
-_LABEL_KEYS = ("label", "labels", "target", "fine_label", "y")
+IMAGE_KEYS = ("image", "img", "pixel_values", "x")
+LABEL_KEYS = ("label", "labels", "target", "fine_label", "y")
 _FILE_ERRORS = (OSError, SyntaxError, Image.DecompressionBombError)  # Pillow raises SyntaxError too
 
 
@@ -63,6 +63,13 @@ class DatasetItems(Streamed):
     def labels(self) -> Tensor | None:
         return self._found_labels
 
+    def labels_at(self, rows: Tensor) -> Tensor | None:
+        with preserve_rng_state():
+            if None in self._labels_at(rows[:1].tolist()).values():
+                return None
+            found = self._labels_at(rows.tolist())
+        return None if None in found.values() else torch.tensor([found.get(x, 0) for x in rows.tolist()])
+
     @functools.cached_property
     def _found_labels(self) -> Tensor | None:
         """Uses `dataset.targets` if it matches a sample of the items, and otherwise reads every item."""
@@ -96,11 +103,9 @@ class DatasetItems(Streamed):
 
 def _image_and_label(item: Any) -> tuple[Any, Any]:
     if isinstance(item, Mapping):
-        image, label = (
-            next((item[x] for x in keys if x in item), None) for keys in (_IMAGE_KEYS, _LABEL_KEYS)
-        )
+        image, label = (next((item[x] for x in keys if x in item), None) for keys in (IMAGE_KEYS, LABEL_KEYS))
         if image is None:
-            raise ValueError(f"it has the keys {list(item)}, and none of {list(_IMAGE_KEYS)}")
+            raise ValueError(f"it has the keys {list(item)}, and none of {list(IMAGE_KEYS)}")
         return image, label
     if isinstance(item, tuple | list) and item:
         return item[0], item[1] if len(item) > 1 else None

@@ -13,13 +13,13 @@ from tilefuse.data.images import Data, Images, Streamed, evenly_spaced, log
 from tilefuse.data.pixels import decode
 from tilefuse.utils.printing import printable
 
-# HEIC and JPEG XL need a Pillow plugin. Listing them gets them reported as unreadable, not ignored.
+# JPEG XL needs a Pillow plugin. Listing it gets such files reported as unreadable, not ignored.
 _EXTENSIONS = re.compile(
     r"\.(jpe?g|jpe|jfif|png|bmp|gif|tiff?|webp|avif|p[bgpn]m|jp2|tga|hei[cf]|jxl)\Z", re.IGNORECASE
 )
 _IGNORED = {"__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "System Volume Information", "lost+found"}
 _SPLIT_PATTERN = r"(.+[-_ ])?({})([-_ ]?(set|data|images|\d+))?"
-_TRAIN, _TEST, _VALIDATION = (
+TRAIN, TEST, VALIDATION = (
     re.compile(_SPLIT_PATTERN.format(names), re.IGNORECASE)
     for names in ("train|training", "test|testing", "val|valid|validation")
 )
@@ -41,6 +41,9 @@ class Files(Streamed):
 
     def name(self, row: int) -> str:
         return os.path.join(self.given, self.names[row])
+
+    def short_name(self, row: int) -> str:
+        return self.names[row]
 
     def read(self, row: int, side: int) -> tuple[np.ndarray, tuple[int, int]]:
         return decode(os.path.join(self.root, self.names[row]), side, square=self.square)
@@ -128,8 +131,8 @@ def find_splits(names: list[str]) -> tuple[list[str], list[list[str]]]:
         folder, slash, _ = name[prefix_length:].partition("/")
         if slash:
             folders[folder].append(name)
-    held_out = [x for pattern in (_TEST, _VALIDATION) for x in folders if pattern.fullmatch(x)]
-    train = [x for x in folders if _TRAIN.fullmatch(x) and x not in held_out]
+    held_out = [x for pattern in (TEST, VALIDATION) for x in folders if pattern.fullmatch(x)]
+    train = [x for x in folders if TRAIN.fullmatch(x) and x not in held_out]
     if len(train) == 1 and held_out:
         return folders[train[0]], [folders[x] for x in held_out]
     return names, []

@@ -21,6 +21,10 @@ def evenly_spaced(count: int, limit: int) -> list[int]:
     return np.linspace(0, count - 1, min(count, limit)).astype(np.int64).tolist()
 
 
+def random_indices(count: int, limit: int, seed: int) -> Tensor:
+    return torch.randperm(count, generator=torch.Generator().manual_seed(seed))[:limit]
+
+
 class UnreadableError(Exception):
     """One image cannot be read and may be skipped. The message gives the reason."""
 
@@ -46,9 +50,21 @@ class Source(abc.ABC):
     def name(self, row: int) -> str:
         return f"image {row}"
 
+    def labels_at(self, rows: Tensor) -> Tensor | None:
+        """The labels of some rows, without reading the others."""
+        labels = self.labels()
+        return None if labels is None else labels[rows]
+
+    def short_name(self, row: int) -> str:
+        """The name within the data set, such as a path relative to its folder."""
+        return self.name(row)
+
     def skip(self, row: int, reason: str) -> None:
         """Records an unreadable image, and logs it the first time."""
-        if (name := self.name(row)) not in self.unreadable:
+        self.skip_named(self.name(row), reason)
+
+    def skip_named(self, name: str, reason: str) -> None:
+        if name not in self.unreadable:
             self.unreadable[name] = reason
             log.warning("skipping %s: %s", printable(name), printable(reason))
 
@@ -120,6 +136,11 @@ class Images:
         return None if labels is None else labels[self._rows]
 
     @property
+    def are_plain(self) -> bool:
+        """Whether each is one RGB image, and not a clip or an RGB-D pair."""
+        return not isinstance(self._source, Streamed) or self._source.channels == 3
+
+    @property
     def classes(self) -> list[str] | None:
         """The class names, indexed by label, or None if they are unknown."""
         return self._source.classes
@@ -132,6 +153,14 @@ class Images:
     def name(self, index: int) -> str:
         """The image's path, or else a name with its index in the full set, such as "image 7"."""
         return self._source.name(int(self._rows[index]))
+
+    def own_labels(self) -> Tensor | None:
+        """`labels`, but a subset of a Dataset reads only its own items to find them."""
+        return self._source.labels_at(self._rows)
+
+    def short_name(self, index: int) -> str:
+        """`name`, but a path is relative to the data's folder."""
+        return self._source.short_name(int(self._rows[index]))
 
     def subset(self, indices: Tensor | np.ndarray | Sequence[int]) -> "Images":
         """Selects images by a list of indices or by a boolean mask (N,). No pixels are copied."""

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -13,15 +14,24 @@ from torch.utils.data import IterableDataset
 from tilefuse.data import cifar, idx
 from tilefuse.data.arrays import in_memory, open_numpy
 from tilefuse.data.datasets import DatasetItems, as_array
-from tilefuse.data.folders import is_image, list_files, open_folder
+from tilefuse.data.folders import Files, is_image, list_files, open_folder
 from tilefuse.data.images import Data, Images, InMemory, Streamed, UnreadableError, evenly_spaced, log
-from tilefuse.data.pixels import error_text, to_uint8_nchw
+from tilefuse.data.joining import join
+from tilefuse.data.lists import read_paths
+from tilefuse.data.pixels import enable_heic, error_text, to_uint8_nchw
+from tilefuse.data.shards import open_shards
+from tilefuse.data.splits import choose_splits
 from tilefuse.data.streaming import preserve_rng_state
 from tilefuse.utils.printing import printable
 
 _ARCHIVE = re.compile(r"\.(zip|tar|tgz|7z|rar|tar\.\w+|(bin|np[yz])\.gz)\Z", re.IGNORECASE)
 _NUMPY = (".npy", ".npz")
-_KINDS = "a folder of images, CIFAR's binary batches, IDX files, or a .npz or .npy file"
+_SHARDS = (".tar", ".parquet")
+_HUB = "hf://datasets/"
+_KINDS = (
+    "a folder of images, a .txt list of them, tar or parquet shards, CIFAR's binary batches, IDX files, "
+    "or a .npz or .npy file"
+)
 
 
 def open_data(source: Any) -> Data:
@@ -31,6 +41,10 @@ def open_data(source: Any) -> Data:
         source: One of:
 
             - a folder of images, with optional class subfolders and `train/` and `test/` or `val/` splits;
+            - a `.txt` file with an image's path on each line;
+            - tar shards in WebDataset's layout or parquet files: one, or their folder;
+            - a Hugging Face data set: "hf://datasets/OWNER/NAME", a saved one's folder, or a `DatasetDict`;
+            - a list of any of the paths above;
             - CIFAR's binary batches, IDX files such as MNIST's, or `.npz` and `.npy` files;
             - a tensor or array (N, H, W), (N, H, W, C) or (N, C, H, W), of integers from 0 to 255 or
               floats from 0 to 1;
@@ -60,18 +74,12 @@ def open_data(source: Any) -> Data:
         return Data(source)
     if isinstance(source, Tensor | np.ndarray):
         return in_memory([(to_uint8_nchw(as_array(source)), None)])
-    if isinstance(source, str | os.PathLike):
-        if source == "":
-            raise ValueError(f"the path is empty; give {_KINDS}")
-        try:
-            data = _open_path(Path(os.path.expanduser(source)))
-            _warn_if_dark(data.train)
-            return data
-        except OSError as error:
-            where = error.filename or source
-            raise ValueError(printable(f"cannot read {where}: {error_text(error)}")) from error
-        except ValueError as error:
-            raise ValueError(printable(error)) from error
+    if paths := _paths(source):
+        data = _open_paths(paths, with_splits=True)
+        _warn_if_dark(data.train)
+        return data
+    if type(source).__name__ == "DatasetDict":
+        return _open_dataset(source, with_splits=True)
     if isinstance(source, IterableDataset):
         raise ValueError(
             "an IterableDataset cannot be shuffled or resumed exactly; "
@@ -87,6 +95,80 @@ def open_data(source: Any) -> Data:
     if len(source) == 0:
         raise ValueError("the Dataset is empty")
     return Data(_require_readable(Images(DatasetItems(source)), "the Dataset"))
+
+
+def open_everything(source: Any) -> dict[str, Images]:
+    """All images of a source, whatever their split, by the prefix that tells their names apart."""
+    if paths := _paths(source):
+        data = _open_paths(paths, with_splits=False)
+    elif type(source).__name__ == "DatasetDict":
+        data = _open_dataset(source, with_splits=False)
+    else:
+        data = open_data(source)
+    return {"": data.train} if data.test is None else {"train/": data.train, "test/": data.test}
+
+
+def source_name(source: Any) -> str | list[str]:
+    """How a run records its data."""
+    names = [x if x.startswith(_HUB) else os.path.abspath(os.path.expanduser(x)) for x in _paths(source)]
+    return names[0] if len(names) == 1 else names or type(source).__name__
+
+
+def _paths(source: Any) -> list[str]:
+    """Empty unless the source is a path or a list of paths."""
+    items = source if isinstance(source, list | tuple) else [source]
+    return list(map(os.fspath, items)) if all(isinstance(x, str | os.PathLike) for x in items) else []
+
+
+def _open_paths(paths: list[str], with_splits: bool) -> Data:
+    if "" in paths:
+        raise ValueError(f"the path is empty; give {_KINDS}")
+    try:
+        parts = [
+            _open_dataset(x.removeprefix(_HUB), with_splits)
+            if x.startswith(_HUB)
+            else _open_path(Path(os.path.expanduser(x)), with_splits)
+            for x in dict.fromkeys(paths)
+        ]
+        tests = [part.test for part in parts if part.test is not None]
+        return Data(join([part.train for part in parts]), join(tests) if tests else None)
+    except OSError as error:
+        where = error.filename or paths[0]
+        raise ValueError(printable(f"cannot read {where}: {error_text(error)}")) from error
+    except ValueError as error:
+        raise ValueError(printable(error)) from error
+
+
+def _open_dataset(source: Any, with_splits: bool) -> Data:
+    from tilefuse.data.arrow import load_splits, open_splits
+
+    tables = load_splits(source)
+    return _open_parts(list(tables), lambda names: open_splits(tables, names), source, with_splits)
+
+
+def _open_shards(root: Path, names: list[str], with_splits: bool) -> Data:
+    if len({Path(name).suffix.lower() for name in names}) > 1:
+        raise ValueError(f"{root} holds both tar and parquet files; give a folder with one kind")
+    read = open_shards
+    if names[0].lower().endswith(".parquet"):
+        from tilefuse.data.arrow import open_parquet as read
+    return _open_parts(names, lambda split: read(root, split), root, with_splits)
+
+
+def _open_parts(
+    names: list[str], read: Callable[[list[str]], Images], where: object, with_splits: bool
+) -> Data:
+    data = choose_splits(names, read) if with_splits else Data(read(names))
+    _require_readable(data.train, where)
+    return data
+
+
+def _open_files(root: Path, names: list[str], where: Path, with_splits: bool) -> Data:
+    if 2 * sum(name.lower().endswith((".heic", ".heif")) for name in names) > len(names):
+        enable_heic()  # or most of the images would be skipped
+    data = open_folder(root, names) if with_splits else Data(Images(Files(root, names)))
+    _require_readable(data.train, where)
+    return data
 
 
 def _is_images_and_labels(source: Any) -> bool:
@@ -125,15 +207,26 @@ def _warn_if_dark(images: Images) -> None:
         )
 
 
-def _open_path(path: Path) -> Data:
+def _open_path(path: Path, with_splits: bool) -> Data:
+    if (path / "dataset_dict.json").is_file() or all(
+        (path / x).is_file() for x in ("state.json", "dataset_info.json")
+    ):
+        return _open_dataset(path, with_splits)
     if path.is_dir():
-        return _open_directory(path)
+        return _open_directory(path, with_splits)
     path.stat()
     name = path.name.lower()
     if not path.is_file():
         raise ValueError(f"{path} is neither a file nor a folder")
     if name.endswith(_NUMPY):
         return open_numpy(path, [path])
+    if name.endswith(".txt"):
+        names = read_paths(path)
+        if all(x.lower().endswith(_SHARDS) for x in names):
+            return _open_shards(path.parent, names, with_splits)
+        return _open_files(path.parent, names, path, with_splits)
+    if name.endswith(_SHARDS):
+        return _open_shards(path.parent, [path.name], with_splits)
     if _ARCHIVE.search(name):
         raise ValueError(f"{path} is an archive; unpack it and give the folder")
     if re.search(r"ubyte|\.idx\d?(\.gz)?\Z", name):
@@ -147,7 +240,7 @@ def _open_path(path: Path) -> Data:
     raise ValueError(f"{path} is not {_KINDS}")
 
 
-def _open_directory(root: Path) -> Data:
+def _open_directory(root: Path, with_splits: bool) -> Data:
     names = list_files(root)
     image_names = [name for name in names if is_image(name)]
     others = [root / name for name in names if not is_image(name)]
@@ -165,16 +258,22 @@ def _open_directory(root: Path) -> Data:
             raise ValueError(f"{root} holds several data sets, as in {folders[0]} and {folders[1]}; give one")
         siblings = [x for x in others if _dataset_folder(x) == folders[0]]
         return cifar.open_cifar(batches, siblings) if batches else idx.open_idx_folder(siblings)
+    shards = [name for name in names if name.lower().endswith(_SHARDS)]
     if image_names:
-        data = open_folder(root, image_names)
-        _require_readable(data.train, root)
-        return data
+        if len(shards) >= len(image_names):
+            log.warning(
+                "using the images in %s, and not its shards; for those, give a .txt list of them",
+                printable(root),
+            )
+        return _open_files(root, image_names, root, with_splits)
     if pickled := next(filter(cifar.is_pickled, others), None):
         raise ValueError(f"{pickled.parent} {cifar.PICKLE_ERROR}")
     if arrays := [x for x in others if x.suffix.lower() in _NUMPY]:
         if len(arrays) > 8 or len({x.parent for x in arrays}) > 1:
             raise ValueError(f"{root} holds {len(arrays)} NumPy files; give one that holds all the images")
         return open_numpy(root, arrays)
+    if shards:
+        return _open_shards(root, shards, with_splits)
     if archive := next((x for x in others if _ARCHIVE.search(x.name)), None):
         raise ValueError(f"{root} holds no images, but the archive {archive.name}; unpack it first")
     found = f"only files such as {others[0].name}" if others else "nor any other visible file"

@@ -1,6 +1,7 @@
 """Converts image files and arrays of any mode or dtype to 8-bit grey or RGB."""
 
 import contextlib
+import io
 import math
 import warnings
 from collections.abc import Callable, Iterator
@@ -13,6 +14,7 @@ from PIL.JpegImagePlugin import JpegImageFile
 from torch.nn.functional import interpolate
 
 from tilefuse.data.images import UnreadableError
+from tilefuse.utils.extras import missing
 from tilefuse.utils.printing import printable
 
 _CHANNELS = (1, 3, 4)
@@ -29,17 +31,36 @@ _UPRIGHT = {
     8: Image.Transpose.ROTATE_90,
 }
 _SIDEWAYS = (5, 6, 7, 8)  # the orientations that swap height and width
+_HEIC_HEADERS = {b"ftyp" + brand for brand in b"heic heix heim heis hevc hevx mif1 msf1".split()}
 _SIMD_RESIZE = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
 
 
+def enable_heic(required: bool = True) -> None:
+    """Registers Pillow's HEIC plugin in this process, unless the user has registered one."""
+    if ".heic" in Image.EXTENSION:
+        return
+    try:
+        import pillow_heif
+    except ModuleNotFoundError:
+        if required:
+            raise missing("pillow_heif") from None
+    else:
+        pillow_heif.register_heif_opener(thumbnails=False)
+
+
 @contextlib.contextmanager
-def open_image(path: str | Path) -> Iterator[Image.Image]:
-    """Like `Image.open`, but any error inside the block is raised as an UnreadableError."""
+def open_image(path: str | Path | bytes) -> Iterator[Image.Image]:
+    """Opens a file, or a file's contents. Any error inside the block is raised as an UnreadableError."""
     try:
         # Pillow warns about large images and odd metadata, both of which are common in photographs.
-        with warnings.catch_warnings(action="ignore"), open(path, "rb") as file:
-            if not file.peek(1):
+        with (
+            warnings.catch_warnings(action="ignore"),
+            io.BufferedReader(io.BytesIO(path)) if isinstance(path, bytes) else open(path, "rb") as file,
+        ):
+            if not (header := file.peek(12)):
                 raise UnreadableError("the file is empty")
+            if header[4:12] in _HEIC_HEADERS:
+                enable_heic(required=header[8:12] != b"mif1")  # an AVIF may begin with that too
             with Image.open(file) as image:
                 if image.format == "EPS":  # Pillow would hand it to Ghostscript
                     raise UnreadableError("PostScript is a program, and is not run")
@@ -62,7 +83,7 @@ def open_required_image(path: Path) -> Iterator[Image.Image]:
         raise ValueError(f"cannot read {printable(path)}: {error}") from error
 
 
-def decode(path: str, side: int, *, square: bool = False) -> tuple[np.ndarray, tuple[int, int]]:
+def decode(path: str | bytes, side: int, *, square: bool = False) -> tuple[np.ndarray, tuple[int, int]]:
     """Reads a file through `resize_to_square`. A JPEG is decoded at the smallest sufficient scale."""
     with open_image(path) as image:
         return resize_to_square(image, side, draft=True, square=square)

@@ -157,9 +157,10 @@ class _Reader(Dataset[_Chunk]):
             with preserve_rng_state() if self.source.draws_random_numbers else contextlib.nullcontext():
                 for index in request.indices.tolist():
                     if found := self._read(index, request.entropy, skipped):
-                        pixels[len(indices)] = found[0].transpose(2, 0, 1)
-                        sizes.append(found[1])
-                        indices.append(index)
+                        image, size, read_index = found
+                        pixels[len(indices)] = image.transpose(2, 0, 1)
+                        sizes.append(size)
+                        indices.append(read_index)
         except ValueError as error:
             error_message = str(error) or repr(error)
         filled = torch.from_numpy(pixels[: len(indices)])
@@ -167,14 +168,15 @@ class _Reader(Dataset[_Chunk]):
 
     def _read(
         self, index: int, entropy: tuple[int, int], skipped: dict[int, str]
-    ) -> tuple[np.ndarray, tuple[int, int]] | None:
+    ) -> tuple[np.ndarray, tuple[int, int], int] | None:
+        """The pixels, the original size and the index of this image, or of its replacement."""
         if self.source.draws_random_numbers:
             seed_global_rngs(*entropy, index)
         for candidate in self._candidates(index, entropy):
             row = int(self.rows[candidate])
             if row not in skipped:
                 try:
-                    return self.source.read(row, self.side)
+                    return *self.source.read(row, self.side), candidate
                 except UnreadableError as error:
                     skipped[row] = str(error)
         if self.replace_unreadable:

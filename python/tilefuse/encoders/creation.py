@@ -9,6 +9,8 @@ import torch
 
 from tilefuse.encoders.channels import tilefuse_channels
 from tilefuse.encoders.cpu_autocast import avoid_slow_kernels
+from tilefuse.encoders.folders import is_timm_model
+from tilefuse.encoders.inference import check_shape
 from tilefuse.encoders.tokens import fix_positions, has_fixed_positions
 from tilefuse.views import MEAN, STD
 
@@ -64,7 +66,8 @@ def create_encoder(name: str, image_size: int, **options: Any) -> Any:
         **options: Passed to `timm.create_model`.
 
     Returns:
-        A model that maps images (B, 3, image_size, image_size) to features (B, num_features).
+        A model that maps images (B, 3, image_size, image_size) to features (B, D). D is `num_features`, but
+        `head_hidden_size` in models that have a layer after their pooling, such as MobileNetV3.
 
     Raises:
         ValueError: If the name is unknown, or the model cannot take this image size.
@@ -75,7 +78,7 @@ def create_encoder(name: str, image_size: int, **options: Any) -> Any:
         >>> create_encoder("resnet_32px", 32)(torch.randn(2, 3, 32, 32)).shape
         torch.Size([2, 384])
     """
-    architecture, arguments = _resolve(name)
+    architecture, arguments = resolve_name(name)
     if is_vit(name):
         arguments |= {"img_size": image_size, "dynamic_img_size": True}  # local crops are smaller
     elif timm.get_pretrained_cfg_value(architecture, "fixed_input_size"):
@@ -106,7 +109,7 @@ def create_channel_encoder(name: str, image_size: int, inputs: Sequence[str], **
         >>> encoder(torch.randn(2, 3, 32, 32)).shape, encoder.branches["l"].num_features
         (torch.Size([2, 384]), 192)
     """
-    architecture, arguments = _resolve(name)
+    architecture, arguments = resolve_name(name)
     if is_vit(name) or timm.get_pretrained_cfg_value(architecture, "fixed_input_size"):
         raise ValueError(f"the encoder must be a convnet, such as resnet18; got {name!r}")
     branches = {"inputs": list(inputs), "branch": architecture, "branch_args": arguments | options}
@@ -114,25 +117,39 @@ def create_channel_encoder(name: str, image_size: int, inputs: Sequence[str], **
 
 
 def _create(name: str, image_size: int, architecture: str, arguments: dict[str, Any]) -> Any:
+    model = timm_model(name, image_size, architecture, arguments)
+    describe_input(model, image_size, arguments.get("in_chans", 3))
+    check_size(model, image_size, "image_size")
+    return model
+
+
+def timm_model(name: str, image_size: int, architecture: str, arguments: dict[str, Any]) -> Any:
     try:
-        model = timm.create_model(architecture, num_classes=0, **arguments)
+        model = timm.create_model(architecture, **{"num_classes": 0} | arguments)
     except (AssertionError, RuntimeError, TypeError) as error:
         # timm checks the patch size with an assert that has no message.
         cause = str(error) or "its patches must divide the image; try a multiple of 32"
         raise ValueError(f"timm cannot build {name!r} for images of {image_size} pixels: {cause}") from error
-
-    # The other keys of timm's pretrained_cfg describe the published weights, which are not loaded.
-    kept = ("architecture", "fixed_input_size", "first_conv", "classifier")
-    model.pretrained_cfg = model.default_cfg = {key: model.pretrained_cfg.get(key) for key in kept} | {
-        "input_size": (arguments.get("in_chans", 3), image_size, image_size),
-        "mean": MEAN,
-        "std": STD,
-        "crop_pct": 0.875 if image_size > 64 else 1.0,
-        "interpolation": "bicubic",
-    }
-    check_size(model, image_size, "image_size")
     avoid_slow_kernels(model)
     return model.to(memory_format=torch.channels_last)
+
+
+def describe_input(model: Any, size: int, channels: int = 3, mean: Any = MEAN, std: Any = STD) -> None:
+    """Sets `pretrained_cfg` for a run. The keys that describe published weights are dropped."""
+    config = getattr(model, "pretrained_cfg", {})
+    kept = [key for key in ("architecture", "fixed_input_size", "first_conv", "classifier") if key in config]
+    model.pretrained_cfg = model.default_cfg = {key: config[key] for key in kept} | {
+        "input_size": (channels, size, size),
+        "mean": tuple(mean),
+        "std": tuple(std),
+        "crop_pct": 0.875 if size > 64 else 1.0,
+        "interpolation": "bicubic",
+    }
+
+
+def output_width(model: Any) -> int:
+    """D, for a model that maps images to features (B, D). timm's `num_features` is the last map's width."""
+    return getattr(model, "head_hidden_size", None) or model.num_features
 
 
 def untrained_twin(model: Any, seed: int) -> Any:
@@ -159,34 +176,40 @@ def untrained_twin(model: Any, seed: int) -> Any:
 
 def is_vit(name: str) -> bool:
     """Whether this encoder is a non-hierarchical ViT that accepts any image size."""
-    return timm.models.is_model_in_modules(_resolve(name)[0], _RESIZABLE_VITS)
+    return timm.models.is_model_in_modules(resolve_name(name)[0], _RESIZABLE_VITS)
+
+
+def is_vit_model(model: Any) -> bool:
+    return is_timm_model(model) and is_vit(model.pretrained_cfg["architecture"])
 
 
 @torch.no_grad()
 def check_size(model: Any, size: int, option: str) -> None:
-    """Raises a ValueError that names `option`, unless the model encodes images of this size."""
-    images = next(model.parameters()).new_zeros(1, model.pretrained_cfg["input_size"][0], size, size)
+    """Raises a ValueError that names `option`, unless the model encodes such images. Records their width."""
+    images = next(model.parameters(), torch.empty(0))
+    images = images.new_zeros(1, model.pretrained_cfg["input_size"][0], size, size)
     training = model.training
     try:
-        shape = tuple(model.eval()(images).shape[1:])
-    except (AssertionError, RuntimeError) as error:
+        features = model.eval()(images)
+    except (AssertionError, RuntimeError, ValueError) as error:
         raise ValueError(f"{option} is {size}, which the encoder cannot take: {error}") from error
     finally:
         model.train(training)
-    if shape != (model.num_features,):
-        raise ValueError(
-            f"the encoder gives {shape}, not its {model.num_features} features: use a ResNet or ViT"
-        )
+    check_shape(features, 1)
+    model.head_hidden_size = features.shape[1]
 
 
-def _resolve(name: str) -> tuple[str, dict[str, Any]]:
+def resolve_name(name: str) -> tuple[str, dict[str, Any]]:
+    """timm's architecture, and the arguments that a small encoder adds."""
     architecture, arguments = SMALL.get(name, (name, {}))
     if not timm.is_model(architecture):
         close = difflib.get_close_matches(name, [*SMALL, *timm.list_models()])
         hint = f"did you mean {', '.join(close)}?" if close else f"use a timm name, or {', '.join(SMALL)}"
+        hint = "to start from a folder or a hub model, give it as --init" if "/" in name else hint
         raise ValueError(f"there is no encoder {name!r}; {hint}")
     if "." in architecture:
+        plain = name.partition(".")[0]
         raise ValueError(
-            f"{name!r} names published weights, but training starts afresh: use {name.split('.')[0]}"
+            f"{name!r} names published weights: give it as --init, or to start afresh use {plain}"
         )
     return architecture, dict(arguments)

@@ -7,6 +7,8 @@ import torch
 from timm.layers import Attention, build_sincos2d_pos_embed
 from torch import Tensor
 
+from tilefuse.encoders.hub import HubEncoder
+
 
 def position_table(grid: tuple[int, int], width: int) -> Tensor:
     """2D sine-cosine position embeddings for a grid of L patches: (L, width)."""
@@ -34,13 +36,22 @@ def _fixed_positions(vit: Any) -> Tensor:
 
 
 def image_and_patch_features(encoder: Any, images: Tensor) -> tuple[Tensor, Tensor]:
-    """Returns the pooled features (B, D) and the feature map (B, D, h, w) of a ViT or a convnet."""
+    """Returns the pooled features (B, D) and the last feature map (B, C, h, w), from one pass."""
+    if isinstance(encoder, HubEncoder):
+        pooled, maps = encoder.features_and_maps(images)
+        return pooled, maps[-1]
+    if not hasattr(encoder, "forward_head"):
+        raise ValueError(f"patch features need a timm or transformers model; got a {type(encoder).__name__}")
     features = encoder.forward_features(images)
     pooled = encoder.forward_head(features)
     if features.ndim == 4:
-        return pooled, features
-    patches = features[:, encoder.num_prefix_tokens :]
-    return pooled, patches.unflatten(1, encoder.patch_embed.grid_size).movedim(-1, 1)
+        channels_last = getattr(encoder, "output_fmt", None) == "NHWC"  # as in Swin
+        return pooled, features.movedim(-1, 1) if channels_last else features
+    patches = features[:, getattr(encoder, "num_prefix_tokens", 0) :]
+    rows = round((patches.shape[1] * images.shape[2] / images.shape[3]) ** 0.5)
+    if patches.shape[1] % rows:
+        raise ValueError(f"the tokens of a {type(encoder).__name__} are not one grid of patches")
+    return pooled, patches.unflatten(1, (rows, -1)).movedim(-1, 1)
 
 
 @torch.no_grad()
@@ -50,7 +61,7 @@ def attention_maps(encoder: Any, images: Tensor) -> Tensor | None:
     The query is the class token. If the encoder pools over tokens, the maps of all queries are averaged.
     """
     layers = [module for module in encoder.modules() if isinstance(module, Attention)]
-    if not layers:
+    if not layers or not hasattr(encoder, "num_prefix_tokens"):  # hierarchical models have no one grid
         return None
     layer, captured = copy.deepcopy(layers[-1]), []
     layer.fused_attn = False  # the fused kernel does not materialise the attention weights

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from tilefuse.encoders.batch_norm import freeze_statistics
 from tilefuse.utils.private_apis import BATCH_NORM
 
 _BRANCH = re.compile(r"^branches\.\w+\.")  # a channel encoder's block spans all its branches
@@ -97,8 +98,4 @@ def freeze_blocks(encoder: nn.Module, blocks: Sequence[Block]) -> None:
         for name in block.parameters:
             encoder.get_parameter(name).requires_grad_(False)
         for name in block.norms:
-            encoder.get_submodule(name).register_forward_pre_hook(_force_eval_mode)
-
-
-def _force_eval_mode(norm: nn.Module, _: object) -> None:
-    norm.training = False
+            freeze_statistics(encoder.get_submodule(name))

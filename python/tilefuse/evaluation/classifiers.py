@@ -8,10 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from tilefuse.data import Data, open_data
+from tilefuse.encoders.inference import Preprocessing
 from tilefuse.evaluation import results
 from tilefuse.evaluation.blocks import Block, find_blocks, first_blocks
 from tilefuse.evaluation.drawing import save_curve, save_neighbours
-from tilefuse.evaluation.encoding import Preprocessing, calibrate, feature_width
+from tilefuse.evaluation.encoding import calibrate, feature_width
 from tilefuse.evaluation.finetune import Finetune
 from tilefuse.evaluation.knn import Knn
 from tilefuse.evaluation.layers import block_probes, pooled_width
@@ -19,6 +20,7 @@ from tilefuse.evaluation.linear import Linear
 from tilefuse.evaluation.options import Options
 from tilefuse.evaluation.partition import Partition, partition, require_labels
 from tilefuse.evaluation.protocol import TOP_K, Problem, Protocol
+from tilefuse.evaluation.saved_classifier import save_classifier
 from tilefuse.evaluation.sources import PathLike, open_encoders
 from tilefuse.evaluation.splits import Split, folds, take_fraction
 
@@ -30,7 +32,7 @@ def evaluate_classifier(encoder: nn.Module | PathLike, data: Any, options: Optio
     data = _open(data, options.test, options.validation)
 
     options.on_stage("loading the encoder")
-    encoders = open_encoders(encoder, options.untrained, seed, device)
+    encoders = open_encoders(encoder, options.untrained, seed, device, options.image_size)
     trained = encoders["trained"]
     preprocessing = Preprocessing.from_encoder(trained, options.image_size)
     width = feature_width(trained, preprocessing.size, device)
@@ -62,7 +64,7 @@ def evaluate_classifier(encoder: nn.Module | PathLike, data: Any, options: Optio
     points = results.new_points(options.fractions)
     for name, model in encoders.items():
         options.on_stage(f"{name} encoder: features")
-        encoder_problem = dataclasses.replace(problem, frozen=frozen if name == "trained" else [])
+        encoder_problem = dataclasses.replace(problem, frozen=[] if name == "untrained" else frozen)
         classifiers: Iterable[tuple[dict[str, Any], Protocol]]
         classifiers = (
             block_probes(model, probed[name], encoder_problem)
@@ -76,6 +78,9 @@ def evaluate_classifier(encoder: nn.Module | PathLike, data: Any, options: Optio
                 sizes, score = _score(classifier, torch.searchsorted(subsets[-1], rows), scored.labels)
                 _record(point, block, name, score)
                 point["sizes"] = {"train": len(splits.train.labels), **sizes, "scored": len(scored.labels)}
+            if options.out is not None and name == "trained":  # the last fit had the most labels
+                assert isinstance(classifier, Finetune)
+                save_classifier(classifier.fitted, preprocessing, splits.classes, options.out)
 
     result = results.summary(options, points, len(splits.classes), splits.scored_on)
     result["unreadable"] = splits.unreadable

@@ -9,10 +9,11 @@ import torch
 from torch import Tensor, nn
 
 import tilefuse
+from tilefuse.data.images import random_indices
 from tilefuse.evaluation.encoding import features
 from tilefuse.evaluation.partition import LabelledImages, Partition
 from tilefuse.evaluation.protocol import Problem
-from tilefuse.evaluation.splits import random_indices, take_fraction
+from tilefuse.evaluation.splits import take_fraction
 from tilefuse.utils.extras import train_extra
 
 _QUERIES, _NEIGHBOURS, _BANK = 10, 6, 10_000

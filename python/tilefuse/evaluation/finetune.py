@@ -78,6 +78,7 @@ class Classifier(Method):
 class Finetune(Protocol):
     default: ClassVar[Hyperparameters] = {"learning_rate": DEFAULT_LEARNING_RATE}
     min_validation_size = 1  # one fold only: each costs a training run per learning rate
+    fitted: Classifier  # by the last `predict`
 
     @staticmethod
     def check_size(count: int, width: int, classes: int, device: torch.device) -> None:
@@ -90,7 +91,7 @@ class Finetune(Protocol):
     def predict(self, rows: Tensor, hyperparameters: Hyperparameters) -> Tensor:
         rate = hyperparameters["learning_rate"]
         try:
-            model = self._train(rows, rate, self._steps(len(rows)))
+            self.fitted = model = self._train(rows, rate, self._steps(len(rows)))
             return torch.cat([top_k_classes(logits) for logits in self._logits(model, self.problem.queries)])
         except FloatingPointError as error:
             raise ValueError(f"fine-tuning diverged at the learning rate {rate:g}: {error}") from error

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 import tilefuse
 from tilefuse.evaluation.protocol import Hyperparameters, Problem, Protocol, top_k_classes
 from tilefuse.evaluation.splits import Split
+from tilefuse.training.monitor import votes
 
 # Ties go to the earliest value, so the usual settings come first.
 NEIGHBOURS = (20, 10, 50, 5, 100, 3, 200, 1)
@@ -54,9 +55,3 @@ class Knn(Protocol):
         for chunk in queries.split(_CHUNK_SIZE):
             cosines, nearest = tilefuse.knn(chunk.to(device), bank, min(max(NEIGHBOURS), len(bank)))
             yield cosines, labels[nearest]
-
-
-def votes(cosines: Tensor, labels: Tensor, temperature: float, classes: int) -> Tensor:
-    """Sorted cosines (Q, k) and labels (Q, k) -> (Q, classes), in float64 so that no weight underflows."""
-    weights = ((cosines - cosines[:, :1]).double() / temperature).exp()
-    return weights.new_zeros(len(weights), classes).scatter_add_(1, labels, weights)

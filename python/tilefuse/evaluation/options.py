@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from tilefuse.evaluation.drawing import check_figure_path
+from tilefuse.evaluation.saved_classifier import check_new_folder
 from tilefuse.evaluation.sources import PathLike
 from tilefuse.utils.checks import check_choice, check_integer
 
@@ -28,6 +29,7 @@ class Options:
     neighbours: PathLike | None
     predictions: PathLike | None
     curve: PathLike | None
+    out: PathLike | None
     device: torch.device
     seed: int
     on_stage: Callable[[str], object]
@@ -46,9 +48,13 @@ class Options:
         for path in (self.neighbours, self.predictions, self.curve):
             if path is not None:
                 check_figure_path(path)
+        if self.out is not None:
+            check_new_folder(self.out)
 
     def _unused_option(self) -> str | None:
         """An error message if an option is set that the protocol would ignore."""
+        if self.out is not None and self.protocol != "finetune":
+            return "only finetune saves a classifier"
         if self.protocol in DENSE:
             if self.neighbours is not None or self.test is not None:
                 return f"only the classifiers take {'test' if self.neighbours is None else 'neighbours'}"

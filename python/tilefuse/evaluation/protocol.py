@@ -9,8 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from tilefuse.data import Images
+from tilefuse.encoders.inference import Preprocessing
 from tilefuse.evaluation.blocks import Block
-from tilefuse.evaluation.encoding import Preprocessing, features
+from tilefuse.evaluation.encoding import features
 from tilefuse.evaluation.splits import Split
 
 Hyperparameters = dict[str, float]

@@ -29,18 +29,19 @@ def evaluate(
     neighbours: PathLike | None = None,
     predictions: PathLike | None = None,
     curve: PathLike | None = None,
+    out: PathLike | None = None,
     device: str | torch.device = "auto",
     seed: int = 0,
     on_stage: Callable[[str], object] = lambda stage: None,
 ) -> dict[str, Any]:
-    """Scores an encoder on labelled data, next to an untrained baseline. This is `tilefuse eval`.
+    """Scores an encoder on labelled data, next to a baseline. This is `tilefuse eval`.
 
+    The baseline of a run with `init` is its starting weights. Otherwise it is the same encoder untrained.
     Hyperparameters are chosen on validation folds of the labelled training images, separately for the
     encoder and the baseline. The test labels are used only for the final score.
 
     Args:
-        encoder: A run folder, an encoder folder, a timm name, or a module that maps (B, 3, S, S) to (B, D).
-            A module is copied, not modified.
+        encoder: Any source that `tilefuse.encoders.load_encoder` takes. A module is copied, not modified.
         data: Labelled images: a path or a Dataset, as for `tilefuse.data.open_data`. For segmentation and
             detection, a folder in Pascal VOC's or COCO's layout.
         protocol: One of:
@@ -59,12 +60,13 @@ def evaluate(
         validation: Score a fifth of the training images, and never read the test split.
         untrained: Whether to score the baseline, or a module to use as the baseline.
         epochs: The training epochs, for finetune, segmentation and detection.
-        freeze: How many leading blocks of the encoder to freeze. The baseline is never frozen.
+        freeze: How many leading blocks of the encoder to freeze. An untrained baseline is never frozen.
         image_size: S, required for a module without a `pretrained_cfg`. For segmentation and detection, the
             length to which each image's longer side is scaled.
         neighbours: Where to save a figure of nearest neighbours.
         predictions: Where to save a figure of predicted masks or boxes.
         curve: Where to save a plot of the scores by fraction or, for layers, by block.
+        out: For finetune: a new or empty folder that gets the classifier, for `load_classifier`.
         device: `"auto"`, `"cpu"`, `"cuda"` or `"cuda:N"`.
         seed: Seeds the label subsets, the validation folds and any training.
         on_stage: Called with a description of each stage as it starts.
@@ -72,7 +74,7 @@ def evaluate(
     Returns:
         The dict that `tilefuse eval --json` prints. Scores are in percent: `"top1"` and `"top5"` for
         classification, `"miou"` for segmentation, and `"map"` and `"map50"` for detection. The baseline's
-        are under `"untrained"`, and `"curve"` has an entry for each fraction.
+        are under `"untrained"` or `"start"`, and `"curve"` has an entry for each fraction.
 
     Example:
         >>> import torch
@@ -98,6 +100,7 @@ def evaluate(
         neighbours=neighbours,
         predictions=predictions,
         curve=curve,
+        out=out,
         device=find_device(device),
         seed=seed,
         on_stage=on_stage,

@@ -1,53 +1,51 @@
-"""Loads the encoder to evaluate, and builds its untrained baseline."""
+"""Loads the encoder to evaluate, and its baseline: a run's starting weights, or untrained ones."""
 
 import copy
-import json
 import os
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import nn
 
 from tilefuse.encoders import load_encoder, untrained_twin
+from tilefuse.encoders.folders import is_timm_model
+from tilefuse.encoders.hub import HubEncoder
+from tilefuse.encoders.inference import accept_size
+from tilefuse.encoders.sources import Source, run_record
+from tilefuse.training.folder import START
 from tilefuse.utils.private_apis import reset_parameters
 
 PathLike = str | os.PathLike[str]
 
 
-def open_encoder(source: nn.Module | PathLike) -> tuple[nn.Module, int | None]:
-    """Returns a private copy of the encoder, and the run's seed if `source` is a run folder."""
-    if isinstance(source, nn.Module):
-        return copy.deepcopy(source), None
-    source = os.path.expanduser(source)
-    description = Path(source, "run.json")
-    if not description.is_file():
-        return load_encoder(source), None
-    if not Path(source, "encoder").is_dir():
-        raise ValueError(f"the run {source} has no encoder yet; finish it with train --resume")
-    try:
-        seed = int(json.loads(description.read_bytes())["seed"])
-    except (ValueError, KeyError, TypeError) as error:
-        raise ValueError(f"{description} is damaged: it gives no seed") from error
-    return load_encoder(Path(source, "encoder")), seed
-
-
 def open_encoders(
-    source: nn.Module | PathLike, untrained: bool | nn.Module, seed: int, device: torch.device
-) -> dict[str, nn.Module]:
-    """The encoders by name, in float32: "trained", and "untrained" unless that argument is False."""
-    encoder, run_seed = open_encoder(source)
-    encoders = {"trained": encoder}
-    if isinstance(untrained, nn.Module):
-        encoders["untrained"] = copy.deepcopy(untrained)
-    elif untrained:
-        encoders["untrained"] = fresh_copy(encoder.float(), seed if run_seed is None else run_seed)
+    source: Source, baseline: bool | nn.Module, seed: int, device: torch.device, size: int | None = None
+) -> dict[str, Any]:
+    """Private copies in float32, by name: "trained" and, unless `baseline` is False, one more.
+
+    That is "start" for a run that began from trained weights, and otherwise "untrained".
+    """
+    encoders = {"trained": load_encoder(source)}
+    if isinstance(baseline, nn.Module):
+        encoders["untrained"] = load_encoder(baseline)
+    elif baseline:
+        record = run_record(source) or {}
+        if record.get("settings", {}).get("init"):
+            encoders["start"] = load_encoder(Path(str(source), START))
+        else:
+            encoders["untrained"] = fresh_copy(encoders["trained"].float(), record.get("seed", seed))
+    for model in encoders.values():
+        accept_size(model, size)
     return {name: model.to(device, torch.float32) for name, model in encoders.items()}
 
 
 @torch.no_grad()
 def fresh_copy(encoder: nn.Module, seed: int) -> nn.Module:
-    """A re-initialised copy: by timm for an unmodified timm model, and otherwise by `reset_parameters`."""
-    if "architecture" in getattr(encoder, "pretrained_cfg", {}):
+    """A re-initialised copy: by the model's library if it is unmodified, or else by `reset_parameters`."""
+    if isinstance(encoder, HubEncoder):
+        return encoder.untrained(seed)
+    if is_timm_model(encoder):
         fresh = untrained_twin(encoder, seed)
         if repr(fresh) == repr(encoder):
             return fresh

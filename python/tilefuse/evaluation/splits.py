@@ -5,6 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from tilefuse.data.images import random_indices
+
 FOLDS = 5
 _MAX_FOLD_SIZE = 20_000  # a larger validation fold would cost time without changing the choice
 
@@ -12,10 +14,6 @@ _MAX_FOLD_SIZE = 20_000  # a larger validation fold would cost time without chan
 class Split(NamedTuple):
     train: Tensor
     val: Tensor
-
-
-def random_indices(count: int, limit: int, seed: int) -> Tensor:
-    return torch.randperm(count, generator=torch.Generator().manual_seed(seed))[:limit]
 
 
 def take_fraction(labels: Tensor, fraction: float, seed: int) -> Tensor:

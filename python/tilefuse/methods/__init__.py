@@ -7,6 +7,7 @@ with train_extra():
     from tilefuse.methods.chainzrule import DREG
     from tilefuse.methods.dino import DINO
     from tilefuse.methods.dinov2 import DINOv2
+    from tilefuse.methods.distill import Distillation
     from tilefuse.methods.mae import MAE
     from tilefuse.methods.moco import MoCo
     from tilefuse.methods.presets import METHODS, Settings, settings_for
@@ -19,6 +20,7 @@ __all__ = [
     "MAE",
     "METHODS",
     "DINOv2",
+    "Distillation",
     "Method",
     "MoCo",
     "Settings",

@@ -1,6 +1,6 @@
 """The interface between a training method and the training loop."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from typing import TYPE_CHECKING
 
 import torch
@@ -8,6 +8,8 @@ from torch import Tensor, nn
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
+
+    from tilefuse.data import Images
 
 Batch = tuple[Tensor, ...]
 
@@ -54,6 +56,15 @@ class Method(nn.Module):
         The default returns the batch unchanged.
         """
         return batch
+
+    def precompute(self, images: "Images", device: torch.device) -> Iterator[tuple[Tensor, Tensor]] | None:
+        """Computes a fixed target for each image, such as a teacher's features, once before a run.
+
+        Returns:
+            None, or an iterator of targets (B, D) and their indices in `images` (B,). Each batch that
+            `views` gets is then `(pixels, sizes, targets)`.
+        """
+        return None
 
     def before_step(self, progress: float) -> None:
         """Updates scheduled values. `progress` is the fraction of the run completed, from 0."""

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 
-from tilefuse.encoders import create_channel_encoder
 from tilefuse.methods.cross_channel import CrossChannel, CrossChannelSettings
 from tilefuse.methods.targets import Regression, color_bins
 
@@ -33,7 +32,7 @@ class ColorizationSettings(CrossChannelSettings):
             raise ValueError(f"rebalance must be from 0 to below 1; got {self.rebalance}")
 
     def build(self) -> CrossChannel:
-        encoder = create_channel_encoder(self.encoder, self.image_size, ["l"])
+        encoder = self._channel_encoder(["l"])
         target = Regression(2) if self.loss == "regression" else color_bins(True, self.rebalance)
         return self._method(CrossChannel, encoder, {"ab": ("l", target)})
 

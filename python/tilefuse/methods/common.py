@@ -1,14 +1,18 @@
 """Helpers used by several methods."""
 
+import contextlib
 import copy
-from typing import TypeVar
+from collections.abc import Iterator, Sequence
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from timm.layers import DropPath, convert_sync_batchnorm
 from torch import Tensor, nn
 
+from tilefuse.encoders.batch_norm import freeze_statistics
 from tilefuse.encoders.channels import ChannelEncoder
+from tilefuse.encoders.inference import normalization
 from tilefuse.methods.base import Batch, Method
 from tilefuse.utils.distributed import group_or_world
 from tilefuse.views import Augmentation, View
@@ -45,8 +49,9 @@ def jittered_crop(
     jitter: tuple[float, float, float, float],
     color: float,
     blur: float,
+    encoder: Any = None,
 ) -> View:
-    """SimCLR's augmentation. `jitter` is (brightness, contrast, saturation, hue), each scaled by `color`."""
+    """SimCLR's views for `encoder`. `color` scales `jitter`: (brightness, contrast, saturation, hue)."""
     brightness, contrast, saturation, hue = (color * strength for strength in jitter)
     return View(
         size,
@@ -58,6 +63,7 @@ def jittered_crop(
         hue=hue,
         grey=0.2,
         blur=blur,
+        **normalization(encoder),
     )
 
 
@@ -73,5 +79,21 @@ def ema_copy(network: Network) -> Network:
 def with_sync_batch_norm(network: Network) -> Network:
     """Converts to SyncBatchNorm when training on several GPUs. PyTorch does not support it on CPUs."""
     if group_or_world(None) is not None and "nccl" in dist.get_backend():
-        return convert_sync_batchnorm(network)
+        frozen = [name for name, x in network.named_modules() if hasattr(x, "frozen_statistics")]
+        network = convert_sync_batchnorm(network)
+        for name in frozen:
+            freeze_statistics(network.get_submodule(name))
     return network
+
+
+@contextlib.contextmanager
+def without_gradients(parameters: Sequence[Tensor]) -> Iterator[None]:
+    """These parameters get no gradient. DDP waits for each, so there they are computed and dropped."""
+    distributed = dist.is_available() and dist.is_initialized()
+    try:
+        for parameter in parameters:
+            parameter.requires_grad_(distributed)
+        yield
+    finally:
+        for parameter in parameters:
+            parameter.requires_grad_().grad = None

@@ -6,7 +6,7 @@ import torch
 from matplotlib.figure import Figure
 from torch import Tensor, nn
 
-from tilefuse.encoders.creation import check_size, create_encoder
+from tilefuse.encoders.creation import check_size, output_width
 from tilefuse.methods.base import Batch
 from tilefuse.methods.common import augment_batch, with_sync_batch_norm
 from tilefuse.methods.pretext import PretextClassifier, encode_tiles, hidden_layer
@@ -191,11 +191,11 @@ class ContextSettings(Settings):
         self._check_fraction("color_drop", "pixelation")
 
     def build(self) -> Context:
-        encoder = create_encoder(self.encoder, self.image_size)
+        encoder = self._pretext_encoder()
         check_size(encoder, self.patch_size, "patch_size")
         method = Context(
             encoder,
-            encoder.num_features,
+            output_width(encoder),
             View(self.image_size, scale=self.crop_scale),
             patch_size=self.patch_size,
             gap=self.gap,

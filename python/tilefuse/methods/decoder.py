@@ -11,7 +11,7 @@ def feature_map_size(encoder: Any) -> int:
     """The side of the encoder's last feature map at its input size. Raises ValueError if not a convnet."""
     training = encoder.training
     image = next(encoder.parameters()).new_zeros(1, *encoder.pretrained_cfg["input_size"])
-    shape = encoder.eval().forward_features(image).shape
+    shape = getattr(encoder.eval(), "forward_features", encoder)(image).shape
     encoder.train(training)
     if len(shape) != 4 or shape[1] != encoder.num_features:
         raise ValueError("the encoder must be a convnet, such as resnet18")

@@ -8,6 +8,7 @@ from matplotlib.figure import Figure
 from torch import Tensor, nn
 
 from tilefuse import dino_head_loss, ema_update_
+from tilefuse.encoders.creation import output_width
 from tilefuse.encoders.tokens import attention_maps
 from tilefuse.methods.base import Batch
 from tilefuse.methods.common import ema_copy
@@ -43,7 +44,7 @@ class DINO(SelfDistillation):
 
     def __init__(self, encoder: Any, settings: "DINOSettings") -> None:
         super().__init__(encoder, settings)
-        self.head = Head(encoder.num_features, settings)
+        self.head = Head(output_width(encoder), settings)
         self.teacher_head = ema_copy(self.head)
         self.criterion = _Criterion(settings)
 
@@ -74,7 +75,7 @@ class DINO(SelfDistillation):
         images = center_crops(batch, self.average)
         with eval_no_grad(self):
             maps = attention_maps(self.average, images)
-        return {} if maps is None else {"attention": attention(images, maps)}
+        return {} if maps is None else {"attention": attention(images, maps, self.average)}
 
 
 class _Criterion(nn.Module):
@@ -182,6 +183,17 @@ PRESETS = {
         teacher_momentum=0.97,
         final_teacher_momentum=0.995,
         center_momentum=0.5,
+    ),
+    "base": DINOSettings(
+        batch_size=64,
+        epochs=100,
+        learning_rate=3e-4,
+        final_weight_decay=0.2,
+        warmup=0.1,
+        local_crops=6,
+        prototypes=16384,
+        freeze_prototypes=0.01,
+        calibrate_batch_norm=True,
     ),
     "paper": DINOSettings(),
 }

@@ -19,8 +19,9 @@ from tilefuse import (
     random_masking,
     sinkhorn_center,
 )
-from tilefuse.encoders.creation import is_vit
-from tilefuse.encoders.folders import load_encoder
+from tilefuse.encoders.creation import is_vit, is_vit_model
+from tilefuse.encoders.inference import normalization
+from tilefuse.encoders.sources import load_encoder
 from tilefuse.encoders.tokens import image_and_patch_features
 from tilefuse.methods.base import Batch
 from tilefuse.methods.common import ema_copy
@@ -75,8 +76,12 @@ class DINOv2(SelfDistillation):
             self.frozen_teacher, self.teacher_heads = None, ema_copy(self.heads)
             self.mask_token = nn.Parameter(torch.zeros(width))
         else:
-            self.frozen_teacher = FrozenTeacher(teacher, self.grid)
-            self.teacher_heads = nn.ModuleList([FixedHead(teacher.num_features, settings.prototypes)] * 2)
+            self.frozen_teacher = FrozenTeacher(teacher, settings.image_size, **normalization(encoder))
+            with torch.no_grad():
+                blank = next(teacher.parameters()).new_zeros(1, 3, settings.image_size, settings.image_size)
+                widths = [x.shape[1] for x in self.frozen_teacher(blank, self.grid)]
+            heads = {width: FixedHead(width, settings.prototypes) for width in dict.fromkeys(widths)}
+            self.teacher_heads = nn.ModuleList(heads[width] for width in widths)
 
     def views(self, batch: Batch, generator: torch.Generator) -> Batch:
         """Returns a mask (2B, h, w) of the global crops' patches that iBOT predicts, then the crops."""
@@ -170,11 +175,11 @@ class DINOv2(SelfDistillation):
         images = center_crops(batch, self.average)
         with eval_no_grad(self):
             _, patches = image_and_patch_features(self.average, images)
-        return {"patch_pca": principal_components(images, patches)}
+        return {"patch_pca": principal_components(images, patches, self.average)}
 
     def _teacher_features(self, crops: Tensor) -> tuple[Tensor, Tensor]:
         if self.frozen_teacher is not None:
-            return self.frozen_teacher(crops)
+            return self.frozen_teacher(crops, self.grid)
         return image_and_patch_features(self.average, crops)
 
     def _student_features(self, crops: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
@@ -204,7 +209,7 @@ class DINOv2Settings(SelfDistillationSettings):
         mask_ratios: The range of the fraction of patches masked, in the half of the global crops that are.
         ibot_weight: The weight of the iBOT loss, relative to the DINO loss.
         koleo_weight: The weight of the KoLeo regulariser, relative to the DINO loss.
-        teacher: A run, an encoder folder or a pretrained timm name to distil from. None uses the EMA.
+        teacher: An encoder to distil from, as for `tilefuse.encoders.load_encoder`. None uses the EMA.
 
     Example:
         >>> from tilefuse.methods import settings_for
@@ -228,7 +233,7 @@ class DINOv2Settings(SelfDistillationSettings):
     mask_ratios: tuple[float, float] = (0.1, 0.5)
     ibot_weight: float = 1.0
     koleo_weight: float = 0.1
-    teacher: str | None = None
+    teacher: str | nn.Module | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -236,11 +241,12 @@ class DINOv2Settings(SelfDistillationSettings):
         self._check_at_least(0, "ibot_weight", "koleo_weight")
 
     def build(self) -> DINOv2:
-        if not is_vit(self.encoder):
+        if (self.init is None and not is_vit(self.encoder)) or not is_vit_model(
+            encoder := self._create_encoder()
+        ):
             raise ValueError(
                 f"dinov2 needs a ViT that takes any size, such as vit_32px; got {self.encoder!r}"
             )
-        encoder = self._create_encoder()
         return DINOv2(encoder, self, None if self.teacher is None else load_encoder(self.teacher))
 
 
@@ -270,6 +276,17 @@ PRESETS = {
         teacher_momentum=0.9,
         final_teacher_momentum=0.99,
         ibot_weight=0.5,
+    ),
+    "base": DINOv2Settings(
+        encoder="vit_small_patch14_dinov2",
+        batch_size=64,
+        epochs=100,
+        learning_rate=3e-4,
+        warmup=0.1,
+        drop_path=0.1,
+        local_crops=6,
+        prototypes=16384,
+        freeze_prototypes=0.01,
     ),
     "paper": DINOv2Settings(),
 }

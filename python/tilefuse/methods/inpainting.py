@@ -9,7 +9,6 @@ from matplotlib.figure import Figure
 from torch import Tensor, nn
 
 from tilefuse import masked_mse, random_masking
-from tilefuse.encoders import create_encoder
 from tilefuse.methods.base import Batch
 from tilefuse.methods.common import augment_batch, with_sync_batch_norm
 from tilefuse.methods.decoder import decoder, feature_map_size
@@ -218,7 +217,7 @@ class InpaintingSettings(Settings):
 
     def build(self) -> Inpainting:
         method = Inpainting(
-            create_encoder(self.encoder, self.image_size),
+            self._pretext_encoder(),
             View(self.image_size, scale=self.crop_scale),
             patch_size=self.patch_size,
             mask_ratio=self.mask_ratio,

@@ -7,7 +7,7 @@ import torch
 from matplotlib.figure import Figure
 from torch import Tensor, nn
 
-from tilefuse.encoders.creation import check_size, create_encoder
+from tilefuse.encoders.creation import check_size, output_width
 from tilefuse.methods.base import Batch
 from tilefuse.methods.common import augment_batch, with_sync_batch_norm
 from tilefuse.methods.pretext import PretextClassifier, encode_tiles, hidden_layer
@@ -179,11 +179,11 @@ class JigsawSettings(Settings):
         self._check_fraction("grey")
 
     def build(self) -> Jigsaw:
-        encoder = create_encoder(self.encoder, self.image_size)
+        encoder = self._pretext_encoder()
         check_size(encoder, self.tile_size, "tile_size")
         method = Jigsaw(
             encoder,
-            encoder.num_features,
+            output_width(encoder),
             View(self.image_size, scale=self.crop_scale, grey=self.grey),
             tile_size=self.tile_size,
             permutations=self.permutations,

@@ -14,7 +14,8 @@ from torch import Tensor, nn
 
 from tilefuse import embed_visible, masked_mse, random_masking, scatter_tokens
 from tilefuse.encoders.cpu_autocast import avoid_slow_kernels
-from tilefuse.encoders.creation import create_encoder, is_vit
+from tilefuse.encoders.creation import is_vit
+from tilefuse.encoders.inference import normalization
 from tilefuse.encoders.tokens import fix_positions, position_table
 from tilefuse.methods.base import Batch, Method
 from tilefuse.methods.common import augment_batch
@@ -58,6 +59,7 @@ class MAE(Method):
         mask_ratio: The fraction of patches that are masked.
         mask_pattern: "random", "block" or "grid", as in `tilefuse.random_masking`.
         norm_pix: Whether each target patch is normalised by its own mean and standard deviation.
+        keep_positions: Freeze the encoder's own position embeddings instead, as trained weights need.
 
     Example:
         >>> import torch
@@ -82,6 +84,7 @@ class MAE(Method):
         mask_ratio: float = 0.75,
         mask_pattern: str = "random",
         norm_pix: bool = False,
+        keep_positions: bool = False,
     ) -> None:
         super().__init__()
         if not _is_plain_vit(encoder):
@@ -92,7 +95,13 @@ class MAE(Method):
             )
         self.grid, self.patch_size = encoder.patch_embed.grid_size, encoder.patch_embed.patch_size[0]
         self._check_ratio(mask_ratio)
-        fix_positions(encoder)
+        if keep_positions:
+            encoder.pos_embed.requires_grad_(False)
+        else:
+            fix_positions(encoder)
+        for pooling in (encoder.fc_norm, encoder.attn_pool):  # the loss does not reach them
+            if pooling is not None:
+                pooling.requires_grad_(False)
         self.encoder, self.augment = encoder, augment
         self.mask_ratio, self.mask_pattern, self.norm_pix = mask_ratio, mask_pattern, norm_pix
 
@@ -119,6 +128,8 @@ class MAE(Method):
         prefix_tokens = [
             x.expand(len(images), -1, -1) for x in (vit.cls_token, vit.reg_token) if x is not None
         ]
+        if prefix_tokens and not vit.no_embed_class:
+            prefix_tokens = [torch.cat(prefix_tokens, dim=1) + vit.pos_embed[:, : vit.num_prefix_tokens]]
         return vit.norm(vit.blocks(vit.norm_pre(torch.cat([*prefix_tokens, visible], dim=1))))
 
     def predict(self, images: Tensor, keep: Tensor) -> Tensor:
@@ -173,7 +184,8 @@ class MAE(Method):
         keep, mask = self._masks(images, ratio, generator)
         with eval_no_grad(self):
             prediction = self.predict(images, keep)
-        return {"reconstructions": reconstructions(images, prediction, mask, self.patch_size, self.norm_pix)}
+        figure = reconstructions(images, prediction, mask, self.patch_size, self.norm_pix, self.encoder)
+        return {"reconstructions": figure}
 
     def _masks(self, images: Tensor, ratio: float, generator: torch.Generator) -> tuple[Tensor, Tensor]:
         return random_masking(
@@ -246,19 +258,20 @@ class MAESettings(Settings):
         self._check_at_least(1, "decoder_width", "decoder_depth", "decoder_heads")
 
     def build(self) -> MAE:
-        if not is_vit(self.encoder):
+        if self.init is None and not is_vit(self.encoder):
             raise ValueError(f"{_WRONG_ENCODER}; got {self.encoder!r}")
-        # No loss trains the class token directly, so the exported encoder averages the patch tokens.
-        pooling = {"global_pool": "avg", "fc_norm": False}
+        # No loss trains the class token directly, so a new encoder averages the patch tokens.
+        encoder = self._encoder(weight_init="jax", global_pool="avg", fc_norm=False)  # Xavier init
         return MAE(
-            create_encoder(self.encoder, self.image_size, weight_init="jax", **pooling),  # Xavier init
-            View(self.image_size, scale=self.crop_scale, interpolation="bicubic"),
+            encoder,
+            View(self.image_size, scale=self.crop_scale, interpolation="bicubic", **normalization(encoder)),
             decoder_width=self.decoder_width,
             decoder_depth=self.decoder_depth,
             decoder_heads=self.decoder_heads,
             mask_ratio=self.mask_ratio,
             mask_pattern=self.mask_pattern,
             norm_pix=self.norm_pix,
+            keep_positions=self.init is not None,
         )
 
 
@@ -273,6 +286,9 @@ PRESETS = {
         decoder_width=64,
         decoder_depth=1,
         decoder_heads=2,
+    ),
+    "base": MAESettings(
+        encoder="vit_base_patch16_224", batch_size=128, epochs=100, learning_rate=3e-4, decoder_depth=4
     ),
     "paper": MAESettings(),
 }

@@ -3,16 +3,14 @@
 import math
 from collections.abc import Hashable
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from tilefuse import ema_update_, info_nce
-from tilefuse.data import Images
 from tilefuse.data.images import log
-from tilefuse.encoders import create_encoder
+from tilefuse.encoders.creation import output_width
 from tilefuse.methods.base import Batch, Method
 from tilefuse.methods.common import augment_batch, ema_copy, input_dtype, jittered_crop
 from tilefuse.methods.settings import Settings
@@ -192,22 +190,22 @@ class MoCoSettings(Settings):
         self._check_positive("projection_width", "temperature", "queue_size")
         self._check_at_least(2, "batch_norm_groups")
 
-    def open(self, data: Any) -> Images:
-        images = super().open(data)
-        if self.queue_size >= len(images):
+    def _warn_about_data(self, count: int) -> None:
+        if self.queue_size >= count:
             log.warning(
                 "each image will be among its own negatives: set queue_size, now %d, well below %d",
                 self.queue_size,
-                len(images),
+                count,
             )
-        return images
 
     def build(self) -> MoCo:
-        encoder = create_encoder(self.encoder, self.image_size)
+        encoder = self._encoder()
         method = MoCo(
             encoder,
-            encoder.num_features,
-            jittered_crop(self.image_size, self.crop_scale, (0.4, 0.4, 0.4, 0.1), self.color, self.blur),
+            output_width(encoder),
+            jittered_crop(
+                self.image_size, self.crop_scale, (0.4, 0.4, 0.4, 0.1), self.color, self.blur, encoder
+            ),
             projection_width=self.projection_width,
             temperature=self.temperature,
             queue_size=self.queue_size,
@@ -238,6 +236,16 @@ PRESETS = {
         queue_size=1024,
         key_momentum=0.97,
         batch_norm_groups=2,
+    ),
+    "base": MoCoSettings(
+        batch_size=128,
+        epochs=100,
+        optimizer="adamw",
+        learning_rate=1e-3,
+        weight_decay=0.05,
+        warmup=0.05,
+        batch_norm_groups=4,
+        calibrate_batch_norm=True,
     ),
     "paper": MoCoSettings(),
 }

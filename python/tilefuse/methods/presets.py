@@ -8,6 +8,7 @@ from tilefuse.methods import (
     context,
     dino,
     dinov2,
+    distill,
     inpainting,
     jigsaw,
     mae,
@@ -17,7 +18,8 @@ from tilefuse.methods import (
     split_brain,
     video_color,
 )
-from tilefuse.methods.settings import Settings, replace_settings
+from tilefuse.methods.defaults import with_overrides
+from tilefuse.methods.settings import Settings
 
 __all__ = ["METHODS", "Settings", "settings_for"]
 
@@ -27,6 +29,7 @@ METHODS: dict[str, Mapping[str, Settings]] = {
     "mae": mae.PRESETS,
     "dino": dino.PRESETS,
     "dinov2": dinov2.PRESETS,
+    "distill": distill.PRESETS,
     "video-color": video_color.PRESETS,
     "context": context.PRESETS,
     "jigsaw": jigsaw.PRESETS,
@@ -43,8 +46,10 @@ def settings_for(method: str, preset: str = "tiny", /, **overrides: Any) -> Sett
 
     Args:
         method: A key of `METHODS`, such as "simclr".
-        preset: "tiny", which trains in minutes on a CPU, or "paper", the published hyperparameters.
-        **overrides: Fields of the method's `Settings` subclass.
+        preset: "tiny", which trains in minutes on a CPU; "base", for one GPU at 224 pixels; or "paper", the
+            published hyperparameters.
+        **overrides: Fields of the method's `Settings` subclass. With `init`, and in "base", other settings
+            follow them. Those that follow the data are set when a run begins.
 
     Raises:
         ValueError: If the method, the preset or a setting is unknown, or a value is invalid.
@@ -61,4 +66,4 @@ def settings_for(method: str, preset: str = "tiny", /, **overrides: Any) -> Sett
         raise ValueError(f"there is no method {method!r}; the methods are {', '.join(METHODS)}")
     if preset not in METHODS[method]:
         raise ValueError(f"{method} has no preset {preset!r}; its presets are {', '.join(METHODS[method])}")
-    return replace_settings(METHODS[method][preset], method, overrides)
+    return with_overrides(METHODS[method][preset], method, overrides, scales=preset == "base")

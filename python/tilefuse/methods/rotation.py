@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 from torch import Tensor, nn
 
 from tilefuse.data import Images
-from tilefuse.encoders import create_encoder
+from tilefuse.encoders.creation import output_width
 from tilefuse.methods.base import Batch
 from tilefuse.methods.common import augment_batch, input_dtype, with_sync_batch_norm
 from tilefuse.methods.pretext import PretextClassifier, encode_tiles, hidden_layer
@@ -111,10 +111,10 @@ class RotationSettings(Settings):
         return super().open(data).squares()
 
     def build(self) -> Rotation:
-        encoder = create_encoder(self.encoder, self.image_size)
+        encoder = self._pretext_encoder()
         view = View(self.image_size, scale=self.crop_scale)
         return with_sync_batch_norm(
-            Rotation(encoder, encoder.num_features, view, hidden_width=self.hidden_width)
+            Rotation(encoder, output_width(encoder), view, hidden_width=self.hidden_width)
         )
 
 

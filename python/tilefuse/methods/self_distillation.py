@@ -7,11 +7,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from tilefuse.encoders.creation import check_size, create_encoder, is_vit
+from tilefuse.encoders.creation import check_size, is_vit_model
 from tilefuse.encoders.drop_path import set_uniform_drop_path, skip_dropped_samples
 from tilefuse.methods.base import Batch, Method
 from tilefuse.methods.common import (
@@ -21,6 +20,7 @@ from tilefuse.methods.common import (
     jittered_crop,
     sizes_of,
     with_sync_batch_norm,
+    without_gradients,
 )
 from tilefuse.methods.settings import Settings
 from tilefuse.ops.prototypes import prototype_logits
@@ -40,7 +40,7 @@ class SelfDistillationSettings(Settings):
         drop_path_uniform: Whether every block has that rate instead, as in the recipe of DINOv2's authors.
         crop_scale: The range of a global crop's area, as a fraction of the image's.
         local_crops: The number of local crops per image.
-        local_size: The side of the local crops, in pixels. It does not scale with `image_size`.
+        local_size: The side of the local crops, in pixels. In `base`, it follows `image_size`.
         local_scale: The range of a local crop's area, as a fraction of the image's.
         color: Multiplies the paper's colour jitter strengths. From 0 to 2.
         blur: Multiplies the paper's probabilities of blur and solarisation. From 0 to 1.
@@ -96,9 +96,8 @@ class SelfDistillationSettings(Settings):
             )
 
     def _create_encoder(self) -> Any:
-        options = {"drop_path_rate": self.drop_path} if is_vit(self.encoder) else {}
-        encoder = create_encoder(self.encoder, self.image_size, **options)
-        if options and self.drop_path and self.drop_path_uniform:
+        encoder = self._encoder(self.drop_path)
+        if self.drop_path and self.drop_path_uniform and is_vit_model(encoder):
             set_uniform_drop_path(encoder, self.drop_path)
         if self.local_crops:
             check_size(encoder, self.local_size, "local_size")
@@ -140,7 +139,8 @@ class SelfDistillation(Method):
         self._last_teacher: tuple[Tensor, Tensor, Tensor] | None = None
 
         def view(size: int, scale: tuple[float, float], blur: float, solarize: float = 0.0) -> Any:
-            crop = jittered_crop(size, scale, (0.4, 0.4, 0.2, 0.1), settings.color, settings.blur * blur)
+            jitter = 0.4, 0.4, 0.2, 0.1
+            crop = jittered_crop(size, scale, jitter, settings.color, settings.blur * blur, encoder)
             return dataclasses.replace(crop, interpolation="bicubic", solarize=settings.blur * solarize)
 
         self.first_view = view(settings.image_size, settings.crop_scale, blur=1.0)
@@ -193,15 +193,8 @@ class SelfDistillation(Method):
         if not self.prototypes_frozen:
             return super().backward(replica, views, scaler)
         weights = [x.weight for x in self.modules() if isinstance(x, Head) and x.weight.requires_grad]
-        # DDP waits for every gradient, so there they are computed and then dropped.
-        distributed = dist.is_available() and dist.is_initialized()
-        try:
-            for weight in weights:
-                weight.requires_grad_(distributed)
+        with without_gradients(weights):
             return super().backward(replica, views, scaler)
-        finally:
-            for weight in weights:
-                weight.requires_grad_().grad = None
 
     def trained_encoder(self) -> nn.Module:
         return self.average

@@ -5,12 +5,20 @@ import numbers
 import os
 import types
 import typing
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import TYPE_CHECKING, Any, ClassVar
 
+from torch import nn
+
+from tilefuse.encoders.batch_norm import freeze_statistics
+from tilefuse.encoders.channels import ChannelEncoder
+from tilefuse.encoders.creation import SMALL, create_channel_encoder, create_encoder, is_vit
+from tilefuse.encoders.pretrained import encoder_name, trainable_encoder
 from tilefuse.methods.base import Method
 from tilefuse.utils.checks import check_choice
+from tilefuse.utils.private_apis import BATCH_NORM
+from tilefuse.views import MEAN, STD
 
 if TYPE_CHECKING:
     from tilefuse.data import Images
@@ -22,6 +30,7 @@ _TYPE_NAMES: dict[Any, str] = {
     int: "a whole number",
     float: "a finite number",
     str: "text",
+    nn.Module: "a module",
     _PAIR: "two numbers",
     types.NoneType: "none",
 }
@@ -35,12 +44,13 @@ class Settings:
     type-checked and validated on construction.
 
     Attributes:
-        encoder: The encoder's name, for `tilefuse.encoders.create_encoder`.
+        encoder: The encoder's name, for `tilefuse.encoders.create_encoder`. With `init`, that model's.
+        init: Trained weights to start from: any source that `tilefuse.encoders.load_encoder` takes.
         image_size: The side of the square views, in pixels.
         batch_size: The global batch size, summed over all processes.
         epochs: The length of the run, unless it is given in steps or minutes.
         optimizer: "adamw", "lars" or "sgd".
-        learning_rate: The learning rate at the end of the warm-up. It is not scaled by the batch size.
+        learning_rate: The learning rate at the end of the warm-up. It is used as it is given.
         final_learning_rate: The learning rate at the end of the cosine decay.
         betas: AdamW's betas.
         momentum: The momentum of LARS and SGD.
@@ -48,6 +58,11 @@ class Settings:
         final_weight_decay: The weight decay at the end of the run. None keeps it constant.
         warmup: The fraction of the run over which the learning rate rises linearly.
         max_gradient_norm: Gradients are clipped to this global norm. None disables clipping.
+        freeze_encoder: The fraction of the run, from its start, in which only the new heads train.
+        encoder_lr_scale: The learning rate of the encoder's last block, relative to the heads'.
+        layer_decay: The learning rate of each of the encoder's blocks, relative to the next one's.
+        freeze_batch_norm: Whether the encoder keeps the BatchNorm statistics of `init` throughout.
+        calibrate_batch_norm: Whether the export's other BatchNorm statistics are of plain images, not views.
         for_tracking: A class variable: whether the encoder is evaluated by tracking, not classification.
 
     Example:
@@ -67,6 +82,7 @@ class Settings:
     for_tracking: ClassVar[bool] = False
 
     encoder: str
+    init: str | nn.Module | None = None
     image_size: int = 224
     batch_size: int
     epochs: int
@@ -79,6 +95,11 @@ class Settings:
     final_weight_decay: float | None = None
     warmup: float
     max_gradient_norm: float | None = None
+    freeze_encoder: float = 0.0
+    encoder_lr_scale: float = 1.0
+    layer_decay: float = 1.0
+    freeze_batch_norm: bool = False
+    calibrate_batch_norm: bool = False
 
     def __post_init__(self) -> None:
         hints = typing.get_type_hints(type(self))  # a subclass's annotations may be strings
@@ -86,9 +107,9 @@ class Settings:
             object.__setattr__(self, name, _coerce(name, getattr(self, name), hints[name]))
         self._check_at_least(1, "image_size", "batch_size", "epochs")
         self._check_choice(OPTIMIZERS, "optimizer")
-        self._check_positive("learning_rate", "max_gradient_norm")
+        self._check_positive("learning_rate", "max_gradient_norm", "encoder_lr_scale", "layer_decay")
         self._check_at_least(0, "final_learning_rate", "weight_decay", "final_weight_decay")
-        self._check_fraction("warmup", "momentum")
+        self._check_fraction("warmup", "momentum", "freeze_encoder", "layer_decay")
         if not all(0 <= beta < 1 for beta in self.betas):
             raise ValueError(f"betas must be from 0 to below 1; got {self.betas}")
 
@@ -105,6 +126,43 @@ class Settings:
         from tilefuse.data import open_data
 
         return open_data(data).train
+
+    def _warn_about_data(self, count: int) -> None:
+        """Called once a run knows how many images it has."""
+
+    def _encoder(self, drop_path_rate: float | None = None, **options: Any) -> Any:
+        """The encoder of `init`, or else a new one with timm's `options`. Only a ViT gets drop path."""
+        if self.init is None:
+            if drop_path_rate is not None and is_vit(self.encoder):
+                options["drop_path_rate"] = drop_path_rate
+            return create_encoder(self.encoder, self.image_size, **options)
+        encoder = trainable_encoder(self.init, self.image_size, drop_path_rate or 0.0)
+        if SMALL.get(self.encoder, (self.encoder,))[0] != (name := encoder_name(encoder)):
+            raise ValueError(f"init is a {name}, so the encoder cannot be {self.encoder}: leave encoder out")
+        for module in encoder.modules():
+            if self.freeze_batch_norm and isinstance(module, BATCH_NORM):
+                freeze_statistics(module)
+        return encoder
+
+    def _pretext_encoder(self) -> Any:
+        """For the methods whose views and targets assume ImageNet's normalisation."""
+        encoder = self._encoder()
+        if (encoder.pretrained_cfg["mean"], encoder.pretrained_cfg["std"]) != (MEAN, STD):
+            raise ValueError(
+                "this method needs an init that takes ImageNet's mean and std: try simclr or dino"
+            )
+        return encoder
+
+    def _channel_encoder(self, inputs: Sequence[str], **options: Any) -> Any:
+        if self.init is None:
+            return create_channel_encoder(self.encoder, self.image_size, inputs, **options)
+        encoder = self._encoder().requires_grad_()  # a depth branch trains, though no feature uses it
+        if not isinstance(encoder, ChannelEncoder) or list(encoder.branches) != list(inputs):
+            raise ValueError(
+                f"this method's encoder takes the channels {' and '.join(inputs)}, "
+                "so init must be a run of the same method"
+            )
+        return encoder
 
     def _check_at_least(self, minimum: int, *names: str) -> None:
         for name in names:
@@ -164,6 +222,8 @@ def _coerce(name: str, value: Any, annotation: Any) -> Any:
         and all(map(_is_number, value))
     ):
         return tuple(map(float, value))
+    if nn.Module in allowed and isinstance(value, nn.Module):
+        return value
     if type(value) in allowed and not isinstance(value, float):
         return value
     raise ValueError(f"{name} must be {' or '.join(_TYPE_NAMES[kind] for kind in allowed)}; got {value!r}")

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from tilefuse import cached_backward, nt_xent
-from tilefuse.encoders import create_encoder
+from tilefuse.encoders.creation import output_width
 from tilefuse.methods.base import Batch, Method
 from tilefuse.methods.common import augment_batch, input_dtype, jittered_crop, with_sync_batch_norm
 from tilefuse.methods.settings import Settings
@@ -145,11 +145,13 @@ class SimCLRSettings(Settings):
         self._check_at_least(2, "batch_size", "chunk_size")
 
     def build(self) -> SimCLR:
-        encoder = create_encoder(self.encoder, self.image_size)
+        encoder = self._encoder()
         method = SimCLR(
             encoder,
-            encoder.num_features,
-            jittered_crop(self.image_size, self.crop_scale, (0.8, 0.8, 0.8, 0.2), self.color, self.blur),
+            output_width(encoder),
+            jittered_crop(
+                self.image_size, self.crop_scale, (0.8, 0.8, 0.8, 0.2), self.color, self.blur, encoder
+            ),
             head=self.head,
             projection_width=self.projection_width,
             temperature=self.temperature,
@@ -172,6 +174,16 @@ PRESETS = {
         color=0.5,
         blur=0.0,
         temperature=0.3,
+    ),
+    "base": SimCLRSettings(
+        batch_size=128,
+        epochs=100,
+        optimizer="adamw",
+        learning_rate=1e-3,
+        weight_decay=0.05,
+        warmup=0.05,
+        temperature=0.2,
+        calibrate_batch_norm=True,
     ),
     "paper": SimCLRSettings(),
 }

@@ -13,7 +13,6 @@ from torch import Tensor
 from tilefuse.data import Images
 from tilefuse.data.images import log
 from tilefuse.data.rgbd import open_rgbd
-from tilefuse.encoders import create_channel_encoder
 from tilefuse.encoders.channels import lab_channels
 from tilefuse.methods.base import Batch
 from tilefuse.methods.common import sizes_of
@@ -105,7 +104,7 @@ class SplitBrainSettings(CrossChannelSettings):
 
     def build(self) -> CrossChannel:
         inputs = ["l", "ab"] if self.channels == "lab" else ["rgb", "hha"]
-        encoder = create_channel_encoder(self.encoder, self.image_size, inputs)
+        encoder = self._channel_encoder(inputs)
         classification = self.loss == "classification"
         color = color_bins() if classification else Regression(2)
         if self.channels == "lab":

@@ -10,7 +10,6 @@ from torch import Tensor, nn
 
 from tilefuse import affinity_readout
 from tilefuse.data import Images
-from tilefuse.encoders import create_channel_encoder
 from tilefuse.encoders.channels import LAB_UNIT
 from tilefuse.methods.base import Batch
 from tilefuse.methods.common import sizes_of, with_sync_batch_norm
@@ -229,7 +228,7 @@ class VideoColorSettings(Settings):
             std=(1, 1, 1),
         )
         method = ClipVideoColor(
-            create_channel_encoder(self.encoder, self.image_size, ["l"], output_stride=8),
+            self._channel_encoder(["l"], output_stride=8),
             view,
             self.shake,
             embedding_width=self.embedding_width,

@@ -54,7 +54,10 @@ def _draw(
     if freeze := result.get("freeze"):
         frozen = "block 1" if freeze == 1 else f"blocks 1 to {freeze}"
         names = {_TRAINED: f"trained, {frozen} frozen", _UNTRAINED: "from scratch"}
-    lines = {_TRAINED: points, _UNTRAINED: [point["untrained"] for point in points]}
+    baseline = "start" if "start" in result else "untrained"
+    if baseline == "start":
+        names[_UNTRAINED] = "starting weights"
+    lines = {_TRAINED: points, _UNTRAINED: [point[baseline] for point in points]}
     ys = {color: [x[key] for x in scores] for color, scores in lines.items() if scores[0] is not None}
     for color, values in ys.items():
         axes.plot(xs, values, "o-", color=color, label=names[color])

@@ -8,7 +8,8 @@ import torch
 from matplotlib.figure import Figure
 from torch import Tensor, nn
 
-from tilefuse.views import MEAN, STD, center_view
+from tilefuse.encoders.inference import normalization
+from tilefuse.views import center_view
 
 MAX_ROWS = 8
 _CELL, _GAP, _TOP = 1.25, 0.06, 0.65  # inches
@@ -17,7 +18,9 @@ _CELL, _GAP, _TOP = 1.25, 0.06, 0.65  # inches
 def center_crops(batch: tuple[Tensor, ...], encoder: Any) -> Tensor:
     """The encoder's normalised inputs for the first MAX_ROWS images of `(pixels,)` or `(pixels, sizes)`."""
     sizes = batch[1][:MAX_ROWS] if len(batch) > 1 else None
-    return center_view(batch[0][:MAX_ROWS], sizes, encoder.pretrained_cfg["input_size"][-1])
+    return center_view(
+        batch[0][:MAX_ROWS], sizes, encoder.pretrained_cfg["input_size"][-1], **normalization(encoder)
+    )
 
 
 @contextlib.contextmanager
@@ -32,9 +35,9 @@ def eval_no_grad(module: nn.Module) -> Iterator[None]:
         module.train(training)
 
 
-def denormalize(images: Tensor) -> Tensor:
-    """Maps normalised images (B, 3, H, W) back to [0, 1]."""
-    mean, std = torch.tensor([MEAN, STD], device=images.device)[..., None, None]
+def denormalize(images: Tensor, encoder: Any = None) -> Tensor:
+    """Maps images (B, 3, H, W) that are normalised for `encoder` back to [0, 1]."""
+    mean, std = torch.tensor(list(normalization(encoder).values()), device=images.device)[..., None, None]
     return (images * std + mean).clamp(0, 1)
 
 

@@ -1,5 +1,7 @@
 """Figures of a masked autoencoder's reconstructions."""
 
+from typing import Any
+
 import torch
 from matplotlib.figure import Figure
 from torch import Tensor
@@ -15,7 +17,7 @@ def unpatchify(patches: Tensor, patch_size: int, height: int) -> Tensor:
 
 
 def reconstructions(
-    images: Tensor, prediction: Tensor, mask: Tensor, patch_size: int, norm_pix: bool
+    images: Tensor, prediction: Tensor, mask: Tensor, patch_size: int, norm_pix: bool, encoder: Any = None
 ) -> Figure:
     """Masked, rebuilt, pasted and original images. The arguments are those of `tilefuse.masked_mse`."""
     title = f"{mask[0].sum()} of {mask.shape[1]} patches hidden"
@@ -23,8 +25,8 @@ def reconstructions(
         variance, mean = torch.var_mean(patchify(images, patch_size), dim=-1, keepdim=True)
         prediction = prediction * (variance + 1e-6).sqrt() + mean
         title += "; brightness and contrast given"
-    height, original = images.shape[2], denormalize(images)
-    rebuilt = denormalize(unpatchify(prediction, patch_size, height))
+    height, original = images.shape[2], denormalize(images, encoder)
+    rebuilt = denormalize(unpatchify(prediction, patch_size, height), encoder)
     hidden = unpatchify(mask[..., None].expand_as(prediction), patch_size, height)
     columns = {
         "masked": original.masked_fill(hidden, 0.5),

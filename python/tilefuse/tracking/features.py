@@ -9,8 +9,9 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from tilefuse.encoders.inference import explain_input_errors
 from tilefuse.evaluation.blocks import find_blocks
-from tilefuse.evaluation.encoding import calibrate, explain_input_errors
+from tilefuse.evaluation.encoding import calibrate
 from tilefuse.utils.checks import check_integer
 from tilefuse.utils.private_apis import BATCH_NORM
 from tilefuse.views import MEAN, STD

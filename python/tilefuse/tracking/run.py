@@ -11,7 +11,8 @@ import torch
 from tilefuse.data.images import evenly_spaced
 from tilefuse.data.video import open_clip
 from tilefuse.data.video_folder import FrameFolder
-from tilefuse.tracking.encoders import Encoder, find_encoder, untrained_copy
+from tilefuse.encoders.sources import Source, load_encoder, run_record
+from tilefuse.evaluation.sources import fresh_copy
 from tilefuse.tracking.features import FeatureMaps
 from tilefuse.tracking.masks import Mask
 from tilefuse.tracking.output import check_output, replacing
@@ -26,7 +27,7 @@ _Path = str | os.PathLike[str]
 
 
 def track(
-    encoder: Encoder,
+    encoder: Source,
     frames: _Path,
     out: _Path,
     *,
@@ -120,8 +121,8 @@ def track(
         "radius": radius,
     }
     with replacing(folder) as stage, frame_writer(stage, clip, initial_mask, points, overlay) as write:
-        model, seed = find_encoder(encoder)
-        models = {"tracked": model} | ({"untrained": untrained_copy(model, seed)} if untrained else {})
+        model, seed = load_encoder(encoder), (run_record(encoder) or {}).get("seed", 0)
+        models = {"tracked": model} | ({"untrained": fresh_copy(model, seed)} if untrained else {})
         maps = {name: FeatureMaps(x, clip.size, layer, size, device) for name, x in models.items()}
         if untrained:
             maps["untrained"].calibrate(clip.read(evenly_spaced(len(clip), _CALIBRATION_FRAMES)))

@@ -10,8 +10,8 @@ from PIL import Image
 from torch import Tensor
 
 from tilefuse import propagate_labels
+from tilefuse.encoders.sources import Source, load_encoder
 from tilefuse.ops import checks
-from tilefuse.tracking.encoders import Encoder, find_encoder
 from tilefuse.tracking.features import FeatureMaps
 from tilefuse.tracking.labels import (
     keypoints_to_votes,
@@ -74,7 +74,7 @@ class Tracker:
 
     def __init__(
         self,
-        encoder: Encoder | FeatureMaps,
+        encoder: Source | FeatureMaps,
         first_frame: Image.Image,
         *,
         mask: np.ndarray | None = None,
@@ -94,9 +94,7 @@ class Tracker:
             propagate_labels, temperature=temperature, top_k=top_k, radius=radius
         )
         if not isinstance(encoder, FeatureMaps):
-            encoder = FeatureMaps(
-                find_encoder(encoder)[0], first_frame.size, layer, size, find_device(device)
-            )
+            encoder = FeatureMaps(load_encoder(encoder), first_frame.size, layer, size, find_device(device))
         self._maps = encoder
         first = self._maps(first_frame)
         self._mean = first.mean((0, 1))  # subtracted: a component common to all cells only blurs matching

@@ -35,10 +35,10 @@ class Callback:
         """The weights are updated, and `trainer.state.step` counts this step."""
 
     def on_log(self, trainer: "Trainer", logs: dict[str, float]) -> None:
-        """At every tenth step and the last. What is added to `logs` goes to log.jsonl and TensorBoard."""
+        """At every tenth step and the last. What is added to `logs` goes to log.jsonl and the trackers."""
 
     def on_checkpoint(self, trainer: "Trainer", path: Path) -> None:
-        """The checkpoint at `path` has been written. On several machines, only rank 0 has the file."""
+        """The checkpoint at `path` and the encoder are written. On several machines, only rank 0 has them."""
 
     def on_train_end(self, trainer: "Trainer") -> None:
-        """After the last step and before the export. Not called when a run is interrupted or fails."""
+        """After the last step, before the last export. Not called when a run is interrupted or fails."""

@@ -2,6 +2,7 @@
 
 import time
 import zlib
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
@@ -46,7 +47,8 @@ class Checkpointer:
     def is_due(self) -> bool:
         return self.state.seconds >= self._due_at
 
-    def save(self) -> None:
+    def save(self, export: Callable[[int], None]) -> None:
+        """`export` is called with the step, once the checkpoint is written. It counts as overhead too."""
         started, state, scaler = time.monotonic(), self.state, self.train_step.scaler
         self.data.gather_unreadable()
         header = {
@@ -60,6 +62,7 @@ class Checkpointer:
         self.logger.sync()
         self.distributed.on_main(lambda: _write(self.path, header, tensors))
         self.step = state.step
+        export(state.step)
         self._schedule_next(*self.distributed.max(time.monotonic() - started))
 
     def restore(self) -> None:
@@ -67,7 +70,7 @@ class Checkpointer:
         on_main: dict[str, Tensor] = {}
 
         def read() -> tuple[dict[str, Any], dict[str, Tensor]]:
-            header, tensors = _read(self.path)
+            header, tensors = read_checkpoint(self.path)
             on_main.update(tensors)
             return header, {name: x.to("meta") for name, x in tensors.items()}
 
@@ -103,13 +106,19 @@ def _collect_tensors(train_step: TrainStep, distributed: DistributedContext) -> 
             if value is not None:
                 tensors[f"optimizer/{name}/{key}"] = value
     if distributed.world_size > 1:
-        for name, tensor in tensors.items():
-            if is_dtensor(tensor):  # one at a time, since the device may not hold them all
-                whole = cast("DTensor", tensor).full_tensor()
-                tensors[name] = whole.to("cpu" if distributed.rank == 0 else "meta")
+        tensors = whole_tensors(tensors, distributed)
         for rank, buffers in enumerate(distributed.all_gather(_rank_specific_buffers(method))):
             tensors |= {f"rank{rank}/{name}": x for name, x in buffers.items()}
     return tensors
+
+
+def whole_tensors(tensors: dict[str, Tensor], distributed: DistributedContext) -> dict[str, Tensor]:
+    """Gathers the sharded ones on rank 0's host, one at a time, since the device may not hold them all."""
+    target = "cpu" if distributed.rank == 0 else "meta"
+    return {
+        name: cast("DTensor", x).full_tensor().to(target) if is_dtensor(x) else x
+        for name, x in tensors.items()
+    }
 
 
 def _rank_specific_buffers(method: nn.Module) -> dict[str, Tensor]:
@@ -167,7 +176,7 @@ def _write(path: Path, header: dict[str, Any], tensors: dict[str, Tensor]) -> No
         FORMAT.write(stage / path.name, header, tensors)
 
 
-def _read(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
+def read_checkpoint(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
     try:
         return FORMAT.read(path)
     except UnreadableFileError as error:

@@ -5,6 +5,7 @@ import json
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,8 @@ import torch
 from torch import nn
 
 from tilefuse.methods.base import Method
-from tilefuse.methods.presets import settings_for
+from tilefuse.methods.defaults import for_data, with_overrides
+from tilefuse.methods.presets import METHODS, settings_for
 from tilefuse.methods.settings import Settings, replace_settings
 from tilefuse.utils.checks import check_integer
 
@@ -26,10 +28,20 @@ class RunConfig:
     settings: Settings
     seed: int
     length: dict[str, Any]  # one entry: epochs, steps or minutes
+    given: frozenset[str] = frozenset()  # the settings that the user or a stored run gave
 
     def record(self) -> dict[str, Any]:
         """As run.json holds it."""
-        return json.loads(json.dumps(dataclasses.asdict(self), default=_json_value))
+        values = {name: x for name, x in dataclasses.asdict(self).items() if name != "given"}
+        return json.loads(json.dumps(values, default=_json_value))
+
+    def for_data(self, count: int) -> "RunConfig":
+        """With the values that a `base` preset takes from the number of images."""
+        if self.preset != "base":
+            return self
+        settings = for_data(METHODS[self.method][self.preset], self.settings, self.given, count)
+        length = {"epochs": settings.epochs} if "epochs" in self.length else self.length
+        return dataclasses.replace(self, settings=settings, length=length)
 
     def max_steps(self, steps_per_epoch: int) -> int | None:
         """None for a run of so many minutes."""
@@ -79,25 +91,47 @@ def resolve_config(
     if preset is None:
         preset = CUSTOM if custom else "tiny"
     if isinstance(method, Settings):
-        settings = replace_settings(method, name, overrides)
+        settings = with_overrides(method, name, overrides, scales=False)
     elif isinstance(method, nn.Module):
+        if overrides.get("init") is not None:
+            raise ValueError(
+                f"a {name} has its weights already, so it takes no init: use load_encoder to make it"
+            )
         settings = replace_settings(_default_settings(method), name, overrides)
     else:
         settings = settings_for(method, preset, **overrides)
     if not length or "epochs" in length:
         length = {"epochs": settings.epochs}
-    config = RunConfig(name, preset, settings, seed or 0, length)
+    config = RunConfig(name, preset, settings, seed or 0, length, frozenset(overrides))
     if stored:
         asked = config.record()
-        _refuse_changes({"seed": asked["seed"], "length": asked["length"]}, stored)
+        _refuse_changes({"seed": asked["seed"]}, stored)
+        if "result" in stored:  # a finished run may be extended
+            del asked["settings"]["epochs"]
+        else:
+            _refuse_changes({"length": asked["length"]}, stored)
         _refuse_changes(asked["settings"], stored["settings"])
     return config
 
 
-def build_method(method: str | Settings | Method, config: RunConfig) -> Method:
-    """The untrained method, or the user's own instance as it is."""
+def extension_start(config: RunConfig, max_steps: int | None, stored: dict[str, Any]) -> float:
+    """The fraction of its new length that a finished run has done already."""
+    result = stored["result"]
+    done = result["steps"] / max_steps if max_steps else result["seconds"] / (60 * config.length["minutes"])
+    if done >= 1:
+        raise ValueError(
+            f"cannot resume: the run has {_format(stored['length'])}, not {_format(config.length)}; "
+            "only a greater length extends it"
+        )
+    return done
+
+
+def build_method(method: str | Settings | Method, config: RunConfig, start: Path | None = None) -> Method:
+    """The method before training, or the user's own instance as it is. `start` stands in for `init`."""
     torch.manual_seed(config.seed)
-    return method if isinstance(method, nn.Module) else config.settings.build()
+    if isinstance(method, nn.Module):
+        return method
+    return (dataclasses.replace(config.settings, init=str(start)) if start else config.settings).build()
 
 
 def _default_settings(method: Method) -> Settings:
@@ -116,6 +150,8 @@ def _default_settings(method: Method) -> Settings:
 def _json_value(value: Any) -> Any:
     if isinstance(value, np.generic | np.ndarray | torch.Tensor):
         return value.tolist()
+    if isinstance(value, nn.Module):  # an init or a teacher
+        return f"<{type(value).__name__}>"
     raise ValueError(f"run.json stores the settings, so each must be a JSON value; got {value!r}")
 
 

@@ -27,6 +27,7 @@ class GraphedForwardBackward:
 
     def __init__(self, method: Method, eager: ForwardBackward, say: Callable[[str], None]) -> None:
         self.method, self.eager, self.say = method, eager, say
+        self.parameters = list(method.parameters())
         self.stream = torch.cuda.Stream()
         self.key: Hashable = None
         self.repeats = 0
@@ -37,7 +38,8 @@ class GraphedForwardBackward:
         if self.failed:
             return self.eager(replica, views)
         method_key = self.method.graph_key()
-        key = method_key, tuple((x.shape, x.dtype) for x in views)
+        trained = sum(x.requires_grad for x in self.parameters)  # fewer while the encoder is frozen
+        key = method_key, trained, tuple((x.shape, x.dtype) for x in views)
         if key != self.key or method_key is None:
             self.key, self.repeats, self.captured = key, 0, None
         self.repeats += 1
@@ -75,4 +77,4 @@ class GraphedForwardBackward:
             torch.cuda.graph(graph, stream=self.stream, capture_error_mode="thread_local"),
         ):
             loss = self.eager(replica, tuple(static))
-        return _Captured(graph, static, loss, [(x, x.grad) for x in self.method.parameters()])
+        return _Captured(graph, static, loss, [(x, x.grad) for x in self.parameters])

@@ -1,7 +1,6 @@
 """A run's images: their batches, each step's random numbers, and what run.json records of them."""
 
 import contextlib
-import os
 from collections.abc import Callable, Generator
 from pathlib import Path
 from typing import Any
@@ -11,6 +10,7 @@ import torch
 
 from tilefuse.data import Images, steps_per_epoch, training_batches
 from tilefuse.data.cache import with_cache
+from tilefuse.data.opening import source_name
 from tilefuse.methods.base import Batch
 from tilefuse.training.config import RunConfig
 from tilefuse.training.distributed import DistributedContext
@@ -34,6 +34,7 @@ class TrainingData:
         self.batch_size = min(config.settings.batch_size, len(self.images))  # over all ranks
         self.steps_per_epoch = steps_per_epoch(self.images, self.batch_size)
         self.unreadable: dict[str, str] = {}  # name -> reason, over all ranks and resumes
+        self.targets: torch.Tensor | None = None  # (N, D), from `Method.precompute`
 
     def use_cache(self, folder: Path, say: Callable[[str], None]) -> None:
         """Keeps the decoded pixels in `folder`. Raises ValueError if there is no room for them."""
@@ -55,11 +56,14 @@ class TrainingData:
             ranks=distributed.world_size,
             workers=workers,
             device=distributed.device,
+            with_indices=True,
         )
         with contextlib.closing(batches):
-            for step, batch in enumerate(batches, start):
+            for step, (*batch, indices) in enumerate(batches, start):
                 self._seed_step(step, generator)
-                yield batch, generator
+                if self.targets is not None:
+                    batch.append(self._to_device(self.targets[indices]))
+                yield tuple(batch), generator
 
     def sample(self, count: int) -> tuple[Batch, torch.Generator]:
         """One batch for the method's pictures."""
@@ -73,6 +77,12 @@ class TrainingData:
         for found in self.distributed.all_gather(dict(self.images.unreadable)):
             self.unreadable |= found
 
+    def _to_device(self, tensor: torch.Tensor) -> torch.Tensor:
+        device = self.distributed.device
+        return (
+            tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
+        )
+
     def _seed_step(self, step: int, generator: torch.Generator) -> None:
         """The seeds depend on (seed, step, rank) alone, so a checkpoint needs no generator's state."""
         sequence = np.random.SeedSequence([self.seed, step, self.distributed.rank])
@@ -85,7 +95,7 @@ class TrainingData:
 
 def _describe(data: Any, images: Images, image_size: int) -> dict[str, Any]:
     return {
-        "source": os.path.abspath(data) if isinstance(data, (str, os.PathLike)) else type(data).__name__,
+        "source": source_name(data),
         "images": len(images),
         "fingerprint": images.fingerprint(),
         "side": _decoded_side(images, image_size),

@@ -1,7 +1,9 @@
 """What a run prints: a progress bar on a terminal, and elsewhere a plain line now and then."""
 
+import contextlib
 import math
 import time
+from collections.abc import Callable, Iterator
 from datetime import timedelta
 from typing import Self
 
@@ -41,6 +43,21 @@ class Display:
         left = timedelta(seconds=round(seconds / progress - seconds)) if progress else "?"
         text = f"{int(100 * progress):3}%  step {step}  loss {loss:.4f}  {speed:,.0f} images/s  {left} left"
         text += f"  data wait {data_wait:.0%}"
+        self._report(progress, text)
+
+    @contextlib.contextmanager
+    def counting(self, what: str) -> Iterator[Callable[[int, int], None]]:
+        """Shows a pass over images. Yields a function that takes how many are done, and of how many."""
+        display, started = Display(quiet=self.console.quiet), time.monotonic()
+
+        def advance_to(done: int, total: int) -> None:
+            left = timedelta(seconds=round((time.monotonic() - started) * (total / done - 1)))
+            display._report(done / total, f"{what}: {done:,} of {total:,} images  {left} left")
+
+        with display:
+            yield advance_to
+
+    def _report(self, progress: float, text: str) -> None:
         if self.bar and self.task is not None:
             self.bar.update(self.task, completed=progress, description=text)
         elif progress == 1 or time.monotonic() - self.printed_at >= SECONDS_BETWEEN_LINES:

@@ -13,6 +13,7 @@ FORMAT = 1
 LOCK = ".lock"
 IGNORED_FILES = {LOCK, STAGE, "lost+found", ".DS_Store"}
 ENCODER_FILES = ("config.json", "model.safetensors")
+START = "start"  # the folder of the weights that a run with `init` began from
 RECORD_TYPES = {
     "format": int,
     "method": str,
@@ -34,6 +35,8 @@ class RunFolder:
         self.path, self.resume, self.overwrite = path, resume, overwrite
         self.checkpoint, self.encoder = path / "checkpoint.safetensors", path / "encoder"
         self.log, self.tensorboard = path / "log.jsonl", path / "tensorboard"
+        self.start, self.targets = path / START, path / "targets.safetensors"
+        self.config = path / "config.toml"
         self._lock: int | None = None
         self._inspected: dict[str, Any] | None = None
 
@@ -113,8 +116,14 @@ class RunFolder:
         drawn = record.get("result", {}).get("pictures", [])
         for file in [
             *(x for x in self.path.glob("pictures/*") if x.name in drawn),
-            *(self.encoder / name for name in ENCODER_FILES),
+            *(
+                x / name
+                for x in (self.encoder, self.start)
+                for name in (*ENCODER_FILES, "preprocessor_config.json")
+            ),
             self.checkpoint,
+            self.targets,
+            self.config,
             self.log,
             *self.tensorboard.glob("events.out.tfevents.*"),
         ]:

@@ -35,7 +35,7 @@ def pretrain(
 ) -> Summary:
     """`Trainer(method, ...).fit(data, out, ...)`, which describe the arguments and the errors.
 
-    `options` are `Trainer`'s other arguments, such as `cache` and `micro_batch`.
+    `options` are `Trainer`'s other arguments, such as `init` and `cache`.
 
     Example:
         >>> import torch

@@ -22,15 +22,15 @@ class LARS(torch.optim.Optimizer):
     def __init__(self, groups: list[dict[str, Any]], lr: float, momentum: float) -> None:
         super().__init__(groups, {"lr": lr, "momentum": momentum, "weight_decay": 0.0, "adapt": False})
         self.gradient_norms: dict[Tensor, Tensor] = {}  # by parameter, if known; the next step uses them up
-        self._broadcaster: _Broadcaster | None = None
+        self._broadcasters: dict[int, _Broadcaster] = {}  # by group
 
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
-        for group in self.param_groups:
+        for index, group in enumerate(self.param_groups):
             if not (weights := [x for x in group["params"] if x.grad is not None]):
                 continue
             gradients, velocities = [x.grad for x in weights], list(map(self._velocity, weights))
-            trust = self._trust_ratios(weights, group["weight_decay"]) if group["adapt"] else None
+            trust = self._trust_ratios(index, weights, group["weight_decay"]) if group["adapt"] else None
             if group["weight_decay"]:
                 foreach_add_(gradients, weights, alpha=group["weight_decay"])
             foreach_mul_(velocities, group["momentum"])
@@ -47,15 +47,15 @@ class LARS(torch.optim.Optimizer):
             state["momentum_buffer"] = torch.zeros_like(weight)
         return state["momentum_buffer"]
 
-    def _trust_ratios(self, weights: list[Any], weight_decay: float) -> list[Tensor]:
+    def _trust_ratios(self, index: int, weights: list[Any], weight_decay: float) -> list[Tensor]:
         known = self.gradient_norms
         norms = [known[x] for x in weights] if known else foreach_norm([x.grad for x in weights])
         w, g = torch.stack([*foreach_norm(weights), *norms]).view(2, -1)
         ratios = TRUST_COEFFICIENT * w / (g.add(w, alpha=weight_decay) + EPSILON)
         ratios.masked_fill_(torch.minimum(w, g) == 0, 1.0)
-        if self._broadcaster is None or self._broadcaster.ids != list(map(id, weights)):
-            self._broadcaster = _Broadcaster(weights)
-        return self._broadcaster(ratios)
+        if index not in self._broadcasters or self._broadcasters[index].ids != list(map(id, weights)):
+            self._broadcasters[index] = _Broadcaster(weights)
+        return self._broadcasters[index](ratios)
 
 
 class _Broadcaster:

@@ -1,4 +1,4 @@
-"""A run's metrics: in log.jsonl, in TensorBoard and on the terminal."""
+"""A run's metrics: in log.jsonl, in TensorBoard and other trackers, and on the terminal."""
 
 import contextlib
 import json
@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from typing import Self, TypeVar
 
 import torch
+from accelerate.tracking import TensorBoardTracker
 from torch import Tensor
-from torch.utils.tensorboard import SummaryWriter
 
 from tilefuse.training.data import TrainingData
 from tilefuse.training.display import Display
@@ -18,6 +18,7 @@ from tilefuse.training.distributed import DistributedContext
 from tilefuse.training.folder import RunFolder
 from tilefuse.training.state import TrainerState
 from tilefuse.training.step import TrainStep
+from tilefuse.training.trackers import Trackers
 
 LOG_INTERVAL = 10  # steps between a method's metrics, and between waits for a GPU
 MIN_LOSS_SCALE = 1e-4  # fp16 skips a step that overflows; below this scale, overflow is not the cause
@@ -57,10 +58,10 @@ class Logger:
     def __exit__(self, *_: object) -> None:
         self._stack.close()
 
-    def open(self, folder: RunFolder, step: int) -> None:
+    def open(self, folder: RunFolder, step: int, trackers: Trackers) -> None:
         """Continues the logs after `step`, and shows the progress bar."""
         if self.distributed.rank == 0:
-            self._files = self._stack.enter_context(contextlib.closing(LogFiles(folder, step)))
+            self._files = self._stack.enter_context(contextlib.closing(LogFiles(folder, step, trackers)))
         self._stack.enter_context(self.display)
 
     def timed(self, batches: Iterator[T]) -> Iterator[T]:
@@ -159,7 +160,8 @@ class Logger:
 class LogFiles:
     """log.jsonl and the TensorBoard events. Entries after `step`, from a killed run, are dropped."""
 
-    def __init__(self, folder: RunFolder, step: int) -> None:
+    def __init__(self, folder: RunFolder, step: int, trackers: Trackers) -> None:
+        self.trackers = trackers
         self.file = folder.log.open("a+b")
         self.file.seek(0)
         size = 0
@@ -169,24 +171,27 @@ class LogFiles:
             size += len(line)
         self.file.truncate(size)
         self.file.seek(size)
-        self.writer = SummaryWriter(str(folder.tensorboard.absolute()), purge_step=step + 1, flush_secs=20)
+        self.tensorboard = TensorBoardTracker(
+            folder.tensorboard.name, folder.path.absolute(), purge_step=step + 1
+        )
+        self.tensorboard.start()
 
     def write(self, entries: list[Entry], plot_last: bool) -> None:
         for entry in entries:
             finite = {name: value if math.isfinite(value) else None for name, value in entry.items()}
             self.file.write(json.dumps(finite).encode() + b"\n")
         self.file.flush()
-        for name, value in entries[-1].items() if plot_last else ():
-            if name != "step":
-                self.writer.add_scalar(name, value, entries[-1]["step"])
+        if plot_last:
+            values = {name: float(value) for name, value in entries[-1].items() if name != "step"}
+            for tracker in (self.tensorboard, self.trackers):
+                tracker.log(values, int(entries[-1]["step"]))
 
     def sync(self) -> None:
         os.fsync(self.file.fileno())
-        self.writer.flush()
 
     def close(self) -> None:
         self.file.close()
-        self.writer.close()
+        self.tensorboard.finish()
 
 
 def _is_valid(line: bytes, last_step: int) -> bool:

@@ -6,7 +6,9 @@ from pathlib import Path
 
 import torch
 
-from tilefuse.utils.checks import check_integer
+from tilefuse.utils.checks import check_choice, check_integer
+
+TRACKERS = ("tensorboard", "wandb", "mlflow")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,9 +25,14 @@ class RuntimeOptions:
     activation_checkpointing: bool
     fsdp: bool
     checkpoint_seconds: float | None
+    knn_every: int
+    log_with: tuple[str, ...] | None
     quiet: bool
 
     def __post_init__(self) -> None:
+        check_integer("knn_every", self.knn_every, least=0)
+        for name in self.log_with or ():
+            check_choice("log_with", name, TRACKERS)
         if self.workers is not None:
             check_integer("workers", self.workers, least=0)
         if self.micro_batch is not None:

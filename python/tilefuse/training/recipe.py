@@ -2,13 +2,9 @@
 
 import math
 from dataclasses import KW_ONLY, dataclass, fields
-from typing import Any, Self
-
-import torch
-from torch import nn
+from typing import Self
 
 from tilefuse.methods.settings import OPTIMIZERS, Settings
-from tilefuse.training.lars import LARS
 from tilefuse.utils.checks import check_choice, check_integer
 
 
@@ -30,6 +26,10 @@ class Recipe:
         final_weight_decay: if given, the weight decay follows a cosine to this value.
         betas: AdamW's.
         momentum: SGD's and LARS's.
+        freeze_encoder: the fraction of the run in which the method's `encoder` is frozen. Then it warms up.
+        encoder_lr_scale: the learning rate of the encoder's last block, relative to the other parameters'.
+        layer_decay: the learning rate of each of the encoder's blocks, relative to the next one's.
+        extended_at: the fraction of the run that was done when it was extended. A warm-up begins there.
 
     Example:
         >>> from tilefuse.training import Recipe
@@ -49,6 +49,10 @@ class Recipe:
     final_weight_decay: float | None = None
     betas: tuple[float, float] = (0.9, 0.999)
     momentum: float = 0.9
+    freeze_encoder: float = 0.0
+    encoder_lr_scale: float = 1.0
+    layer_decay: float = 1.0
+    extended_at: float = 0.0
 
     def __post_init__(self) -> None:
         if self.steps is not None:
@@ -62,7 +66,8 @@ class Recipe:
     @classmethod
     def from_settings(cls, settings: Settings, steps: int | None) -> Self:
         """The optimizer and the schedules of a method's settings, over `steps`."""
-        return cls(steps, **{x.name: getattr(settings, x.name) for x in fields(cls) if x.name != "steps"})
+        names = [x.name for x in fields(cls) if x.name not in ("steps", "extended_at")]
+        return cls(steps, **{name: getattr(settings, name) for name in names})
 
     def learning_rate_at(self, step: int) -> float:
         """The learning rate of the step with this index, counted from 0."""
@@ -82,32 +87,25 @@ class Recipe:
             rate = self.learning_rate * (now + increment) / warmup
         else:
             rate = _cosine(self.learning_rate, self.final_learning_rate, now - warmup, end - warmup)
+        if self.extended_at:
+            rate *= _ramp((now + increment) / end - self.extended_at, self.warmup * (1 - self.extended_at))
         if self.final_weight_decay is None:
             return rate, self.weight_decay
         return rate, _cosine(self.weight_decay, self.final_weight_decay, now, end)
 
+    def encoder_factor(self, step: int, progress: float = 0.0) -> float:
+        """Multiplies the encoder's learning rates: 0 while it is frozen, then a linear warm-up to 1."""
+        start, end = (
+            (progress, progress) if self.steps is None else (step / self.steps, (step + 1) / self.steps)
+        )
+        if not self.freeze_encoder or self.extended_at:
+            return 1.0
+        return 0.0 if start < self.freeze_encoder else _ramp(end - self.freeze_encoder, self.warmup)
+
+
+def _ramp(elapsed: float, length: float) -> float:
+    return min(max(elapsed, 0) / length, 1.0) if length else 1.0
+
 
 def _cosine(first: float, last: float, now: float, end: float) -> float:
     return last + (first - last) * (1 + math.cos(math.pi * now / end)) / 2
-
-
-def create_optimizer(module: nn.Module, recipe: Recipe) -> torch.optim.Optimizer:
-    """The first parameter group has the weight matrices, which get weight decay and LARS's trust ratio.
-
-    The second has the biases, normalisation gains, position embeddings and cubics' coefficients.
-    """
-    matrices: list[nn.Parameter] = []
-    others: list[nn.Parameter] = []
-    for name, parameter in module.named_parameters():
-        if parameter.requires_grad:
-            (matrices if name.endswith("weight") and parameter.ndim > 1 else others).append(parameter)
-    groups: list[dict[str, Any]] = [
-        {"params": matrices, "weight_decay": recipe.weight_decay},
-        {"params": others, "weight_decay": 0.0},
-    ]
-    if recipe.optimizer == "adamw":
-        return torch.optim.AdamW(groups, recipe.learning_rate, recipe.betas, fused=True)
-    if recipe.optimizer == "sgd":
-        return torch.optim.SGD(groups, recipe.learning_rate, recipe.momentum, foreach=True)
-    groups[0]["adapt"] = True
-    return LARS(groups, recipe.learning_rate, recipe.momentum)

@@ -5,25 +5,32 @@ import dataclasses
 import signal
 import time
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
 
+from tilefuse.encoders.folders import is_loadable
 from tilefuse.methods.base import Batch, Method
 from tilefuse.training.checkpoint import Checkpointer
-from tilefuse.training.config import RunConfig
+from tilefuse.training.config import CUSTOM, RunConfig, extension_start
+from tilefuse.training.config_file import config_text
 from tilefuse.training.data import TrainingData
 from tilefuse.training.display import Display
 from tilefuse.training.distributed import DistributedContext
-from tilefuse.training.export import PICTURED_IMAGES, export
+from tilefuse.training.export import PICTURED_IMAGES, Exporter, draw_pictures
 from tilefuse.training.folder import RunFolder
-from tilefuse.training.logger import Logger
+from tilefuse.training.logger import LOG_INTERVAL, Logger
+from tilefuse.training.monitor import KnnMonitor
 from tilefuse.training.options import RuntimeOptions
 from tilefuse.training.recipe import Recipe
 from tilefuse.training.signals import Interrupted, deferred_signals
 from tilefuse.training.state import Summary, TrainerState
 from tilefuse.training.step import TrainStep
+from tilefuse.training.targets import find_targets, save_targets
 from tilefuse.training.throughput import options_applied
+from tilefuse.training.trackers import Trackers
+from tilefuse.utils.files import staged
 
 
 class Run:
@@ -39,7 +46,7 @@ class Run:
         options: RuntimeOptions,
     ) -> None:
         """`stored` is the run.json of a run to resume."""
-        self.config, self.folder, self.stored, self.distributed = config, folder, stored, distributed
+        self.folder, self.stored, self.distributed = folder, stored, distributed
         self.display = Display(quiet=options.quiet or distributed.rank > 0)
         if stored and options.micro_batch is None:  # it decides BatchNorm's statistics
             options = dataclasses.replace(options, micro_batch=stored["hardware"].get("micro_batch"))
@@ -48,21 +55,36 @@ class Run:
             precision = stored["hardware"]["precision"]
         self.precision = distributed.choose_precision(precision)
         self.data = TrainingData(data, config, distributed, stored["data"] if stored else None)
+        self.config = config = config.for_data(len(self.data.images))
+        config.settings._warn_about_data(len(self.data.images))
         hardware = distributed.describe(self.precision)
         if options.micro_batch is not None:
             hardware["micro_batch"] = int(options.micro_batch)
-        self.record = config.record() | {"data": self.data.record, "hardware": hardware}
+        self.record: dict[str, Any] = config.record() | {"data": self.data.record, "hardware": hardware}
+        self.record |= {key: stored[key] for key in ("extended_at", "trackers") if stored and key in stored}
         self.finished = distributed.on_main(lambda: stored is not None and folder.is_finished(stored))
+        if stored and stored["length"] != self.record["length"]:
+            self._extend(stored)
         if stored and self.finished:
             self.record = stored
             self.display.say(f"{folder.path} is finished already.")
         self._started = False
+
+    def stored_start(self) -> Path | None:
+        """The run's own copy of its `init`, if every rank has it. A resumed run then needs no download."""
+        found = bool(self.stored and self.config.settings.init is not None and is_loadable(self.folder.start))
+        return self.folder.start if all(self.distributed.all_gather(found)) else None
 
     def prepare(self, method: Method) -> tuple[TrainStep, TrainerState]:
         """Moves the method to its device, and restores the checkpoint of a resumed run."""
         config, distributed, options = self.config, self.distributed, self.options
         steps = config.max_steps(self.data.steps_per_epoch)
         recipe = Recipe.from_settings(config.settings, steps)
+        recipe = dataclasses.replace(recipe, extended_at=self.record.get("extended_at", 0.0))
+        self.exporter = Exporter(method, self.data, self.folder.path, config.settings.calibrate_batch_norm)
+        self.monitor = None
+        if options.knn_every and self.exporter.knows_input:
+            self.monitor = KnnMonitor.for_images(self.data.images, self.data.batch_size)
         step = distributed.prepare(method, recipe, self.precision, options.fsdp)
         state = TrainerState(steps, 60 * config.length["minutes"] if steps is None else None)
         self.method, self.train_step, self.state = method, step, state
@@ -85,6 +107,14 @@ class Run:
     @contextlib.contextmanager
     def training(self) -> Iterator[Iterator[tuple[Batch, torch.Generator]]]:
         """Wraps the loop, and yields its batches. Signals wait, and errors say what the user can do."""
+        with self._tracking():
+            stored = self.folder.targets if self.stored else None
+            self.data.targets = find_targets(self.method, self.data, stored, self.display)
+            with self._stepping() as batches:
+                yield batches
+
+    @contextlib.contextmanager
+    def _stepping(self) -> Iterator[Iterator[tuple[Batch, torch.Generator]]]:
         batches = self.data.batches(self.state.step, self.options.workers)
         with (
             options_applied(
@@ -111,9 +141,19 @@ class Run:
         if self._started:
             return
         self._started = True
-        self.distributed.on_main(lambda: self.folder.claim(self.record))
+        self.distributed.on_main(self._claim)
         self._announce()
-        self.logger.open(self.folder, self.checkpointer.step)
+        self.logger.open(self.folder, self.checkpointer.step, self.trackers)
+        if self.monitor and self.config.settings.init is not None and not self.checkpointer.step:
+            self._score("at the start")  # the exporter's copy still has the starting weights
+
+    def knn_score(self) -> dict[str, float]:
+        """The `knn` metric if it is due, or nothing. Call it at each step that has metrics."""
+        step, every = self.state.step, self.options.knn_every
+        if not self.monitor or not (self.state.finished or (step >= every and step % every < LOG_INTERVAL)):
+            return {}
+        self.exporter.update(step)
+        return {"knn": self._score(f"after step {step}")}
 
     def poll(self) -> tuple[float, int]:
         """The training time, and the number of a signal that any rank has received, or 0."""
@@ -125,9 +165,10 @@ class Run:
         name, saved = signal.Signals(number).name, self.checkpointer.describe()
         return Interrupted(number, f"stopped by {name}; {saved}. Add --resume to go on")
 
-    def export(self) -> None:
-        """Writes the encoder, the pictures and the result."""
+    def export(self, changed: bool) -> None:
+        """Writes the encoder, the pictures and the result. `changed` if the last export may be stale."""
         self.distributed.unshard(self.method)
+        self.exporter.save(self.state.step, again=changed)
         self.record = self.distributed.on_main(self._export)
 
     def summarize(self) -> Summary:
@@ -144,6 +185,48 @@ class Run:
         )
         self.display.say(f"Saved {', '.join(map(str, [summary.encoder, *summary.pictures]))}")
         return summary
+
+    def _extend(self, stored: dict[str, Any]) -> None:
+        done = extension_start(self.config, self.config.max_steps(self.data.steps_per_epoch), stored)
+        if not self.distributed.on_main(self.folder.checkpoint.exists):
+            raise ValueError(
+                f"cannot extend the run: {self.folder.checkpoint} is gone. Start a new one with --init"
+            )
+        self.record["extended_at"], self.finished = done, False
+
+    def _claim(self) -> None:
+        self.folder.claim(self.record)
+        if self.config.preset != CUSTOM:
+            with staged(self.folder.path) as stage:
+                (stage / self.folder.config.name).write_text(config_text(self.record), encoding="utf-8")
+        if self.config.settings.init is not None:
+            self.exporter.save_start()
+        if self.data.targets is not None:
+            save_targets(self.data.targets, self.folder.targets)
+
+    def _score(self, when: str) -> float:
+        monitor, device = self.monitor, self.distributed.device
+        assert monitor is not None
+        score = self.distributed.on_main(lambda: monitor.score(self.exporter.copy.to(device)))
+        if self.distributed.rank == 0:
+            self.exporter.copy.cpu()
+        self.display.say(f"kNN among {len(monitor.images):,} training images {when}: {score:.1f}%")
+        return score
+
+    @contextlib.contextmanager
+    def _tracking(self) -> Iterator[None]:
+        known, record = self.record.get("trackers", {}), self.record
+        asked = known if self.options.log_with is None else self.options.log_with
+        services = [name for name in asked if name != "tensorboard"]
+        config = (
+            {key: record[key] for key in ("method", "preset", "seed")} | record["settings"] | record["length"]
+        )
+        self.trackers = Trackers(known, self.display.say)
+        with contextlib.closing(self.trackers):
+            name = self.folder.path.absolute().name
+            if ids := self.distributed.on_main(lambda: self.trackers.start(services, name, config)):
+                self.record["trackers"] = ids
+            yield
 
     @contextlib.contextmanager
     def _explained(self) -> Iterator[None]:
@@ -187,7 +270,7 @@ class Run:
 
     def _export(self) -> dict[str, Any]:
         state = self.state
-        pictures = export(self.method, *self.data.sample(PICTURED_IMAGES), self.folder.path)
+        pictures = draw_pictures(self.method, *self.data.sample(PICTURED_IMAGES), self.folder.path)
         result = {
             "steps": state.step,
             "seconds": state.seconds,

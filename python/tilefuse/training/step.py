@@ -9,8 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from tilefuse.methods.base import Batch, Method
+from tilefuse.methods.common import without_gradients
 from tilefuse.training.lars import LARS
-from tilefuse.training.recipe import Recipe, create_optimizer
+from tilefuse.training.optimizer import create_optimizer
+from tilefuse.training.recipe import Recipe
 from tilefuse.utils.private_apis import foreach_norm
 
 ForwardBackward = Callable[[Callable[..., Tensor], Batch], Tensor]  # (replica, views) -> loss
@@ -37,23 +39,31 @@ class TrainStep:
         self.micro_batches = 1  # whose gradients are accumulated
         self.forward_backward: ForwardBackward = self._forward_backward  # compilation and CUDA graphs wrap it
         self.reuse_norms = True  # False if the gradients may change between `clip` and `update`
+        self.frozen: list[Tensor] = []  # the encoder's parameters, while only the heads train
 
     def begin(self, step: int, progress: float) -> None:
         """Clears the gradients, and sets everything that follows a schedule."""
         if not self.method.training:  # the caller may evaluate between steps
             self.method.train()
         self.optimizer.zero_grad()
-        matrices, others = self.optimizer.param_groups
-        matrices["lr"], matrices["weight_decay"] = self.recipe.schedule(step, progress)
-        others["lr"] = matrices["lr"]
+        rate, decay = self.recipe.schedule(step, progress)
+        groups = self.optimizer.param_groups
+        has_heads = groups[0]["params"] or groups[1]["params"]
+        factor = self.recipe.encoder_factor(step, progress) if has_heads else 1.0
+        self.frozen = [] if factor else [x for group in groups[2:] for x in group["params"]]
+        for group in groups:
+            group["lr"] = rate if group["encoder_scale"] is None else rate * factor * group["encoder_scale"]
+            if group["matrices"]:
+                group["weight_decay"] = decay
         self.method.before_step(progress)
 
     def backward(self, batch: Batch, generator: torch.Generator) -> Tensor:
         """Makes the views, runs the forward and backward passes, and returns the loss."""
-        if self.micro_batches == 1:
-            loss = self.forward_backward(self.replica, self._views(batch, generator))
-        else:
-            loss = self._accumulate(batch, generator)
+        with without_gradients(self.frozen):
+            if self.micro_batches == 1:
+                loss = self.forward_backward(self.replica, self._views(batch, generator))
+            else:
+                loss = self._accumulate(batch, generator)
         if self.scaler is not None:
             self.scaler.unscale_(self.optimizer)
         return loss

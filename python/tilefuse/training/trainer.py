@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import nn
 
+from tilefuse.encoders.sources import Source
 from tilefuse.methods.base import Batch, Method
 from tilefuse.methods.settings import Settings
 from tilefuse.training.callbacks import Callback
@@ -31,7 +32,8 @@ class Trainer:
 
     Args:
         method: a name such as "simclr"; a `Settings`, whose `build` makes the method; or a `Method`.
-        preset: for a name: "tiny" (the default) or "paper".
+        preset: for a name: "tiny" (the default), "base" or "paper".
+        init: trained weights to start from, as for `tilefuse.encoders.load_encoder`. Short for that setting.
         settings: values that replace the preset's, by name. A `Method` has the fields of the base `Settings`,
             with image_size 224, batch_size 64, epochs 10, learning_rate 1e-3, weight_decay 0.05 and
             warmup 0.05.
@@ -50,6 +52,8 @@ class Trainer:
         activation_checkpointing: keep only each block's input, and run it again in the backward pass.
         fsdp: shard the weights, the teacher and the optimizer's state over torchrun's ranks.
         checkpoint_seconds: time between checkpoints. Default: 30, or 50 times as long as one takes to write.
+        knn_every: steps between kNN scores, if the images have labels. 0 turns them off.
+        log_with: "wandb", "mlflow" or both. TensorBoard's events are always written.
         quiet: print nothing.
         callbacks: hooks into the loop.
 
@@ -85,6 +89,7 @@ class Trainer:
         method: str | Settings | Method,
         *,
         preset: str | None = None,
+        init: Source | None = None,
         settings: Mapping[str, Any] | None = None,
         epochs: int | None = None,
         steps: int | None = None,
@@ -100,13 +105,17 @@ class Trainer:
         activation_checkpointing: bool = False,
         fsdp: bool = False,
         checkpoint_seconds: float | None = None,
+        knn_every: int = 200,
+        log_with: str | Iterable[str] | None = None,
         quiet: bool = False,
         callbacks: Iterable[Callback] = (),
     ) -> None:
         if seed is not None:
             check_seed(seed)
         self._source, self._preset, self._seed = method, preset, seed
-        self._overrides = dict(settings or {}) | ({} if epochs is None else {"epochs": epochs})
+        named: dict[str, Any] = {"epochs": epochs, "init": init}
+        self._overrides = dict(settings or {}) | {name: x for name, x in named.items() if x is not None}
+        log_with = [log_with] if isinstance(log_with, str) else log_with
         self._length = check_length(self._overrides.get("epochs"), steps, minutes)
         self._options = RuntimeOptions(
             device=device,
@@ -119,6 +128,8 @@ class Trainer:
             activation_checkpointing=activation_checkpointing,
             fsdp=fsdp,
             checkpoint_seconds=checkpoint_seconds,
+            knn_every=knn_every,
+            log_with=None if log_with is None else tuple(dict.fromkeys(log_with)),
             quiet=quiet,
         )
         self.callbacks = list(callbacks)
@@ -130,7 +141,10 @@ class Trainer:
 
     @property
     def optimizer(self) -> torch.optim.Optimizer:
-        """Its first parameter group has the weight matrices, and its second all other parameters."""
+        """Its first parameter group has the weight matrices, and its second all other parameters.
+
+        If the encoder has learning rates of its own, as with `init`, its parameters are in further groups.
+        """
         return self.train_step.optimizer
 
     def fit(
@@ -139,9 +153,9 @@ class Trainer:
         """Trains into a run folder, with logs and checkpoints, and exports the encoder.
 
         Args:
-            data: a path, a torch Dataset, or a tensor of images (N, 3, H, W).
+            data: a path or several, a torch Dataset, or a tensor of images (N, 3, H, W).
             out: the run folder. It is neither made nor cleared until the first step has succeeded.
-            resume: continue the run in `out`, if there is one.
+            resume: continue the run in `out`, if there is one. A greater length extends a finished run.
             overwrite: replace the run in `out`, if there is one.
 
         Raises:
@@ -158,14 +172,16 @@ class Trainer:
             raise ValueError(f"the cache must lie outside the run folder, {folder.path}; got {cache}")
         with distributed_context(self._options.device) as distributed, folder:
             stored = distributed.on_main(folder.inspect)
-            run = Run(self._config(stored), data, folder, stored, distributed, self._options)
+            config = distributed.on_all(lambda: self._config(stored))
+            run = Run(config, data, folder, stored, distributed, self._options)
             if not run.finished:
-                method = distributed.on_all(lambda: build_method(self._source, run.config))
+                start = run.stored_start()
+                method = distributed.on_all(lambda: build_method(self._source, run.config, start))
                 self.train_step, self.state = run.prepare(method)
                 with run.training() as batches:
                     for _ in self._loop(batches, run):
                         pass
-                run.export()
+                run.export(changed=bool(self.callbacks))
             return run.summarize()
 
     def iterate(
@@ -214,10 +230,11 @@ class Trainer:
                     run.logger.collect()
                     state.seconds, stop_signal = run.poll()
                     if logs := run.logger.metrics():
+                        logs |= run.knn_score()
                         self._call("on_log", logs)
                     run.logger.write()
                     if state.finished or stop_signal or run.checkpointer.is_due():
-                        run.checkpointer.save()
+                        run.checkpointer.save(run.exporter.save)
                         self._call("on_checkpoint", run.folder.checkpoint)
                     if stop_signal:
                         raise run.interrupted(stop_signal)

@@ -20,7 +20,7 @@ from tilefuse.training.config import resolve_config
 from tilefuse.training.convolutions import widen_lone_pixels
 from tilefuse.training.data import TrainingData
 from tilefuse.training.distributed import distributed_context
-from tilefuse.training.recipe import create_optimizer
+from tilefuse.training.optimizer import create_optimizer
 
 LONG_RUN = 100_000  # steps; the start of such a run is what is timed
 OnStep = Callable[[nn.Module], bool]

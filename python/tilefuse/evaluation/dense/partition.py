@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from tilefuse.data.annotations import AnnotatedDataset, AnnotatedImage
+from tilefuse.data.images import random_indices
 from tilefuse.evaluation.dense.letterbox import read_ahead
 from tilefuse.evaluation.partition import TEST_SEED
-from tilefuse.evaluation.splits import hold_out, random_indices, take_fraction
+from tilefuse.evaluation.splits import hold_out, take_fraction
 
 _MAX_VALIDATION_SIZE = 500  # a larger validation set would cost time without changing the choice
 

@@ -10,7 +10,9 @@ import torch
 from torch import nn
 
 from tilefuse.data.annotations import AnnotatedDataset, AnnotatedImage, size_text
+from tilefuse.data.images import random_indices
 from tilefuse.data.layouts import open_annotated_dataset
+from tilefuse.encoders.inference import Preprocessing, explain_input_errors
 from tilefuse.evaluation import results
 from tilefuse.evaluation.blocks import Block, find_blocks, first_blocks
 from tilefuse.evaluation.dense.fitting import DenseTrainer
@@ -26,10 +28,9 @@ from tilefuse.evaluation.dense.partition import (
 from tilefuse.evaluation.dense.pyramid import is_single_scale, nominal_stride
 from tilefuse.evaluation.dense.task import Task
 from tilefuse.evaluation.drawing import save_curve
-from tilefuse.evaluation.encoding import Preprocessing, explain_input_errors, feature_width
+from tilefuse.evaluation.encoding import feature_width
 from tilefuse.evaluation.options import Options
 from tilefuse.evaluation.sources import PathLike, open_encoders
-from tilefuse.evaluation.splits import random_indices
 from tilefuse.evaluation.tuning import DEFAULT_LEARNING_RATE, seeded
 from tilefuse.utils.extras import train_extra
 
@@ -74,7 +75,7 @@ def evaluate_dense(encoder: nn.Module | PathLike, data: Any, options: Options) -
                 _task(masks),
                 model,
                 blocks[name],
-                options.freeze if name == "trained" else 0,
+                0 if name == "untrained" else options.freeze,
                 letterbox,
                 dataset.classes,
                 device,
