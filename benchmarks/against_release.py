@@ -30,7 +30,8 @@ from tilefuse.methods import METHODS, settings_for
 from tilefuse.training import Recipe, train
 
 VIT_S = "dinov2-vit-s"  # ViT-S/14, 4 images of 224 pixels, and a drop path of 0.4 in every block
-CASES = (VIT_S, *METHODS)  # a method's name stands for its tiny preset
+# A method's name stands for its tiny preset. The first release has no `distill`.
+CASES = (VIT_S, *(name for name in METHODS if name != "distill"))
 MIN_ROUNDS = 5
 WARM_UP_STEPS = 2  # the optimizer makes its state in the first, so the heap still grows in the second
 KEEP_PAGES = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**34)}
@@ -54,7 +55,8 @@ def steps_of(case: str) -> Iterator[float]:
 
     count, side, frames = settings.batch_size, settings.image_size, 1 + getattr(settings, "references", 0)
     pixels = torch.randint(256, (count, 3 * frames, side, side), dtype=torch.uint8)
-    schedule = {x.name: getattr(settings, x.name) for x in dataclasses.fields(Recipe) if x.name != "steps"}
+    names = [x.name for x in dataclasses.fields(Recipe) if hasattr(settings, x.name)]
+    schedule = {name: getattr(settings, name) for name in names}
     batches = itertools.repeat((pixels, torch.full((count, 2), side)))
     return train(method, batches, Recipe(100_000, **schedule), torch.Generator().manual_seed(0))
 

@@ -47,6 +47,12 @@ def test_a_runs_own_config_repeats_it(command, length):
     assert record("short")["length"] == {"steps": 1}
 
 
+def test_init_gets_its_defaults_over_the_config_of_a_run_from_scratch(command):
+    assert command("train --config a.toml --out run")[0] == 0
+    assert command("train --config run/config.toml --out next --init run --device cpu")[0] == 0
+    assert (record("run")["settings"]["layer_decay"], record("next")["settings"]["layer_decay"]) == (1, 0.9)
+
+
 def test_none_stays_a_word_where_a_setting_is_text(command):
     Path("b.toml").write_text('[settings]\nhead = "none"\n')
     assert command("train simclr --config b.toml --list-settings")[0] == 0

@@ -112,6 +112,15 @@ def test_shards_have_labels_and_splits_and_leave_out_masks(tmp_path):
     assert (test.labels.tolist(), test.short_name(0)) == ([2, 2, 2], "x-val-0.tar/09.png")
 
 
+def test_shards_given_one_by_one_keep_their_splits_and_metadata_beside_them_is_ignored(tmp_path):
+    write_shard(tmp_path / "train-0.tar", range(9))
+    write_shard(tmp_path / "val-0.tar", range(9, 12))
+    for name in ("train-0.parquet", "train-1.tar", "test-0.tar"):
+        (tmp_path / name).write_text("torn")
+    for source in (tmp_path, sorted(tmp_path.glob("*.tar"))):
+        assert list(map(len, open_data(source))) == [9, 3]
+
+
 def test_shards_split_among_ranks_and_resume_at_any_step(tmp_path):
     for number in range(3):
         write_shard(tmp_path / f"{number}.tar", range(4 * number, 4 * number + 4))

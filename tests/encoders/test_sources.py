@@ -13,6 +13,7 @@ from tilefuse.encoders.creation import output_width
 from tilefuse.encoders.folders import is_timm_model
 from tilefuse.encoders.pretrained import encoder_name, trainable_encoder, training_name
 from tilefuse.encoders.tokens import image_and_patch_features
+from tilefuse.training.blocks import repeated_blocks
 from tilefuse.views import center_view
 
 IMAGES = torch.randn(2, 3, 16, 16, generator=torch.Generator().manual_seed(0))
@@ -52,6 +53,17 @@ def test_a_transformers_model_trains_and_exports_with_its_features_unchanged(kin
 def test_the_features_are_the_class_token_and_never_a_pooler_that_may_be_untrained(tmp_path):
     model = transformers_folder(tmp_path, "vit", image_size=16)
     assert_same(load_encoder(tmp_path)(IMAGES), model(IMAGES).last_hidden_state[:, 0])
+
+
+def test_a_model_with_no_class_token_gives_its_mean_token_and_its_processor_is_followed(tmp_path):
+    model = transformers.IJepaModel(
+        transformers.IJepaConfig(**TRANSFORMERS["vit"] | {"image_size": 16})
+    ).eval()
+    model.save_pretrained(tmp_path)
+    (tmp_path / "preprocessor_config.json").write_text('{"do_flip_channel_order": true}')
+    encoder = load_encoder(tmp_path)
+    assert_same(encoder(IMAGES), model(IMAGES.flip(1)).last_hidden_state.mean(1))
+    assert (encoder.pretrained_cfg["std"], len(repeated_blocks(encoder))) == ((1, 1, 1), 2)
 
 
 @pytest.mark.parametrize("options", [{"use_swiglu_ffn": True}, {"hidden_act": "silu"}])

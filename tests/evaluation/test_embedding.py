@@ -79,6 +79,14 @@ def test_arrays_keep_their_splits_apart(tmp_path):
     assert read(tmp_path / "e.npz")["names"].tolist() == ["train/image 0", "train/image 1", "test/image 0"]
 
 
+def test_the_file_may_lie_among_photographs_but_not_among_arrays(photos, tmp_path):
+    assert embed(small_resnet(), photos, photos / "e.npz").rows == 13
+    (tmp_path / "arrays").mkdir()
+    np.savez(tmp_path / "arrays/data.npz", images=PIXELS)
+    with pytest.raises(ValueError, match="taken for a part of the data"):
+        embed(small_resnet(), tmp_path / "arrays", tmp_path / "arrays/data.npz")
+
+
 def test_the_rows_are_not_kept_in_memory(tmp_path):
     tracemalloc.start()
     with embedding_files.NpzWriter(tmp_path / "e.npz", {"embeddings": (1024,)}) as writer:

@@ -6,6 +6,7 @@ from torch import nn
 
 from tilefuse.methods import Method
 from tilefuse.training import Recipe
+from tilefuse.training.convolutions import keep_thin_inputs_channels_first
 from tilefuse.training.distributed import distributed_context
 
 
@@ -35,3 +36,12 @@ def test_bfloat16_gives_a_strided_convolution_of_few_pixels_its_gradient(kernel,
             train_step.begin(0, 0.0)
             train_step.backward((x,), torch.Generator())
             assert torch.equal(method.layer.weight.grad, exact.layer.weight.grad)
+
+
+def test_a_thin_strided_pointwise_convolution_has_the_right_gradient_channels_last():
+    layer, images = torch.nn.Conv2d(3, 48, 1, stride=2, bias=False), torch.randn(4, 3, 224, 224)
+    keep_thin_inputs_channels_first(layer.to(memory_format=torch.channels_last))
+    output = layer(images.contiguous(memory_format=torch.channels_last))
+    assert output.is_contiguous()
+    output.mean().backward()
+    torch.testing.assert_close(layer.weight.grad[0].flatten(), images[..., ::2, ::2].mean((0, 2, 3)) / 48)

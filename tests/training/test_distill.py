@@ -49,8 +49,17 @@ def test_an_unreadable_images_replacement_gets_its_own_target(out, tmp_path, mon
     monkeypatch.setattr(Distillation, "views", lambda *args: batches.append(args[1]) or views(*args))
     distill(tmp_path / "photos", out)
     pixels, _, found = map(torch.cat, zip(*batches, strict=True))
-    colors = found * torch.tensor([0.229, 0.224, 0.225]) + torch.tensor([0.485, 0.456, 0.406])
-    torch.testing.assert_close(colors, pixels.float().mean((2, 3)) / 255, rtol=0, atol=0.01)
+    center = torch.from_numpy(PIXELS)[torch.arange(24) % 3 > 0].float().mean((0, 1, 2))
+    colors = 255 * found * torch.tensor([0.229, 0.224, 0.225]) + center
+    torch.testing.assert_close(colors, pixels.float().mean((2, 3)), rtol=0, atol=0.01)
+
+
+def test_micro_batches_of_one_image_learn_from_stored_features_and_are_refused_otherwise(out):
+    with pytest.raises(ValueError, match="micro_batch must be at least 4"):
+        distill(PIXELS, out, 1, {"precompute": False}, micro_batch=1)
+    distill(PIXELS, out, 1, micro_batch=1)
+    assert log_of(out)[0]["gradient_norm"] > 0.01
+    assert "micro_batch = 1" in (out / "config.toml").read_text()
 
 
 @pytest.mark.parametrize("damaged", [False, True])

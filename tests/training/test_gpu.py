@@ -21,7 +21,7 @@ def test_a_run_trains_its_encoder_and_exports_it(name, precision, tmp_path, out,
     for encoder, recipe in small.ENCODERS.items():
         monkeypatch.setitem(creation.SMALL, encoder, recipe)
     data = write_video(tmp_path / "pan.mkv", 12) if name == "video-color" else small.batch(count=16)[0]
-    settings = {"image_size": 16, "batch_size": 8} | small.OPTIONS[name]
+    settings = {"image_size": 16, "batch_size": 8} | small.OPTIONS[name] | small.offline(name)
     # fp16 may skip its first steps, while it finds its scale.
     run = pretrain(name, data, out, settings=settings, steps=24, device="cuda", precision=precision)
     encoder = load_encoder(run.encoder)

@@ -32,7 +32,19 @@ def test_an_image_is_not_its_own_neighbour(labels, score):
     encoder = nn.Flatten()
     encoder.pretrained_cfg = {"input_size": (3, 8, 8)}
     images = open_data(TensorDataset(twins, torch.tensor(labels))).train
-    assert KnnMonitor.for_images(images, 8).score(encoder) == score
+    assert KnnMonitor.for_images(images, 8).score(encoder, torch.device("cpu")) == score
+
+
+def test_an_encoder_that_cannot_be_scored_still_trains(out, monkeypatch, capsys):
+    monkeypatch.setattr("tilefuse.training.monitor.encode_batches", lambda *_: torch.ones(2) @ torch.ones(3))
+    assert run(out, LABELLED, steps=20, knn_every=10, quiet=False).steps == 20
+    assert capsys.readouterr().out.count("No more kNN scores") == 1
+
+
+def test_the_score_starts_no_worker_in_a_run_that_has_none(out, monkeypatch):
+    monkeypatch.setattr("tilefuse.data.streaming._default_workers", lambda *_: 1 / 0)
+    run(out, LABELLED, steps=1, workers=0)
+    assert "knn" in log_of(out)[0]
 
 
 def test_an_unfinished_run_has_its_last_checkpoints_encoder(out, events):

@@ -72,7 +72,12 @@ def chosen_settings(
         {name: x for name, x in named.items() if not from_file(context, name)}, assignments, defaults
     )
     if "init" in typed:
-        filed.pop("encoder", None)
+        from tilefuse.methods.defaults import FROM_TRAINED_WEIGHTS
+
+        # The config.toml of a run from scratch lists these too, with values that would wreck trained weights.
+        from_scratch = "init" in filed and filed["init"] is None
+        for name in ("encoder", *(FROM_TRAINED_WEIGHTS if from_scratch else ())):
+            filed.pop(name, None)
     return filed | typed
 
 

@@ -91,9 +91,9 @@ def load_splits(source: Any) -> Mapping[str, Any]:
     return source if isinstance(source, Mapping) else {"train": source}
 
 
-def open_splits(tables: Mapping[str, Any], names: list[str]) -> Images:
+def open_splits(tables: Mapping[str, Any], names: list[str], folder: str) -> Images:
     table = datasets.concatenate_datasets([tables[name] for name in names])
-    return Images(Rows(table, {name: len(tables[name]) for name in names}))
+    return Images(Rows(table, {name: len(tables[name]) for name in names}, folder))
 
 
 def _image_column(table: Any, where: str) -> str:

@@ -95,6 +95,7 @@ class Streamed(Source):
 
     draws_random_numbers = False
     square = False  # whether to centre-crop each image to a square before resizing
+    workers: int | None = None  # for a pass that is given no number of its own
     channels = 3  # more if a sample stacks aligned images, such as a clip's frames
 
     @abc.abstractmethod
@@ -174,6 +175,13 @@ class Images:
         source = copy.copy(self._source)
         if isinstance(source, Streamed):
             source.square = True
+        return Images(source, self._rows)
+
+    def with_workers(self, workers: int | None) -> "Images":
+        """The same images, which this many processes decode by default."""
+        source = copy.copy(self._source)
+        if isinstance(source, Streamed):
+            source.workers = workers
         return Images(source, self._rows)
 
     def fingerprint(self) -> str:

@@ -124,6 +124,11 @@ def _open_paths(paths: list[str], with_splits: bool) -> Data:
     if "" in paths:
         raise ValueError(f"the path is empty; give {_KINDS}")
     try:
+        if len(paths) > 1 and all(x.lower().endswith(_SHARDS) and os.path.isfile(x) for x in paths):
+            # Together, so that their names give the splits and a damaged one is skipped.
+            root = os.path.commonpath([os.path.dirname(os.path.abspath(x)) for x in paths])
+            names = list(dict.fromkeys(os.path.relpath(x, root) for x in paths))
+            return _open_shards(Path(root), names, with_splits)
         parts = [
             _open_dataset(x.removeprefix(_HUB), with_splits)
             if x.startswith(_HUB)
@@ -142,12 +147,15 @@ def _open_paths(paths: list[str], with_splits: bool) -> Data:
 def _open_dataset(source: Any, with_splits: bool) -> Data:
     from tilefuse.data.arrow import load_splits, open_splits
 
-    tables = load_splits(source)
-    return _open_parts(list(tables), lambda names: open_splits(tables, names), source, with_splits)
+    tables, folder = load_splits(source), str(source) if isinstance(source, str | Path) else ""
+    return _open_parts(list(tables), lambda names: open_splits(tables, names, folder), source, with_splits)
 
 
 def _open_shards(root: Path, names: list[str], with_splits: bool) -> Data:
-    if len({Path(name).suffix.lower() for name in names}) > 1:
+    # img2dataset writes each tar's metadata to a parquet file of the same name.
+    tars = {name[:-4] for name in names if name.lower().endswith(".tar")}
+    names = [name for name in names if name.removesuffix(".parquet") not in tars]
+    if 0 < len(tars) < len(names):
         raise ValueError(f"{root} holds both tar and parquet files; give a folder with one kind")
     read = open_shards
     if names[0].lower().endswith(".parquet"):

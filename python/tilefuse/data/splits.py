@@ -15,8 +15,14 @@ def choose_splits(names: list[str], read: Callable[[list[str]], Images]) -> Data
         return Data(read(names))
     if others := [name for name in names if _split_of(name) is None]:
         log.warning("leaving out %d shards of no split, such as %s", len(others), printable(others[0]))
-    candidates = [read(split) for split in held_out if split]
-    return Data(read(train), next((x for x in candidates if x.labels is not None), candidates[0]))
+    candidates = []
+    for split in filter(None, held_out):
+        try:
+            candidates.append(read(split))
+        except ValueError as error:  # training does not need it
+            log.warning("leaving out a held-out split: %s", printable(error))
+    candidates.sort(key=lambda images: images.labels is None)
+    return Data(read(train), candidates[0] if candidates else None)
 
 
 def _split_of(name: str) -> re.Pattern[str] | None:

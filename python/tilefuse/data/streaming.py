@@ -59,7 +59,7 @@ def stream(
     replace_unreadable: bool,
 ) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
     """Yields (pixels, sizes, indices) for each request of up to `size` images. Indices stay on the CPU."""
-    if workers is None:
+    if workers is None and (workers := cast(Streamed, images._source).workers) is None:
         workers = _default_workers(len(images), replace_unreadable)
     reader = _Reader(images, side, replace_unreadable)
     # Without workers, a whole batch needs no joining. But a chunk tries an unreadable image only once, so

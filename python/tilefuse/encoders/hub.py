@@ -20,26 +20,26 @@ _BILINEAR, _BICUBIC = 2, 3  # Pillow's numbers, which an image processor's `resa
 
 
 class HubEncoder(nn.Module):
-    def __init__(self, model: Any, pretrained_cfg: dict[str, Any]) -> None:
+    def __init__(self, model: Any, pretrained_cfg: dict[str, Any], bgr: bool = False) -> None:
         super().__init__()
         self.model: Any = model
-        self.pretrained_cfg = pretrained_cfg
+        self.pretrained_cfg, self.bgr = pretrained_cfg, bgr
 
     def forward(self, images: Tensor) -> Tensor:
-        return self._pooled(self._run(images))
+        return self._pooled(self._run(images), images)
 
     def features_and_maps(self, images: Tensor) -> tuple[Tensor, list[Tensor]]:
         """The pooled features (B, D), and each block's or stage's map (B, C, h, w)."""
         output, config = self._run(images, output_hidden_states=True), self.model.config
         states = output.get("reshaped_hidden_states") or output.hidden_states
         if states[0].ndim == 4:
-            return self._pooled(output), list(states)
+            return self._pooled(output, images), list(states)
         rows, columns = self._grid(images)
         if not all(0 <= x.shape[1] - rows * columns <= _MAX_PREFIX_TOKENS for x in states):
             raise ValueError(f"the tokens of a {config.model_type} model are not one grid of patches")
         norm = next((getattr(self.model, x) for x in _FINAL_NORMS if hasattr(self.model, x)), nn.Identity())
         maps = [norm(x[:, -rows * columns :]).mT.unflatten(2, (rows, columns)) for x in states[1:]]
-        return self._pooled(output), maps
+        return self._pooled(output, images), maps
 
     def forward_intermediates(
         self, images: Tensor, indices: list[int] | None = None, **_: Any
@@ -55,7 +55,7 @@ class HubEncoder(nn.Module):
     def untrained(self, seed: int) -> "HubEncoder":
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed)
-            return HubEncoder(type(self.model)(self.model.config), self.pretrained_cfg)
+            return HubEncoder(type(self.model)(self.model.config), self.pretrained_cfg, self.bgr)
 
     def save(self, folder: Path) -> None:
         with _quiet():
@@ -70,6 +70,8 @@ class HubEncoder(nn.Module):
             "image_mean": config["mean"],
             "image_std": config["std"],
         }
+        if self.bgr:
+            processing |= {"image_processor_type": "MobileViTImageProcessor", "do_flip_channel_order": True}
         (folder / "preprocessor_config.json").write_text(json.dumps(processing, indent=2) + "\n")
 
     def _run(self, images: Tensor, **options: Any) -> Any:
@@ -79,13 +81,16 @@ class HubEncoder(nn.Module):
             self.model.config.mask_ratio = 0.0
             rows, columns = self._grid(images)
             options["noise"] = torch.arange(rows * columns, device=images.device).expand(len(images), -1)
-        return self.model(pixel_values=images, **options)
+        return self.model(pixel_values=images.flip(1) if self.bgr else images, **options)
 
-    def _pooled(self, output: Any) -> Tensor:
+    def _pooled(self, output: Any, images: Tensor) -> Tensor:
         """A pooler's dense layer is often missing from the weights, so the class token is used instead."""
         if output.get("pooler_output") is None or hasattr(getattr(self.model, "pooler", None), "dense"):
             last = output.last_hidden_state
-            return last.mean((2, 3)) if last.ndim == 4 else last[:, 0]
+            if last.ndim == 4:
+                return last.mean((2, 3))
+            rows, columns = self._grid(images)
+            return last[:, 0] if last.shape[1] > rows * columns else last.mean(1)  # I-JEPA has no class token
         return output.pooler_output.flatten(1)
 
     def _grid(self, images: Tensor) -> tuple[int, int]:
@@ -142,7 +147,10 @@ def wrap_transformers_model(model: Any) -> nn.Module:
         "mean": tuple(processing.get("image_mean") or MEAN),
         "std": tuple(processing.get("image_std") or STD),
     }
-    return HubEncoder(model, config)
+    bgr = bool(processing.get("do_flip_channel_order"))  # MobileViT's, whose processor does not normalise
+    if not processing.get("do_normalize", not bgr):
+        config |= {"mean": (0.0, 0.0, 0.0), "std": (1.0, 1.0, 1.0)}
+    return HubEncoder(model, config, bgr)
 
 
 def _side(size: Any) -> int | None:

@@ -29,7 +29,7 @@ def load_encoder(source: Source) -> Any:
             - a run folder, finished or not, or a folder written by `save_encoder`;
             - a pretrained timm model's name, such as "resnet18.a1_in1k", with or without "timm/";
             - a transformers vision model's name, such as "facebook/dinov2-small", or its folder;
-            - a module, which is copied.
+            - a module, which is copied as it is. A timm model keeps its classifier unless `num_classes` is 0.
 
     Returns:
         A model that maps normalised images (B, 3, H, W) to features (B, D).

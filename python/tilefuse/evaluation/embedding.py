@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from tilefuse.data.folders import Files
 from tilefuse.data.opening import open_everything, source_name
 from tilefuse.encoders.inference import Preprocessing, accept_size, encode_batches, explain_input_errors
 from tilefuse.encoders.sources import Source, load_encoder
@@ -86,8 +87,8 @@ def embed(
     check_integer("batch_size", batch_size, least=1)
     path, device = Path(out).expanduser(), find_device(device)
     writer = writer_for(path)
-    _check_output(path, data)
     splits = open_everything(data)
+    _check_output(path, data, all(isinstance(x._source, Files) for x in splits.values()))
     encoder = load_encoder(source).to(device, torch.float32)
     preprocessing = Preprocessing.from_encoder(encoder, image_size)
     accept_size(encoder, image_size)
@@ -121,13 +122,15 @@ def _shapes(encoder: Any, size: int, device: torch.device, patches: bool) -> dic
     return shapes
 
 
-def _check_output(path: Path, data: Any) -> None:
+def _check_output(path: Path, data: Any, image_files: bool) -> None:
     if path.is_dir() or not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
         raise ValueError(f"cannot write {path}: it must be a file in a folder that exists and is writable")
     names = source_name(data)
     for name in [names] if isinstance(names, str) else names:
         if path.exists() and os.path.exists(name) and path.samefile(name):
             raise ValueError(f"{path} is the data itself; choose another file to write")
+        if not image_files and os.path.isdir(name) and path.resolve().is_relative_to(os.path.realpath(name)):
+            raise ValueError(f"{path} would be taken for a part of the data in {name}; write it elsewhere")
 
 
 def _check_space(path: Path, size: int) -> None:

@@ -8,7 +8,7 @@ import math
 import shutil
 import tempfile
 import zipfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, ClassVar, Self
 
@@ -53,7 +53,9 @@ class NpzWriter(Writer):
 
     def __enter__(self) -> Self:
         self.names: list[str] = []
-        spool = functools.partial(tempfile.TemporaryFile, dir=self.path.parent)
+        spool: Callable[[], IO[bytes]] = functools.partial(
+            tempfile.TemporaryFile, "w+b", dir=self.path.parent
+        )
         self.spools = [self.stack.enter_context(spool()) for _ in self.shapes]
         return self
 

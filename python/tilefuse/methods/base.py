@@ -66,6 +66,10 @@ class Method(nn.Module):
         """
         return None
 
+    def prepare_targets(self, targets: Tensor) -> Tensor:
+        """Called once with all of `precompute`'s targets (N, D), where an unreadable image has zeros."""
+        return targets
+
     def before_step(self, progress: float) -> None:
         """Updates scheduled values. `progress` is the fraction of the run completed, from 0."""
 

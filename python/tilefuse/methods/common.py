@@ -87,12 +87,12 @@ def with_sync_batch_norm(network: Network) -> Network:
 
 
 @contextlib.contextmanager
-def without_gradients(parameters: Sequence[Tensor]) -> Iterator[None]:
-    """These parameters get no gradient. DDP waits for each, so there they are computed and dropped."""
-    distributed = dist.is_available() and dist.is_initialized()
+def without_gradients(parameters: Sequence[Tensor], compute: bool = False) -> Iterator[None]:
+    """These parameters get no gradient. With `compute`, or under DDP, it is computed and then dropped."""
+    compute = compute or (dist.is_available() and dist.is_initialized())  # DDP waits for every gradient
     try:
         for parameter in parameters:
-            parameter.requires_grad_(distributed)
+            parameter.requires_grad_(compute)
         yield
     finally:
         for parameter in parameters:

@@ -27,7 +27,7 @@ from tilefuse.methods.frozen_teacher import FrozenTeacher, centered
 from tilefuse.methods.settings import Settings
 from tilefuse.views import Augmentation
 
-_TEACHER_BATCH = 64
+_TEACHER_BATCH, _MIN_MICRO_BATCH = 64, 4
 
 
 class Distillation(Method):
@@ -82,6 +82,9 @@ class Distillation(Method):
     def precompute(self, images: Images, device: torch.device) -> Iterator[tuple[Tensor, Tensor]] | None:
         return self._teacher_features(images, device) if self.teacher is None else None
 
+    def prepare_targets(self, targets: Tensor) -> Tensor:
+        return targets.sub_(targets.sum(0) / targets.any(1).sum().clamp(min=1))
+
     def views(self, batch: Batch, generator: torch.Generator) -> Batch:
         """Returns the views (B, 3, H, W), and the precomputed features (B, D) if the batch has them."""
         dtype = input_dtype(self) if len(batch) > 2 else None  # the teacher resizes in float32
@@ -93,9 +96,18 @@ class Distillation(Method):
 
     def forward(self, views: Tensor, targets: Tensor | None = None) -> Tensor:
         """Returns the mean of 1 - cosine between the predictions and the teacher's centred features."""
-        with torch.no_grad():
-            targets = centered(self._teachers[0].to(views.device)(views)[0] if targets is None else targets)
+        if targets is None:
+            with torch.no_grad():
+                targets = centered(self._teachers[0].to(views.device)(views)[0])
         return 1 - F.cosine_similarity(self.head(self.encoder(views)).float(), targets).mean()
+
+    def use_micro_batches(self, size: int, count: int) -> bool:
+        if self.teacher is not None and size < _MIN_MICRO_BATCH:
+            raise ValueError(
+                f"without precompute, the teacher's features are centred in each micro-batch, "
+                f"so micro_batch must be at least {_MIN_MICRO_BATCH}; got {size}"
+            )
+        return False
 
     def graph_key(self) -> Hashable | None:
         return ()

@@ -17,11 +17,13 @@ _BLOCK_NAME = re.compile("Block|Bottleneck|Residual|coderLayer")
 
 
 def repeated_blocks(module: nn.Module) -> list[nn.Module]:
-    """The outermost modules whose class is named as timm's and torch's transformer and convnet blocks are."""
+    """The outermost modules whose class is named as the blocks of timm, torch and transformers are."""
     blocks = []
     for child in module.children():
         is_container = isinstance(child, nn.Sequential | nn.ModuleList)
-        is_block = not is_container and _BLOCK_NAME.search(type(child).__name__)
+        kind = type(child)
+        is_layer = kind.__module__.startswith("transformers.") and kind.__name__.endswith("Layer")
+        is_block = not is_container and (is_layer or _BLOCK_NAME.search(kind.__name__))
         blocks += [child] if is_block and any(True for _ in child.parameters()) else repeated_blocks(child)
     return list(dict.fromkeys(blocks))
 

@@ -11,6 +11,8 @@ def config_text(record: dict[str, Any]) -> str:
     """`record` is the run's run.json."""
     options = {"method": record["method"], "preset": record["preset"], "data": record["data"]["source"]}
     options |= {"seed": record["seed"], **record["length"]}
+    if micro_batch := record["hardware"].get("micro_batch"):  # it decides BatchNorm's statistics
+        options["micro_batch"] = micro_batch
     settings = {name: value for name, value in record["settings"].items() if name != "epochs"}
     return tomli_w.dumps(_toml_value(options | {"settings": settings}))
 

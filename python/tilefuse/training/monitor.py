@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from tilefuse import knn
 from tilefuse.data import Images
 from tilefuse.data.images import random_indices
-from tilefuse.encoders.inference import Preprocessing, encode_batches
+from tilefuse.encoders.inference import Preprocessing, encode_batches, explain_input_errors
 
 NEIGHBOURS, TEMPERATURE = 20, 0.07
 _BATCHES, _MAX_IMAGES = 16, 4096  # a score costs about as much as a few steps
@@ -29,11 +29,16 @@ class KnnMonitor:
         classes, labels = labels.unique(return_inverse=True)
         return cls(sample, labels, min(batch_size, 128)) if 1 < len(classes) < len(sample) else None
 
-    def score(self, encoder: nn.Module) -> float:
-        """The top-1 accuracy, in percent."""
-        batches = list(
-            encode_batches(encoder, self.images, Preprocessing.from_encoder(encoder), self.batch_size)
-        )
+    def score(self, encoder: nn.Module, device: torch.device) -> float:
+        """The top-1 accuracy, in percent. The encoder is on the CPU before and after."""
+        preprocessing = Preprocessing.from_encoder(encoder)
+        try:
+            with explain_input_errors("plain RGB images"):
+                batches = list(
+                    encode_batches(encoder.to(device), self.images, preprocessing, self.batch_size)
+                )
+        finally:
+            encoder.cpu()
         features = torch.cat([outputs[0].float() for outputs, _ in batches])
         labels = self.labels[torch.cat([rows for _, rows in batches])].to(features.device)
         cosines, nearest = knn(features, features, min(NEIGHBOURS + 1, len(features)))

@@ -31,6 +31,7 @@ from tilefuse.training.targets import find_targets, save_targets
 from tilefuse.training.throughput import options_applied
 from tilefuse.training.trackers import Trackers
 from tilefuse.utils.files import staged
+from tilefuse.utils.printing import first_line
 
 
 class Run:
@@ -81,6 +82,13 @@ class Run:
         steps = config.max_steps(self.data.steps_per_epoch)
         recipe = Recipe.from_settings(config.settings, steps)
         recipe = dataclasses.replace(recipe, extended_at=self.record.get("extended_at", 0.0))
+        # The data may have fewer images than the batch size, and then too few for the method.
+        with self._explained():
+            dataclasses.replace(config.settings, batch_size=self.data.batch_size)
+        if (cache := options.cache) is not None:
+            distributed.on_all(lambda: self.data.use_cache(cache, self.display.say))
+        if options.workers is not None:  # for the kNN score, the teacher and BatchNorm's statistics too
+            self.data.images = self.data.images.with_workers(options.workers)
         self.exporter = Exporter(method, self.data, self.folder.path, config.settings.calibrate_batch_norm)
         self.monitor = None
         if options.knn_every and self.exporter.knows_input:
@@ -100,38 +108,25 @@ class Run:
         )
         if self.stored:
             self.checkpointer.restore()
-        if (cache := options.cache) is not None:
-            distributed.on_all(lambda: self.data.use_cache(cache, self.display.say))
         return step, state
 
     @contextlib.contextmanager
     def training(self) -> Iterator[Iterator[tuple[Batch, torch.Generator]]]:
         """Wraps the loop, and yields its batches. Signals wait, and errors say what the user can do."""
-        with self._tracking():
+        state, data, options = self.state, self.data, self.options
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(self._tracking())
+            stack.enter_context(
+                options_applied(
+                    self.train_step, options, state, data.batch_size, self.distributed, self.display.say
+                )
+            )
             stored = self.folder.targets if self.stored else None
-            self.data.targets = find_targets(self.method, self.data, stored, self.display)
-            with self._stepping() as batches:
-                yield batches
-
-    @contextlib.contextmanager
-    def _stepping(self) -> Iterator[Iterator[tuple[Batch, torch.Generator]]]:
-        batches = self.data.batches(self.state.step, self.options.workers)
-        with (
-            options_applied(
-                self.train_step,
-                self.options,
-                self.state,
-                self.data.batch_size,
-                self.distributed,
-                self.display.say,
-            ),
-            deferred_signals() as self._signals,
-            contextlib.closing(batches),
-            self.logger,
-            self._explained(),
-        ):
-            # The data may have fewer images than the batch size, and then too few for the method.
-            dataclasses.replace(self.config.settings, batch_size=self.data.batch_size)
+            data.targets = find_targets(self.method, data, stored, self.display)  # Ctrl-C stops this at once
+            self._signals = stack.enter_context(deferred_signals())
+            batches = stack.enter_context(contextlib.closing(data.batches(state.step, options.workers)))
+            stack.enter_context(self.logger)
+            stack.enter_context(self._explained())
             self._clock_zero = time.monotonic() - self.state.seconds
             yield self.logger.timed(batches)
             self.start()  # a resumed run may have had no step left
@@ -153,7 +148,7 @@ class Run:
         if not self.monitor or not (self.state.finished or (step >= every and step % every < LOG_INTERVAL)):
             return {}
         self.exporter.update(step)
-        return {"knn": self._score(f"after step {step}")}
+        return self._score(f"after step {step}")
 
     def poll(self) -> tuple[float, int]:
         """The training time, and the number of a signal that any rank has received, or 0."""
@@ -204,14 +199,18 @@ class Run:
         if self.data.targets is not None:
             save_targets(self.data.targets, self.folder.targets)
 
-    def _score(self, when: str) -> float:
-        monitor, device = self.monitor, self.distributed.device
+    def _score(self, when: str) -> dict[str, float]:
+        """An encoder that cannot be scored, such as one that does not pool, must not end the run."""
+        monitor, encoder = self.monitor, self.exporter.copy
         assert monitor is not None
-        score = self.distributed.on_main(lambda: monitor.score(self.exporter.copy.to(device)))
-        if self.distributed.rank == 0:
-            self.exporter.copy.cpu()
+        try:
+            score = self.distributed.on_main(lambda: monitor.score(encoder, self.distributed.device))
+        except ValueError as error:
+            self.monitor = None
+            self.display.say(f"No more kNN scores: {first_line(error)}")
+            return {}
         self.display.say(f"kNN among {len(monitor.images):,} training images {when}: {score:.1f}%")
-        return score
+        return {"knn": score}
 
     @contextlib.contextmanager
     def _tracking(self) -> Iterator[None]:

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from tilefuse.methods.base import Batch, Method
 from tilefuse.methods.common import without_gradients
+from tilefuse.training.convolutions import keep_thin_inputs_channels_first
 from tilefuse.training.lars import LARS
 from tilefuse.training.optimizer import create_optimizer
 from tilefuse.training.recipe import Recipe
@@ -34,12 +35,14 @@ class TrainStep:
         self.method, self.recipe, self.autocast, self.scaler = method, recipe, autocast, scaler
         self.view_dtype = view_dtype  # see `Method.view_dtype`
         self.replica = method if replica is None else replica  # the method inside DDP, on several ranks
+        keep_thin_inputs_channels_first(method)
         self.optimizer = create_optimizer(method, recipe)
         self.parameters = [x for x in method.parameters() if x.requires_grad]
         self.micro_batches = 1  # whose gradients are accumulated
         self.forward_backward: ForwardBackward = self._forward_backward  # compilation and CUDA graphs wrap it
         self.reuse_norms = True  # False if the gradients may change between `clip` and `update`
         self.frozen: list[Tensor] = []  # the encoder's parameters, while only the heads train
+        self._is_first = True
 
     def begin(self, step: int, progress: float) -> None:
         """Clears the gradients, and sets everything that follows a schedule."""
@@ -59,7 +62,9 @@ class TrainStep:
 
     def backward(self, batch: Batch, generator: torch.Generator) -> Tensor:
         """Makes the views, runs the forward and backward passes, and returns the loss."""
-        with without_gradients(self.frozen):
+        # The first step is a whole one, so that a batch that will not fit fails at once.
+        first, self._is_first = self._is_first, False
+        with without_gradients(self.frozen, compute=first):
             if self.micro_batches == 1:
                 loss = self.forward_backward(self.replica, self._views(batch, generator))
             else:

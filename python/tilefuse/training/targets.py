@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import torch
+import torch.distributed as dist
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
@@ -11,22 +12,29 @@ from torch import Tensor
 from tilefuse.methods.base import Method
 from tilefuse.training.data import TrainingData
 from tilefuse.training.display import Display
+from tilefuse.training.distributed import DistributedContext
 from tilefuse.utils.files import staged
 
 MAX_VALUES = 2**31  # 8 GiB on each rank
 
 
 def find_targets(method: Method, data: TrainingData, stored: Path | None, display: Display) -> Tensor | None:
-    """Float32 (N, D) on the CPU, with zeros for unreadable images, or None if the method has no targets."""
+    """Float32 (N, D) on the CPU, or None if the method has no targets."""
     distributed = data.distributed
     rows = torch.arange(len(data.images)).tensor_split(distributed.world_size)[distributed.rank]
     batches = method.precompute(data.images.subset(rows), distributed.device)
     if batches is None:
         return None
-    if (targets := distributed.on_main(lambda: _read(stored, len(data.images)))) is not None:
+    count = len(data.images)
+    targets = distributed.on_all(lambda: _read(stored, count) if distributed.rank == 0 else None)
+    if width := distributed.all_gather(0 if targets is None else targets.shape[1])[0]:
+        targets = torch.empty(count, width) if targets is None else targets
+        _broadcast(targets, 0, distributed)
         return targets
-    share = distributed.on_all(lambda: _collect(batches, len(rows), len(data.images), display))
-    return share if distributed.world_size == 1 else torch.cat(distributed.all_gather(share))
+    targets = distributed.on_all(lambda: _collect(batches, rows, count, display))
+    for rank, share in enumerate(targets.tensor_split(distributed.world_size)):
+        _broadcast(share, rank, distributed)
+    return method.prepare_targets(targets)
 
 
 def save_targets(targets: Tensor, path: Path) -> None:
@@ -34,19 +42,28 @@ def save_targets(targets: Tensor, path: Path) -> None:
         save_file({"targets": targets}, stage / path.name)
 
 
-def _collect(batches: Iterator[tuple[Tensor, Tensor]], count: int, total: int, display: Display) -> Tensor:
+def _broadcast(targets: Tensor, source: int, distributed: DistributedContext) -> None:
+    """In place, and in pieces, since NCCL sends them through the GPU."""
+    for piece in targets.view(-1).split(2**24) if distributed.world_size > 1 else ():
+        dist.broadcast(moved := piece.to(distributed.device), source)
+        piece.copy_(moved)
+
+
+def _collect(batches: Iterator[tuple[Tensor, Tensor]], rows: Tensor, count: int, display: Display) -> Tensor:
+    """(count, D), of which this rank fills its `rows`."""
     targets = None
     with display.counting("The teacher's features") as advance_to:
-        for values, rows in batches:
-            if targets is None and total * values.shape[1] > MAX_VALUES:
+        for values, indices in batches:
+            if count * values.shape[1] > MAX_VALUES:
                 raise ValueError(
-                    f"{total:,} images of {values.shape[1]} features exceed the limit of 8 GiB; "
+                    f"{count:,} images of {values.shape[1]} features exceed the limit of 8 GiB; "
                     "use --set precompute=false"
                 )
             targets = torch.zeros(count, values.shape[1]) if targets is None else targets
-            targets[rows] = values.to("cpu", torch.float32)
-            advance_to(int(rows[-1]) + 1, count)
-    assert targets is not None  # reading raises if no image can be read
+            targets[rows[indices]] = values.to("cpu", torch.float32)
+            advance_to(int(indices[-1]) + 1, len(rows))
+    if targets is None:
+        raise ValueError(f"each rank needs an image, and there are only {count}")
     return targets
 
 
