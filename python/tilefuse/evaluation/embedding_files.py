@@ -2,13 +2,12 @@
 
 import abc
 import contextlib
-import functools
 import importlib
 import math
 import shutil
 import tempfile
 import zipfile
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, ClassVar, Self
 
@@ -53,10 +52,7 @@ class NpzWriter(Writer):
 
     def __enter__(self) -> Self:
         self.names: list[str] = []
-        spool: Callable[[], IO[bytes]] = functools.partial(
-            tempfile.TemporaryFile, "w+b", dir=self.path.parent
-        )
-        self.spools = [self.stack.enter_context(spool()) for _ in self.shapes]
+        self.spools = [self.stack.enter_context(self._spool()) for _ in self.shapes]
         return self
 
     def write(self, names: list[str], arrays: list[np.ndarray]) -> None:
@@ -74,6 +70,9 @@ class NpzWriter(Writer):
                 spool.seek(0)
                 with self._array(archive, name, np.dtype(np.float32), shape) as member:
                     shutil.copyfileobj(spool, member, 2**22)
+
+    def _spool(self) -> IO[bytes]:
+        return tempfile.TemporaryFile(dir=self.path.parent)
 
     def _array(self, archive: zipfile.ZipFile, name: str, dtype: np.dtype, shape: Sequence[int]) -> IO[bytes]:
         member = archive.open(f"{name}.npy", "w", force_zip64=True)
