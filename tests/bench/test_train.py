@@ -164,7 +164,8 @@ def divide_by_zero(trial):
 @pytest.mark.skipif(not resident_peak_works(), reason="peak memory needs Linux and glibc")
 def test_a_process_reports_its_peak_or_its_error_and_is_stopped_at_the_limit(photos):
     trial = trial_of("mae", photos)
-    assert 64 * MIB <= run_in_process(peak_of_filling, trial, 64 * MIB, 128 * MIB) < 96 * MIB
+    # Linux counts resident pages in per-CPU batches, so the peak may be short by a fraction of a MiB.
+    assert 63 * MIB <= run_in_process(peak_of_filling, trial, 64 * MIB, 128 * MIB) < 96 * MIB
     with pytest.raises(TrialError, match="its process ended with status 99"):
         run_in_process(peak_of_filling, trial, 64 * MIB, 32 * MIB)
     with pytest.raises(TrialError, match="ZeroDivisionError: division by zero"):
