@@ -24,13 +24,15 @@ SHARED_BYTES = {"sm_80": 163 * 1024, "sm_89": 99 * 1024, "sm_90": 227 * 1024}
 CASES = {f"{info.name}-{case.name}": case for info in op_infos() for case in info.compile_cases}
 
 
-# Each dtype and architecture once. The widest dtype meets the smallest shared memory.
-PAIRS = {torch.float32: "sm_89", torch.bfloat16: "sm_90", torch.float16: "sm_80"}
+# The widest dtype meets the smallest shared memory. float16 takes the same code paths as bfloat16.
+PAIRS = {torch.float32: "sm_89", torch.bfloat16: "sm_90"}
 
 
 def in_default_run(case, dtype, architecture):
     is_grid = len(case.dtypes) > 1 and len(case.architectures) > 1
-    return not is_grid or architecture == PAIRS[dtype] or PAIRS[dtype] not in case.architectures
+    if not is_grid or dtype not in PAIRS:
+        return not is_grid
+    return architecture == PAIRS[dtype] or PAIRS[dtype] not in case.architectures
 
 
 def launches_of(case, dtype, architecture):
