@@ -26,9 +26,8 @@ class Rows(Streamed):
     def __init__(self, table: Any, parts: Mapping[str, int], folder: str = "") -> None:
         super().__init__(*_labels(table))
         self.column = _image_column(table, next(iter(parts)))
-        self.table = table.select_columns([self.column]).with_format(
-            "arrow"
-        )  # so the library decodes nothing
+        # In this format, the library decodes nothing.
+        self.table = table.select_columns([self.column]).with_format("arrow")
         self.folder, self.parts, self.starts = folder, list(parts), np.cumsum([0, *parts.values()])
 
     def __len__(self) -> int:
@@ -63,19 +62,17 @@ def open_parquet(root: Path, names: list[str]) -> Images:
             try:
                 tables[name] = datasets.Dataset.from_parquet(glob.escape(str((root / name).absolute())))
             except (datasets.exceptions.DatasetGenerationError, pa.ArrowInvalid) as error:
-                if (
-                    isinstance(cause := error.__cause__ or error, OSError) and cause.errno
-                ):  # such as a full disk
+                cause = error.__cause__ or error
+                if isinstance(cause, OSError) and cause.errno:  # such as a full disk
                     raise cause from None
                 damaged[str(root / name)] = f"a damaged shard: {first_line(cause)}"
     if not tables:
         name, reason = next(iter(damaged.items()))
         raise ValueError(f"no parquet file can be read; {name} is {reason}")
-    table = datasets.concatenate_datasets(list(tables.values()))
-    rows = Rows(table, {name: len(x) for name, x in tables.items()}, str(root))
+    images = open_splits(tables, list(tables), str(root))
     for name, reason in damaged.items():
-        rows.skip_named(name, reason)
-    return Images(rows)
+        images._source.skip_named(name, reason)
+    return images
 
 
 def load_splits(source: Any) -> Mapping[str, Any]:

@@ -67,8 +67,7 @@ class DatasetItems(Streamed):
         with preserve_rng_state():
             if None in self._labels_at(rows[:1].tolist()).values():
                 return None
-            found = self._labels_at(rows.tolist())
-        return None if None in found.values() else torch.tensor([found.get(x, 0) for x in rows.tolist()])
+            return self._label_tensor(rows.tolist())
 
     @functools.cached_property
     def _found_labels(self) -> Tensor | None:
@@ -87,9 +86,12 @@ class DatasetItems(Streamed):
                     and all(target_ids[x] == sample[x] for x in sample)
                 ):
                     return torch.tensor(target_ids)
-            found = self._labels_at(list(range(len(self))))
+            return self._label_tensor(list(range(len(self))))
+
+    def _label_tensor(self, rows: list[int]) -> Tensor | None:
+        found = self._labels_at(rows)
         # Unreadable items never reach a batch, so their placeholder label 0 is never used.
-        return None if None in found.values() else torch.tensor([found.get(x, 0) for x in range(len(self))])
+        return None if None in found.values() else torch.tensor([found.get(x, 0) for x in rows])
 
     def _labels_at(self, rows: list[int]) -> dict[int, int | None]:
         labels = {}

@@ -49,8 +49,7 @@ class HubEncoder(nn.Module):
 
     @property
     def patch_size(self) -> int:
-        patch = getattr(self.model.config, "patch_size", None) or 1
-        return patch if isinstance(patch, int) else patch[0]
+        return _side(getattr(self.model.config, "patch_size", None)) or 1
 
     def untrained(self, seed: int) -> "HubEncoder":
         with torch.random.fork_rng(devices=[]):

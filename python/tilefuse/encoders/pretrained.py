@@ -10,7 +10,7 @@ from tilefuse.encoders.conversion import to_timm
 from tilefuse.encoders.creation import check_size, describe_input, is_vit, resolve_name, timm_model
 from tilefuse.encoders.folders import is_timm_model
 from tilefuse.encoders.hub import HubEncoder
-from tilefuse.encoders.inference import explain_input_errors, resize_input
+from tilefuse.encoders.inference import explain_input_errors, normalization, resize_input
 from tilefuse.encoders.sources import Source, load_encoder
 
 
@@ -23,8 +23,7 @@ def trainable_encoder(source: Source, image_size: int, drop_path_rate: float = 0
                 model = to_timm(model, image_size)
         if is_timm_model(model):
             model = _rebuilt(model, image_size, drop_path_rate)
-        config = getattr(model, "pretrained_cfg", {})
-        describe_input(model, image_size, **{key: config[key] for key in ("mean", "std") if key in config})
+        describe_input(model, image_size, **normalization(model))
         check_size(model, image_size, "image_size")
         _freeze_unused(model.requires_grad_(), image_size)
     return model.train()
@@ -60,6 +59,10 @@ def patch_size(model: Any) -> int:
         return model.patch_size
     embedding = getattr(model, "patch_embed", None)
     return embedding.feat_ratio() if embedding is not None and hasattr(embedding, "feat_ratio") else 1
+
+
+def nearest_multiple(size: float, patch: int) -> int:
+    return patch * max(1, round(size / patch))
 
 
 def _rebuilt(model: Any, size: int, drop_path_rate: float) -> Any:

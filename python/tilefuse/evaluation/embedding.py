@@ -100,9 +100,8 @@ def embed(
     with replacing(path) as partial, writer(partial, shapes) as file:
         for prefix, images in splits.items():
             for outputs, indices in encode_batches(encoder, images, preprocessing, batch_size, patches):
-                arrays = [
-                    x.movedim(1, -1).contiguous().cpu().numpy() for x in outputs
-                ]  # a map's channels last
+                # A feature map's channels come last.
+                arrays = [x.movedim(1, -1).contiguous().cpu().numpy() for x in outputs]
                 file.write([prefix + images.short_name(index) for index in indices.tolist()], arrays)
                 rows += len(indices)
                 on_progress(done + int(indices[-1]) + 1, total)

@@ -4,7 +4,7 @@ import math
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from tilefuse.encoders.pretrained import patch_size, patch_size_of, training_name
+from tilefuse.encoders.pretrained import nearest_multiple, patch_size, patch_size_of, training_name
 from tilefuse.encoders.sources import load_encoder
 from tilefuse.methods.settings import Settings, replace_settings
 
@@ -20,7 +20,7 @@ FROM_TRAINED_WEIGHTS = {
 _LOCAL_CROP = 3 / 7  # of the image's side, as in DINO: 96 pixels of 224
 _SMALLEST_CROP = 18  # pixels on a side; smaller crops show too little
 _MIN_BLUR_SIZE = 96  # pixels; blurring smaller views destroys them
-_EPOCHS, _AT_IMAGES = 100, 1_000_000  # a tenth of the images get about twice the epochs
+_AT_IMAGES = 1_000_000  # get the preset's epochs; a tenth of them get about twice as many
 _MOMENTUM_EPOCHS, _MIN_MOMENTUM_STEPS = 2, 20  # how far back a teacher's average reaches
 
 
@@ -38,13 +38,13 @@ def with_overrides(preset: Settings, method: str, overrides: Mapping[str, Any], 
         if placeholder or not {"encoder", "image_size"} <= set(overrides):  # a resumed run gives them all
             source = load_encoder(overrides["init"])
             patch = patch_size(source)
-            size = size if "image_size" in overrides else _nearest_multiple(size, patch)
+            size = size if "image_size" in overrides else nearest_multiple(size, patch)
             values |= {"encoder": training_name(source), "image_size": size}
     elif scales and placeholder:
         patch = patch_size_of(settings.encoder)
     if placeholder:
         ratio = _LOCAL_CROP if scales else preset.local_size / preset.image_size  # type: ignore[attr-defined]
-        values["local_size"] = _nearest_multiple(ratio * size, patch)
+        values["local_size"] = nearest_multiple(ratio * size, patch)
     if scales:
         values |= _rates(preset, settings.batch_size) | _views(preset, size)
     return replace_settings(settings, method, _not_given(values, settings, overrides))
@@ -53,8 +53,8 @@ def with_overrides(preset: Settings, method: str, overrides: Mapping[str, Any], 
 def for_data(preset: Settings, settings: Settings, given: Collection[str], count: int) -> Settings:
     """A `base` preset's values for a run on `count` images."""
     batch_size = min(settings.batch_size, count)
-    epochs = _EPOCHS * (_AT_IMAGES / count) ** (1 / 3) / (1 if settings.init is None else 10)
-    values = _rates(preset, batch_size) | {"epochs": max(1, round(min(epochs, 10 * _EPOCHS)))}
+    epochs = preset.epochs * (_AT_IMAGES / count) ** (1 / 3) / (1 if settings.init is None else 10)
+    values = _rates(preset, batch_size) | {"epochs": max(1, round(min(epochs, 10 * preset.epochs)))}
     if hasattr(preset, "queue_size"):  # few images may be among their own negatives
         values["queue_size"] = min(preset.queue_size, max(1, count // 4))
     steps = max(_MOMENTUM_EPOCHS * count // batch_size, _MIN_MOMENTUM_STEPS)
@@ -78,7 +78,3 @@ def _views(preset: Any, size: int) -> dict[str, Any]:
 
 def _not_given(values: dict[str, Any], settings: Settings, given: Collection[str]) -> dict[str, Any]:
     return {name: x for name, x in values.items() if name not in given and hasattr(settings, name)}
-
-
-def _nearest_multiple(size: float, patch: int) -> int:
-    return patch * max(1, round(size / patch))

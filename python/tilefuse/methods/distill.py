@@ -19,7 +19,7 @@ from tilefuse.encoders.inference import (
     explain_input_errors,
     normalization,
 )
-from tilefuse.encoders.pretrained import patch_size
+from tilefuse.encoders.pretrained import nearest_multiple, patch_size
 from tilefuse.encoders.sources import load_encoder
 from tilefuse.methods.base import Batch, Method
 from tilefuse.methods.common import augment_batch, input_dtype, jittered_crop, with_sync_batch_norm
@@ -189,7 +189,7 @@ class DistillationSettings(Settings):
         own, patch = config["input_size"][-1], patch_size(teacher)
         if config.get("fixed_input_size") and not hasattr(teacher, "set_input_size"):
             return own
-        size = min(own, patch * max(1, round(self.teacher_size / patch)))
+        size = min(own, nearest_multiple(self.teacher_size, patch))
         accept_size(teacher, size)
         return size
 

@@ -9,12 +9,11 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from tilefuse.encoders.inference import explain_input_errors
+from tilefuse.encoders.inference import explain_input_errors, normalization
 from tilefuse.evaluation.blocks import find_blocks
 from tilefuse.evaluation.encoding import calibrate
 from tilefuse.utils.checks import check_integer
 from tilefuse.utils.private_apis import BATCH_NORM
-from tilefuse.views import MEAN, STD
 
 _COARSEST_STRIDE = 16
 # By default frames keep their size, with the shorter side clamped to these bounds.
@@ -43,8 +42,7 @@ class FeatureMaps:
         self.model, self.device = model.to(device, torch.float32).eval(), device
         config = getattr(model, "pretrained_cfg", {})
         self.mean, self.std = (
-            torch.tensor(config.get(key, default), device=device).view(-1, 1, 1)
-            for key, default in (("mean", MEAN), ("std", STD))
+            torch.tensor(x, device=device).view(-1, 1, 1) for x in normalization(model).values()
         )
         height, width = config.get("input_size", (3, 224, 224))[1:]
         heights = self._block_heights(height)
