@@ -219,3 +219,36 @@ def test_bad_arguments_are_refused(message):
 def test_it_refuses_to_run_without_gradients():
     with torch.no_grad(), pytest.raises(RuntimeError, match="no_grad"):
         cached_backward(network(), [X, X], tilefuse.nt_xent, chunk_size=2)
+
+
+class Standardizing(nn.Linear):
+    def forward(self, x, mask):
+        mask[:, :2] = 1 - mask[:, :2]
+        return super().forward(x.sub_(0.5) * mask)
+
+
+def test_an_encoder_and_a_loss_that_work_in_place():
+    def loss(a, b):
+        return tilefuse.nt_xent(a.mul_(2), b)
+
+    encoder, views = Standardizing(5, 4), torch.rand(2, 2, 10, 5)
+    before = views.clone()
+    tilefuse.cached_backward(encoder, [tuple(x) for x in views], loss, chunk_size=4)
+    assert torch.equal(views, before)
+    expected = torch.autograd.grad(loss(*[encoder(*map(torch.clone, x)) for x in views]), encoder.weight)
+    torch.testing.assert_close(encoder.weight.grad, expected[0])
+
+
+def test_a_sentence_transformer(tmp_path):
+    from tests.integrations.models import text_encoder
+
+    def loss(first, second):
+        assert first["modality"] == "text"
+        return tilefuse.info_nce(first["sentence_embedding"], second["sentence_embedding"])
+
+    model, words = text_encoder(tmp_path).eval(), ["owl", "heron", "finch", "wren", "swift"]
+    features = [model.preprocess(x) for x in (words, [word[1:] for word in words])]
+    tilefuse.cached_backward(model, [(x,) for x in features], loss, chunk_size=2)
+    weight = next(model.parameters())
+    (expected,) = torch.autograd.grad(loss(*map(model, features)), weight)
+    torch.testing.assert_close(weight.grad, expected, rtol=1e-4, atol=1e-4)

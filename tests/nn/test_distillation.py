@@ -6,6 +6,7 @@ from torch.utils._pytree import tree_map
 
 from tests.nn.steps import CASES, WIDTH, assert_near, each_case, results, state
 from tests.support.accuracy import assert_same_bits
+from tilefuse.nn import DINOLoss
 from tilefuse.nn.stacking import stack_views
 
 pytestmark = pytest.mark.above_kernels
@@ -115,3 +116,9 @@ def test_the_dino_authors_centre_loads():
     module, center = CASES["dino"].ours(), torch.randn(1, WIDTH)
     module.load_state_dict({"center": center})
     assert_same_bits(module.center, center[None])
+
+
+def test_the_centre_takes_the_logits_of_one_view():
+    criterion, logits = DINOLoss(6, center_momentum=0.75), torch.randn(4, 6)
+    criterion.update_center(logits)
+    torch.testing.assert_close(criterion.center.flatten(), 0.25 * logits.mean(0))

@@ -143,7 +143,9 @@ class DINOLoss(nn.Module):
         return loss
 
     def update_center(self, teacher_out: Views) -> None:
-        """Moves the centre towards the mean of all ranks' logits (G, B, K)."""
+        """Moves the centre towards the mean of all ranks' logits, (G, B, K) or (B, K)."""
+        if isinstance(teacher_out, Tensor) and teacher_out.ndim == 2:
+            teacher_out = teacher_out[None]
         teacher = stack_views("teacher_out", teacher_out, self.center.shape[-1])
         self.center = ema_with_batch(self.center, teacher, (0, 1), self.center_momentum, self.group)
 

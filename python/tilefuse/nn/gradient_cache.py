@@ -38,9 +38,9 @@ def cached_backward(
 
     Args:
         encoders: one for all inputs, or one for each. Each is a module or a module's method, and returns a
-            tensor (B, ...), or a tuple or dict of them.
+            tensor (B, ...), or a tuple or dict of them. What is no tensor passes through.
         inputs: a list with an entry for each view: a tensor (B, ...), a tuple of arguments or a dict of
-            keyword arguments. Their tensors are split along the first dimension.
+            keyword arguments. Their tensors are split along the first dimension, and never changed.
         loss: takes each view's output for the whole batch, and returns a scalar. Its own parameters get
             gradients too.
         chunk_size: the samples in a chunk, for all inputs or for each.
@@ -100,6 +100,25 @@ def _per_input(name: str, value: Any, count: int) -> list[Any]:
     return list(value)
 
 
+def _tensors(tree: Any) -> list[Tensor]:
+    return [x for x in tree_leaves(tree) if isinstance(x, Tensor)]
+
+
+def _copy(leaf: Any) -> Any:
+    return leaf.clone() if isinstance(leaf, Tensor) else leaf
+
+
+def _join(first: Any, *others: Any) -> Any:
+    """One output of all the chunks."""
+    if isinstance(first, Tensor):
+        return torch.cat([first, *others])
+    if any(x is not first and x != first for x in others):
+        raise ValueError(
+            f"an encoder's output that is no tensor must be the same for every chunk; got {first!r}"
+        )
+    return first
+
+
 def _backward(roots: list[Tensor], grads: list[Tensor] | None, devices: Iterable[torch.device]) -> None:
     """Backpropagates with autocast off, as a call after the autocast block would."""
     with contextlib.ExitStack() as stack:
@@ -122,8 +141,9 @@ class _View:
         self.encoder, self.module = encoder, module
         self.replicas = [x for x in module.modules() if isinstance(x, DistributedDataParallel)]
 
-        self.arguments = dict(arguments) if isinstance(arguments, Mapping) else arguments
-        self.tensors = [x for x in tree_leaves(self.arguments) if isinstance(x, Tensor)]
+        # A tokenizer's output is a Mapping but no dict, and PyTorch would not look inside it.
+        self.arguments = tree_map(lambda x: dict(x) if isinstance(x, Mapping) else x, arguments)
+        self.tensors = _tensors(self.arguments)
         if len({x.shape[:1] for x in self.tensors}) != 1 or self.tensors[0].ndim == 0:
             shapes = [tuple(x.shape) for x in self.tensors]
             raise ValueError(f"inputs[{index}] must hold tensors with one first dimension; got {shapes}")
@@ -137,17 +157,17 @@ class _View:
         self.outputs: list[Tensor] = []
 
     def encode(self, devices: set[torch.device]) -> Any:
-        """The output for the whole batch, as leaf tensors that will receive the loss's gradient."""
+        """The output for the whole batch, whose gradient the leaf tensors in `outputs` will receive."""
         parts = []
         with torch.no_grad():
             for chunk in self.chunks:
                 self.random_states.append(RandomSnapshot(devices))
                 # Cloned, since an output such as the class token may be a view of a much larger tensor.
-                parts.append(tree_map(torch.clone, self._run(chunk)))
+                parts.append(tree_map(_copy, self._run(chunk)))
         needs_grad = any(x.requires_grad for x in itertools.chain(self.tensors, self.module.parameters()))
-        whole = tree_map(lambda *rows: torch.cat(rows), *parts)
-        self.outputs = [x.requires_grad_(needs_grad and x.is_floating_point()) for x in tree_leaves(whole)]
-        return whole
+        whole = tree_map(_join, *parts)
+        self.outputs = [x.requires_grad_(needs_grad and x.is_floating_point()) for x in _tensors(whole)]
+        return tree_map(_copy, whole)  # the loss may change them in place
 
     def replay(self, devices: set[torch.device], needed_later: set[DistributedDataParallel]) -> None:
         """Runs each chunk again and backpropagates it.
@@ -163,7 +183,7 @@ class _View:
                 for replica in self.replicas:
                     if replica not in reducing:
                         stack.enter_context(replica.no_sync())
-                recomputed = zip(tree_leaves(self._run(chunk)), self.outputs, strict=True)
+                recomputed = zip(_tensors(self._run(chunk)), self.outputs, strict=True)
                 pairs = [(x, y.grad[rows]) for x, y in recomputed if x.requires_grad and y.grad is not None]
                 pairs += [(x, x.new_zeros(()).expand_as(x)) for x in _parameters_ddp_expects(reducing)]
                 _backward([x for x, _ in pairs], [grad for _, grad in pairs], devices)
@@ -174,13 +194,13 @@ class _View:
                 yield whole, torch.cat([torch.zeros_like(x) if x.grad is None else x.grad for x in parts])
 
     def _run(self, chunk: Sequence[Tensor]) -> Any:
-        tensors = iter(chunk)
+        tensors = map(torch.clone, chunk)  # an encoder that changes its input must get the same one twice
         arguments = tree_map(lambda x: next(tensors) if isinstance(x, Tensor) else x, self.arguments)
         if isinstance(arguments, dict):
             output = self.encoder(**arguments)
         else:
             output = self.encoder(*arguments) if isinstance(arguments, tuple) else self.encoder(arguments)
-        for x in tree_leaves(output):
+        for x in _tensors(output) or [output]:
             if not isinstance(x, Tensor) or x.shape[:1] != chunk[0].shape[:1]:
                 got = tuple(x.shape) if isinstance(x, Tensor) else type(x).__name__
                 raise ValueError(
