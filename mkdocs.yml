@@ -54,6 +54,7 @@ nav:
   - Kernels:
       - ops.md
       - migrating.md
+      - integrations.md
       - views.md
       - scaling.md
       - gpu.md
@@ -79,6 +80,7 @@ nav:
       - reference/commands.md
       - reference/ops.md
       - reference/nn.md
+      - reference/integrations.md
       - reference/views.md
       - reference/data.md
       - reference/encoders.md

@@ -9,27 +9,6 @@
 namespace tilefuse::TILEFUSE_ISA {
 namespace {
 
-// A float32 copy of a matrix, with its rows L2-normalised if `normalize` is set.
-struct UnitRows {
-  const Index count, width, stride;
-  float *const rows, *const norms;
-
-  UnitRows(Scratch& scratch, const Array& source, bool normalize)
-      : count(source.size[0]),
-        width(source.size[1]),
-        stride(row_stride_for(width)),
-        rows(scratch.alloc(count * stride)),
-        norms(scratch.alloc(count)) {
-    parallel_ranges(count, 2 * kMoveCost * width, [&](Index begin, Index end) {
-      load_unit_rows(source.slice(0, begin, end - begin), normalize, rows + begin * stride, stride,
-                     norms + begin);
-    });
-  }
-
-  const float* operator[](Index i) const { return rows + i * stride; }
-  Array array() const { return Array::matrix(rows, count, width, stride); }
-};
-
 void write_negatives_gradient(const Candidates& negatives, const WeightedTargets& queries, float temperature,
                               const Array& out) {
   const Index count = negatives.rows.size[0], width = negatives.rows.size[1], stride = row_stride_for(width);

@@ -1,103 +1,25 @@
 // NT-Xent, and CLIP's loss as the case where each side is scored only against the other. The score matrix is
 // symmetric, so one tile serves the softmaxes of both its rows and its columns. The backward pass recomputes
 // it.
-#include "cpu/gemm.h"
-#include "cpu/pair_schedule.h"
-#include "cpu/softmax.h"
-#include "cpu/unit_rows.h"
+#include "cpu/pair_blocks.h"
 #include "registry.h"
-#include "runtime/threads.h"
 
 namespace tilefuse::TILEFUSE_ISA {
 namespace {
-
-constexpr Index kMaxBlockRows = 192;
 
 // At or above this temperature, exp(cosine / temperature) and its reciprocal are well inside float32's range.
 // Then no max is subtracted, and one exponential serves both an entry's row and its column.
 constexpr float kMinUnshiftedTemperature = 0.02f;
 
-// The normalised rows of both sides, in blocks. Anchors [0, B) are `first`, and [B, 2B) are `second`.
-class Blocks {
- public:
-  Blocks(const Array& first, const Array& second, bool cross_only, bool normalize)
-      : dtype(first.dtype),
-        batch(first.size[0]),
-        width(first.size[1]),
-        stride(row_stride_for(width)),
-        workers(workers_for(2.0 * batch * batch * (width + 16), ceil_div(batch, kPanel))),
-        size(round_up(ceil_div(batch, max<Index>(ceil_div(batch, kMaxBlockRows), 2 * workers)), kPanel)),
-        per_side(ceil_div(batch, size)),
-        schedule(per_side, cross_only),
-        norms(scratch_.alloc(2 * batch)),
-        rows_(scratch_.alloc(2 * batch * stride)),
-        columns_(scratch_.alloc(2 * per_side * size * width)) {
-    for_each([&](Index block) {
-      const Array source =
-          (block < per_side ? first : second).slice(0, block % per_side * size, count(block));
-      load_unit_rows(source, normalize, rows(block), stride, norms + start(block));
-      pack(Array::matrix(rows(block), count(block), width, stride).transposed(),
-           columns_ + block * size * width, dtype);
-    });
+// Masks the scores of the positives, which go to `positives` first unless it is null.
+void mask_positives(const Blocks& blocks, PairSchedule::Tile tile, float* scores, float* positives) {
+  if (tile.row_block == tile.column_block || (tile.row_block - tile.column_block) % blocks.per_side) return;
+  for (Index i = 0; i < blocks.count(tile.row_block); ++i) {
+    float& entry = scores[i * blocks.tile_stride + i];
+    if (positives) positives[blocks.start(tile.row_block) % blocks.batch + i] = entry;
+    entry = -kInfinity;
   }
-
-  Index start(Index block) const { return block / per_side * batch + block % per_side * size; }
-  Index count(Index block) const { return min(size, batch - block % per_side * size); }
-  float* rows(Index block) const { return rows_ + start(block) * stride; }
-
-  // Whether the tile's diagonal scores each row against itself or its positive.
-  bool has_self_or_positive(PairSchedule::Tile tile) const {
-    return tile.row_block % per_side == tile.column_block % per_side;
-  }
-
-  // Computes a tile's scores, and masks self, positive and padding entries with -infinity. The positives'
-  // scores go to `positives` first, unless it is null.
-  void score(PairSchedule::Tile tile, float* scores, Index scores_stride, float* positives) const {
-    const Index m = count(tile.row_block), n = count(tile.column_block);
-    const Rhs columns = packed(columns_ + tile.column_block * size * width, width, dtype);
-    gemm(m, padded(n), width, Lhs::rows(rows(tile.row_block), stride), columns, Mode::kSet, scores,
-         scores_stride);
-    for (Index i = 0; i < m && n % kLanes; ++i)
-      fill(scores + i * scores_stride + n, padded(n) - n, -kInfinity);
-    if (!has_self_or_positive(tile)) return;
-    for (Index i = 0; i < m; ++i) {
-      float& entry = scores[i * scores_stride + i];
-      if (positives && tile.row_block != tile.column_block)
-        positives[start(tile.row_block) % batch + i] = entry;
-      entry = -kInfinity;
-    }
-  }
-
-  template <typename Work>
-  void for_each(const Work& work) const {
-    in_parallel(workers, [&](int worker) {
-      const Range range(2 * per_side, worker, workers);
-      for (Index block = range.begin; block < range.end; ++block) work(block);
-    });
-  }
-
- private:
-  Scratch scratch_;
-
- public:
-  const DType dtype;
-  const Index batch, width, stride;
-  const int workers;
-  const Index size, per_side;  // rows per block, blocks per side
-  const PairSchedule schedule;
-  float* const norms;
-
- private:
-  float *const rows_, *const columns_;
-};
-
-// One tile's partial shift and sumexp for each of its rows, or each of its columns.
-struct TilePartials {
-  float *shifts, *sums;
-
-  TilePartials(Scratch& scratch, Index size)
-      : shifts(scratch.filled(size, 0.0f)), sums(scratch.alloc(size)) {}
-};
+}
 
 void sum_unshifted(const float* scores, Index stride, Index m, Index n, ScaledExp exp, TilePartials rows,
                    TilePartials columns) {
@@ -109,31 +31,6 @@ void sum_unshifted(const float* scores, Index stride, Index m, Index n, ScaledEx
       const Vec weights = exp(load(scores + j));
       sum += weights;
       add_to(columns.sums + j, weights);
-    }
-    rows.sums[i] = sum_lanes(sum);
-  }
-}
-
-void sum_shifted(const float* scores, Index stride, Index m, Index n, ScaledExp exp, TilePartials rows,
-                 TilePartials columns) {
-  fill(columns.shifts, padded(n), kLowest);
-  for (Index i = 0; i < m; ++i) {
-    Vec row_max = splat(kLowest);
-    for (Index j = 0; j < n; j += kLanes) {
-      const Vec score = load(scores + i * stride + j);
-      row_max = max(score, row_max);
-      store(columns.shifts + j, max(score, load(columns.shifts + j)));
-    }
-    rows.shifts[i] = max_lanes(row_max);
-  }
-  fill(columns.sums, padded(n), 0.0f);
-  for (Index i = 0; i < m; ++i, scores += stride) {
-    const Vec shift = splat(rows.shifts[i]);
-    Vec sum = {};
-    for (Index j = 0; j < n; j += kLanes) {
-      const Vec score = load(scores + j);
-      sum += exp(score - shift);
-      add_to(columns.sums + j, exp(score - load(columns.shifts + j)));
     }
     rows.sums[i] = sum_lanes(sum);
   }
@@ -167,7 +64,7 @@ bool needs_shift(float temperature, bool normalize) {
 double nt_xent_forward(Array first, Array second, float temperature, bool cross_only, bool normalize,
                        Array losses, Array statistics) {
   const Blocks blocks(first, second, cross_only, normalize);
-  const Index batch = blocks.batch, tile_stride = row_stride_for(blocks.size);
+  const Index batch = blocks.batch, tile_stride = blocks.tile_stride;
   const bool shifted = needs_shift(temperature, normalize);
   const ScaledExp exp(temperature);
   Scratch shared;
@@ -190,7 +87,8 @@ double nt_xent_forward(Array first, Array second, float temperature, bool cross_
           totals[i].merge(partial.shifts[i], partial.sums[i], exp);
         order.release(block);
       };
-      blocks.score(tile, scores, tile_stride, positives);
+      blocks.score(tile, scores);
+      mask_positives(blocks, tile, scores, positives);
       (shifted ? sum_shifted : sum_unshifted)(scores, tile_stride, blocks.count(tile.row_block),
                                               blocks.count(tile.column_block), exp, rows, columns);
       merge(tile.row_block, rows);
@@ -222,7 +120,6 @@ double nt_xent_backward(Array grad, double grad_scale, Array first, Array second
                         Array grad_second) {
   const Blocks blocks(first, second, cross_only, normalize);
   const Index batch = blocks.batch, width = blocks.width, stride = blocks.stride;
-  const Index tile_stride = row_stride_for(blocks.size);
   const ScaledExp exp(temperature);
   const auto to_gradients =
       needs_shift(temperature, normalize) ? score_gradients<true> : score_gradients<false>;
@@ -245,28 +142,13 @@ double nt_xent_backward(Array grad, double grad_scale, Array first, Array second
   }
 
   float* sums = shared.alloc(2 * batch * stride);
-  WorkQueue queue(blocks.schedule.tiles());
-  ReductionOrder order(2 * blocks.per_side);
-  in_parallel(blocks.workers, [&](int) {
-    const FlushSubnormals flush;
-    Scratch scratch;
-    float* scores = scratch.alloc(blocks.size * tile_stride);
-    for (Index task; queue.pop(task);) {
-      const auto tile = blocks.schedule[task];
-      const auto add = [&](Index block, Lhs grad_scores, Index other) {
-        order.wait(block, tile.round);
-        gemm(blocks.count(block), padded(width), blocks.count(other), grad_scores,
-             Rhs::rows(blocks.rows(other), stride), tile.round ? Mode::kAdd : Mode::kSet,
-             sums + blocks.start(block) * stride, stride, blocks.dtype);
-        order.release(block);
-      };
-      const Index row = blocks.start(tile.row_block), column = blocks.start(tile.column_block);
-      blocks.score(tile, scores, tile_stride, nullptr);
-      to_gradients(scores, tile_stride, blocks.count(tile.row_block), blocks.count(tile.column_block), exp,
-                   shifts + row, weights + row, shifts + column, weights + column);
-      add(tile.row_block, Lhs::rows(scores, tile_stride), tile.column_block);
-      if (row != column) add(tile.column_block, Lhs::rows(scores, tile_stride).transposed(), tile.row_block);
-    }
+  blocks.sum_gradients(sums, [&](PairSchedule::Tile tile, float* scores) {
+    const Index row = blocks.start(tile.row_block), column = blocks.start(tile.column_block);
+    blocks.score(tile, scores);
+    mask_positives(blocks, tile, scores, nullptr);
+    to_gradients(scores, blocks.tile_stride, blocks.count(tile.row_block), blocks.count(tile.column_block),
+                 exp, shifts + row, weights + row, shifts + column, weights + column);
+    return true;
   });
 
   // The positive's term is the largest, so it is added last for accuracy.

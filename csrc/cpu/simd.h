@@ -202,9 +202,8 @@ inline float max_lanes(Vec v) {
   return reduce_lanes(v, [](auto a, auto b) { return a > b ? a : b; });
 }
 
-// The sum of term(a[i], b[i]) over [0, n). `term` takes vectors.
 template <typename Term>
-inline float sum_of(const float* a, const float* b, Index n, Term term) {
+inline float block_sum_of(const float* a, const float* b, Index n, Term term) {
   Vec sums[4] = {};
   Index i = 0;
   for (; i + 4 * kLanes <= n; i += 4 * kLanes) {
@@ -213,6 +212,16 @@ inline float sum_of(const float* a, const float* b, Index n, Term term) {
   for (; i + kLanes <= n; i += kLanes) sums[0] += term(load(a + i), load(b + i));
   if (i < n) sums[1] += keep_first(term(load_first(a + i, n - i), load_first(b + i, n - i)), n - i);
   return sum_lanes((sums[0] + sums[1]) + (sums[2] + sums[3]));
+}
+
+// The sum of term(a[i], b[i]) over [0, n). `term` takes vectors. A long sum adds its blocks in double, so
+// that its error does not grow with n.
+template <typename Term>
+inline float sum_of(const float* a, const float* b, Index n, Term term) {
+  constexpr Index kBlock = 256 * kLanes;
+  double sum = 0;
+  for (Index i = 0; i < n; i += kBlock) sum += block_sum_of(a + i, b + i, min(kBlock, n - i), term);
+  return float(sum);
 }
 
 inline float dot(const float* a, const float* b, Index n) {

@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "cpu/rows.h"
+#include "runtime/threads.h"
 
 namespace tilefuse::TILEFUSE_ISA {
 
@@ -29,6 +30,27 @@ inline void load_unit_rows(const Array& matrix, bool normalize, float* out, Inde
     norms[i] = normalize ? normalize_row(row, matrix.size[1], out, min_norm) : 1;
   }
 }
+
+// A float32 copy of a matrix, with its rows L2-normalised if `normalize` is set.
+struct UnitRows {
+  const Index count, width, stride;
+  float *const rows, *const norms;
+
+  UnitRows(Scratch& scratch, const Array& source, bool normalize)
+      : count(source.size[0]),
+        width(source.size[1]),
+        stride(row_stride_for(width)),
+        rows(scratch.alloc(count * stride)),
+        norms(scratch.alloc(count)) {
+    parallel_ranges(count, 2 * kMoveCost * width, [&](Index begin, Index end) {
+      load_unit_rows(source.slice(0, begin, end - begin), normalize, rows + begin * stride, stride,
+                     norms + begin);
+    });
+  }
+
+  const float* operator[](Index i) const { return rows + i * stride; }
+  Array array() const { return Array::matrix(rows, count, width, stride); }
+};
 
 // The backward pass of the normalisation. Given scale * grad as the gradient of `unit`, writes the original
 // row's gradient to `out`, unless that is empty. Overwrites `grad`. Returns scale * dot(grad, unit).

@@ -88,7 +88,7 @@ def query_losses(
 
 
 @triton.jit
-def _log1p(x: tl.tensor) -> tl.tensor:
+def log1p(x: tl.tensor) -> tl.tensor:
     rounded = 1.0 + x
     return tl.where(rounded == 1.0, x, tl.log(rounded) * (x / (rounded - 1.0)))
 
@@ -102,7 +102,7 @@ def _loss(
     # Past 2^64 the 1 in 1 + odds is lost, and the rest of the exponent adds to the loss as it is.
     exponent = (row_max - positive) * scale
     odds = sumexp * tl.exp2(tl.where(exponent > 64.0, 64.0, exponent))
-    loss = _log1p(odds) + tl.maximum(exponent - 64.0, 0.0) / LOG2_E
+    loss = log1p(odds) + tl.maximum(exponent - 64.0, 0.0) / LOG2_E
     p_negatives = odds / (1.0 + odds)
     weight = p_negatives / sumexp
     if COSINES and scale <= UNSHIFTED_SCALE:

@@ -83,11 +83,34 @@ def write_pair_gradients(
     return None if slopes is None else slopes.sum()
 
 
-def negatives_gradient(negatives: Tensor, sums: Tensor, scale: LogitScale, normalize: bool) -> Tensor:
-    gradient = negatives.new_empty(negatives.shape)
-    arguments = matrix(negatives), matrix(sums), _splits(sums), scale, matrix(gradient)
-    launch_on_rows(_negatives_gradient_kernel, *negatives.shape, *arguments, NORMALIZE=normalize)
-    return gradient
+def row_gradients(
+    sources: Sequence[Tensor],
+    sums: Sequence[Tensor],
+    scale: LogitScale,
+    normalize: bool,
+    *,
+    grad: Tensor | None = None,
+    factor: float = 1.0,
+    slopes: Tensor | None = None,
+) -> list[Tensor]:
+    """The gradients of matrices of one width whose sums already have all their terms, in one launch.
+
+    `grad` and `factor` multiply them. `slopes` gets the first matrix's terms of the scale's gradient.
+    """
+    gradients = [source.new_empty(source.shape) for source in sources]
+    launch_on_rows(
+        _row_gradient_kernel,
+        max([len(source) for source in sources]),
+        sources[0].shape[1],
+        *[tuple(map(matrix, tensors)) for tensors in (sources, sums, gradients)],
+        _splits(sums[0]),
+        scale,
+        grad,
+        factor,
+        slopes,
+        NORMALIZE=normalize,
+    )
+    return gradients
 
 
 def _splits(sums: Tensor | None) -> int:
@@ -164,17 +187,27 @@ def _pair_gradient_kernel(
 
 
 @triton.jit
-def _negatives_gradient_kernel(
-    negatives: Matrix,
-    sums: Matrix,
+def _row_gradient_kernel(
+    sources: tl.tuple,
+    sums: tl.tuple,
+    gradients: tl.tuple,
     splits: int,
     logit_scale: LogitScale,
-    gradients: Matrix,
+    grad: tl.tensor,  # or None, as is `slopes`
+    factor: tl.tensor,  # a number
+    slopes: tl.tensor,
     NORMALIZE: tl.constexpr,
     ROWS: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
     rows, columns = block_range(tl.program_id(0), ROWS), tl.arange(0, WIDTH)
-    units, length = load_units(negatives, rows, columns, NORMALIZE)
-    gradient = before_normalizing(_total(sums, splits, rows, columns), units, length, NORMALIZE)
-    store(gradients, rows, columns, _scaled(gradient, logit_scale))
+    outer = load_scalar(factor) if grad is None else load_scalar(factor) * tl.load(grad)
+    inner = _scaled(outer, logit_scale)
+    for index in tl.static_range(len(sources)):
+        units, length = load_units(sources[index], rows, columns, NORMALIZE)
+        total = _total(sums[index], splits, rows, columns)
+        store(gradients[index], rows, columns, before_normalizing(total, units, length, NORMALIZE) * inner)
+        if slopes is not None and index == 0:
+            slope = tl.sum(total * round_to(units, sources[0].data.dtype.element_ty).to(tl.float32), 1)
+            slope = slope * outer if logit_scale.temperature is None else -_scaled(slope * inner, logit_scale)
+            tl.store(slopes + rows, slope, mask=rows < sources[0].rows)

@@ -13,7 +13,7 @@ from tilefuse.backends.tuning.designs import Cost, Problem, designs
 from tilefuse.kernels import registers_backward, registers_forward, slabs_forward, softmax_designs
 from tilefuse.kernels.contrastive import query_losses
 from tilefuse.kernels.contrastive_gradients import (
-    negatives_gradient,
+    row_gradients,
     slab_unit,
     weighted,
     write_pair_gradients,
@@ -24,7 +24,7 @@ from tilefuse.kernels.slabs import is_exact
 from tilefuse.kernels.slabs_backward import SlabGradients
 from tilefuse.kernels.softmax_tiles import LogitScale, Skip, Statistics
 from tilefuse.kernels.tiles import Matrix, Scalar, matrix
-from tilefuse.kernels.unit_rows import empty_units, normalize_into
+from tilefuse.kernels.unit_rows import unit_copies
 from tilefuse.utils.dtypes import empty_float32
 
 
@@ -58,7 +58,7 @@ def forward(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
     (count, width), scale = query.shape, LogitScale(temperature)
     if normalize:
-        query, key, negatives = _units(query, key, negatives)
+        query, key, negatives = unit_copies(query, key, negatives)
     skip = Skip(skip_span, anchor_start=skip_start) if skip_span else None
     kept = empty_float32(query, count, len(negatives)) if keep else None
     if _fits_registers(query) and not keep:
@@ -94,7 +94,7 @@ def backward(
     query_sums, grad_negatives = mean_negative if from_mean else None, None
     if needs[2]:
         assert negatives is not None
-        queries, candidates = _units(query, negatives) if normalize else (query, negatives)
+        queries, candidates = unit_copies(query, negatives) if normalize else (query, negatives)
         wanted = (needs[0] or needs[3]) and not from_mean, True
         whole = Statistics(statistics, 0, count, count)
         sums: Tensor | None
@@ -112,7 +112,7 @@ def backward(
             own_sums, sums = by_slab.finish()
             query_sums = query_sums if from_mean else own_sums
         assert sums is not None
-        grad_negatives = negatives_gradient(negatives, sums, scale, normalize)
+        (grad_negatives,) = row_gradients([negatives], [sums], scale, normalize)
 
     gradients, grad_temperature = [query.new_empty(query.shape) if x else None for x in needs[:2]], None
     if needs[0] or needs[1] or needs[3]:
@@ -131,9 +131,3 @@ def backward(
 
 def _fits_registers(rows: Tensor) -> bool:
     return rows.shape[1] <= widest_result(rows.itemsize) and not is_exact(rows)
-
-
-def _units(*sources: Tensor) -> tuple[Tensor, ...]:
-    targets = tuple(empty_units(source, len(source)) for source in sources)
-    normalize_into(sources, targets)
-    return targets

@@ -26,7 +26,7 @@ from tilefuse.kernels.softmax_tiles import (
 from tilefuse.kernels.tiles import Scalar, load_scalar, matrix, store, to_int64
 from tilefuse.utils.dtypes import empty_float32
 
-_FLOAT16_FACTOR = 2.0**15  # lifts small exponentials out of float16's subnormal numbers
+FLOAT16_FACTOR = 2.0**15  # lifts small exponentials out of float16's subnormal numbers
 
 
 def logsumexp(
@@ -54,10 +54,10 @@ def logsumexp(
         rows, columns = _tile_partials(slab, scale, skip, own_positives, columns_too)
         if slab.rows is None:
             return rows, columns
-        merged = merged or _empty_partials(anchors, 1, count)
+        merged = merged or empty_partials(anchors, 1, count)
         merge_into(slab.statistics(_as_statistics(merged)), rows, scale)
         if columns is not None:
-            earlier, by_column = by_column, _empty_partials(anchors, 1, columns.rows)
+            earlier, by_column = by_column, empty_partials(anchors, 1, columns.rows)
             merge_into(_as_statistics(by_column), columns, scale, earlier=earlier)
         del rows, columns  # before the next slab's are made
     assert merged is not None
@@ -76,7 +76,7 @@ def softmax(
     shape, channels = anchors.shape[:-1], values.shape[-1]
     statistics, readouts = empty_float32(anchors, 2, *shape), empty_float32(anchors, *shape, channels)
     whole = Statistics(statistics, 0, shape[-1], shape.numel(), shape[-1])
-    factor = _FLOAT16_FACTOR if anchors.dtype == torch.float16 else 1.0
+    factor = FLOAT16_FACTOR if anchors.dtype == torch.float16 else 1.0
 
     def read_out(slab: Slab) -> None:
         if slab.kept is None:
@@ -102,11 +102,11 @@ def cosine_softmax(anchors: Tensor, candidates: Tensor, temperature: float, skip
     The exponentials need no maximum, so the tiles write them at once, and no float32 scores reach memory.
     """
     count, width, scale = *anchors.shape, LogitScale(temperature)
-    merged, readouts = _empty_partials(anchors, 1, count), empty_float32(anchors, count, width)
+    merged, readouts = empty_partials(anchors, 1, count), empty_float32(anchors, count, width)
 
     def read_out(slab: Slab) -> None:
         splits = ceil_div(len(candidates), tile_shape(slab)[1])
-        partials, terms = _empty_partials(anchors, splits, len(slab.anchors)), slab.empty(anchors.dtype)
+        partials, terms = empty_partials(anchors, splits, len(slab.anchors)), slab.empty(anchors.dtype)
         for_each_tile(_unshifted_epilogue, (partials, matrix(terms)), slab, scale, skip)
         merge_into(slab.statistics(_as_statistics(merged)), partials, scale)
         matmul_into(slab.of_anchors(readouts), terms, candidates)
@@ -125,7 +125,7 @@ def is_bounded(cosines: Tensor, temperature: Scalar) -> bool:
     return LOG2_E.value / temperature <= UNSHIFTED_SCALE.value
 
 
-def _empty_partials(like: Tensor, splits: int, rows: int) -> Partials:
+def empty_partials(like: Tensor, splits: int, rows: int) -> Partials:
     return Partials(empty_float32(like, splits, 2, rows), None, splits, rows)
 
 
@@ -138,14 +138,14 @@ def _tile_partials(
 ) -> tuple[Partials, Partials | None]:
     """A split is a column of tiles for the rows' statistics, and a row of tiles for the columns'."""
     (height, length), anchors, count = tile_shape(slab), slab.anchors, slab.candidates.shape[-2]
-    rows = _empty_partials(anchors, ceil_div(count, length), anchors.shape[:-1].numel())
-    columns = _empty_partials(anchors, ceil_div(len(anchors), height), count) if columns_too else None
+    rows = empty_partials(anchors, ceil_div(count, length), anchors.shape[:-1].numel())
+    columns = empty_partials(anchors, ceil_div(len(anchors), height), count) if columns_too else None
     for_each_tile(_logsumexp_epilogue, (rows, positives, columns), slab, scale, skip)
     return rows, columns
 
 
 @triton.jit
-def _store_partial(
+def store_partial(
     partials: Partials,
     split: tl.tensor,
     indices: tl.tensor,
@@ -182,13 +182,13 @@ def _logsumexp_epilogue(
     if arguments[1] is not None:
         store_positives(arguments[1], scores, top, left, skip)
     scores = mask_tile(scores, float("-inf"), top, left, candidates, skip)
-    _store_partial(
+    store_partial(
         arguments[0], left // length, to_int64(batch) * anchors + rows, rows < anchors, scores, scale, 1
     )
     if arguments[2] is not None:
         if top + height > anchors:
             scores = tl.where((rows < anchors)[:, None], scores, float("-inf"))
-        _store_partial(arguments[2], top // height, columns, columns < candidates, scores, scale, 0)
+        store_partial(arguments[2], top // height, columns, columns < candidates, scores, scale, 0)
 
 
 # fmt: off
@@ -199,7 +199,7 @@ def _unshifted_epilogue(scores: tl.tensor, top: tl.tensor, left: tl.tensor, batc
     rows, columns = top + tl.arange(0, scores.shape[0]), left + tl.arange(0, scores.shape[1])
     scores = mask_tile(scores, float("-inf"), top, left, candidates, skip)
     split = left // scores.shape[1]
-    row_max, terms = _store_partial(arguments[0], split, rows, rows < anchors, scores, scale, 1)
+    row_max, terms = store_partial(arguments[0], split, rows, rows < anchors, scores, scale, 1)
     store(arguments[1], rows, columns, terms * tl.exp2(row_max * scale)[:, None])
 
 

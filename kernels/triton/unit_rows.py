@@ -43,6 +43,12 @@ def normalize_into(sources: Sequence[Tensor], targets: Sequence[Tensor]) -> None
     launch_on_rows(_normalize_kernel, count, width, *matrices)
 
 
+def unit_copies(*sources: Tensor) -> tuple[Tensor, ...]:
+    targets = tuple(empty_units(source, len(source)) for source in sources)
+    normalize_into(sources, targets)
+    return targets
+
+
 @triton.jit
 def load_units(source: Matrix, rows: tl.tensor, columns: tl.tensor, NORMALIZE: tl.constexpr) -> Any:
     """The rows in float32, divided by their lengths if NORMALIZE, and those lengths."""

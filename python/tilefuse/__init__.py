@@ -1,6 +1,6 @@
 """Fused kernels for self-supervised learning and ChainzRule networks."""
 
-from tilefuse import nn, reference
+from tilefuse import integrations, nn, reference
 from tilefuse.backends import backend
 from tilefuse.backends.tuning.budget import memory_budget, set_memory_budget
 from tilefuse.nn.gradient_cache import cached_backward
@@ -23,7 +23,9 @@ from tilefuse.ops.poly import poly
 from tilefuse.ops.propagate_labels import propagate_labels
 from tilefuse.ops.random_masking import random_masking
 from tilefuse.ops.scatter_tokens import scatter_tokens
+from tilefuse.ops.siglip_loss import siglip_loss
 from tilefuse.ops.sinkhorn import sinkhorn, sinkhorn_center
+from tilefuse.ops.supcon import supcon
 
 __version__ = "0.1.0"
 
@@ -41,6 +43,7 @@ __all__ = [
     "ibot_loss",
     "info_nce",
     "info_nce_bound",
+    "integrations",
     "knn",
     "koleo",
     "masked_mse",
@@ -53,6 +56,8 @@ __all__ = [
     "reference",
     "scatter_tokens",
     "set_memory_budget",
+    "siglip_loss",
     "sinkhorn",
     "sinkhorn_center",
+    "supcon",
 ]

@@ -14,7 +14,12 @@ from tilefuse.opinfo.core import RandomInputs, Target
 from tilefuse.opinfo.core.peers import COMPILED, EAGER, formula_peers
 
 CPU, META = torch.device("cpu"), torch.device("meta")
-PACKAGES = {"lightly": "lightly", "faiss flat": "faiss", "open_clip": "open_clip"}
+PACKAGES = {
+    "lightly": "lightly",
+    "faiss flat": "faiss",
+    "open_clip": "open_clip",
+    "pytorch-metric-learning": "pytorch_metric_learning",
+}
 
 
 @pytest.mark.parametrize("suite", ["cpu", "cuda", "quick"])

@@ -23,6 +23,8 @@ MODULES = [
             "data",
             "encoders",
             "evaluation",
+            "integrations.sentence_transformers",
+            "integrations.transformers",
             "methods",
             "methods.presets",
             "nn",

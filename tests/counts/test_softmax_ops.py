@@ -54,6 +54,17 @@ FORMS = {
         lambda inputs, n, d: (*pair(inputs, n, d), inputs.normal(2 * n, d, grad=True)),
         lambda n, d: 6 * n * 2 * n * d,
     ),
+    "hard": (
+        partial(tilefuse.info_nce, in_batch=True),
+        lambda inputs, n, d: (*pair(inputs, n, d), inputs.normal(n, d, grad=True)),
+        lambda n, d: 6 * n * 2 * n * d,
+    ),
+    "siglip": (partial(tilefuse.siglip_loss, scale=10.0), pair, lambda n, d: 6 * n * n * d),
+    "supcon": (
+        tilefuse.supcon,
+        lambda inputs, n, d: (inputs.normal(n, d, grad=True), torch.arange(n, device=inputs.device)),
+        lambda n, d: 6 * n * n * d,
+    ),
     "affinity": (
         tilefuse.affinity_readout,
         lambda inputs, n, d: (

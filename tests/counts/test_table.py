@@ -9,7 +9,16 @@ pytest.importorskip("triton", reason="Triton is not installed")
 
 from benchmarks.counts import table
 
-SOFTMAX_OPS = "nt_xent", "info_nce", "clip_loss", "affinity_readout", "dino_head_loss", "ibot_head_loss"
+SOFTMAX_OPS = (
+    "nt_xent",
+    "info_nce",
+    "clip_loss",
+    "siglip_loss",
+    "supcon",
+    "affinity_readout",
+    "dino_head_loss",
+    "ibot_head_loss",
+)
 # float32 without TF32 has no fused product, and past the budget it computes its scores twice.
 BYTES_OVER_EAGERS = {"affinity_readout B=8 R=3072 T=1024 D=64 C=16 float32": 1.5}
 LAUNCHES = {

@@ -53,6 +53,15 @@ USES = {
         lambda: tilefuse.nn.IBOTPatchLoss(**CENTRED),
         lambda m, z, x: on_patches(m.criterion.from_features, z, x, m.teacher, m.encoder.weight),
     ),
+    "clip-sigmoid-local": (lambda: tilefuse.nn.SigLipLoss(**rank_and_world_size()), on_scaled_pairs),
+    "clip-sigmoid-local-wide-scale": (
+        lambda: tilefuse.nn.SigLipLoss(**rank_and_world_size()),
+        on_scaled_pairs,
+    ),
+    "supcon": (
+        lambda: tilefuse.nn.SupConLoss(group=dist.group.WORLD if dist.is_initialized() else None),
+        lambda m, z, x: m.criterion(z[:, 0], x[:, 0, 0].round()),
+    ),
     "clip": (clip(), on_scaled_pairs),
     "clip-local": (clip(local_loss=True, gather_with_grad=True), on_scaled_pairs),
     "clip-wide-scale": (clip(), on_scaled_pairs),

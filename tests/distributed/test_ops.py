@@ -20,7 +20,7 @@ class Model(nn.Module):
         torch.manual_seed(0)
         self.loss = LOSSES[name]
         self.encoder = nn.Linear(5, 6)
-        if "nce" in name or "xent" in name:
+        if any(x in name for x in ("nce", "xent", "siglip", "supcon")):
             self.temperature = nn.Parameter(torch.tensor(0.4))
         self.weight = nn.Parameter(torch.randn(7, 6)) if "head" in name or "negatives" in name else None
         self.center, self.teacher_weight = torch.randn(7), torch.randn(7, 5)
@@ -40,6 +40,23 @@ def interleaved(model, z, _, group):
 
 def with_negatives(model, z, _, group):
     return tilefuse.info_nce(z[0], z[1], model.weight, temperature=model.temperature, group=group)
+
+
+def with_hard_negatives(model, z, _, group):
+    options = {"temperature": model.temperature, "in_batch": True, "group": group}
+    return tilefuse.info_nce(z[0], z[1], model.weight, **options)
+
+
+def siglip(**options):
+    def loss(model, z, _, group):
+        scalars = {"scale": 1 / model.temperature, "bias": -model.temperature}
+        return tilefuse.siglip_loss(z[0], z[1], **scalars, group=group, **options)
+
+    return loss
+
+
+def supcon(model, z, views, group):
+    return tilefuse.supcon(z[0], views[0, :, 0].round().long(), temperature=model.temperature, group=group)
 
 
 def with_fixed_keys(model, z, _, group):
@@ -77,6 +94,10 @@ LOSSES = {
     "info_nce-raw": contrastive(tilefuse.info_nce, symmetric=True, normalize=False, reduction="sum"),
     "info_nce-fixed-keys": with_fixed_keys,
     "info_nce-negatives": with_negatives,
+    "info_nce-hard-negatives": with_hard_negatives,
+    "siglip_loss": siglip(),
+    "siglip_loss-sum": siglip(reduction="sum", normalize=False),
+    "supcon": supcon,
     "dino_loss": distillation(tilefuse.dino_loss, False, crops),
     "dino_head_loss": distillation(tilefuse.dino_head_loss, True, crops),
     "ibot_loss": distillation(tilefuse.ibot_loss, False, masked),
@@ -146,6 +167,8 @@ def by_row(rows, group):
     return [
         tilefuse.nt_xent(a, b, reduction="none", group=group).view(2, len(a)).T,
         tilefuse.info_nce(a, b, symmetric=True, reduction="none", temperature=0.5, group=group),
+        tilefuse.siglip_loss(a, b, scale=3.0, reduction="none", group=group),
+        tilefuse.supcon(a, b[:, 0] > 0, reduction="none", group=group),
         tilefuse.sinkhorn(a, temperature=0.5, group=group),
         tilefuse.sinkhorn(a.bfloat16(), temperature=0.5, iterations=1, group=group),
     ], tilefuse.sinkhorn_center(a, temperature=0.5, group=group)
@@ -237,7 +260,7 @@ def compiled_steps(name, splits):
 
 
 @only(2)
-@pytest.mark.parametrize("name", ["koleo"])
+@pytest.mark.parametrize("name", ["koleo", "siglip_loss", "supcon"])
 def test_compiled_ranks_make_matching_collectives_though_their_graphs_differ(name, world):
     splits = [(3, 0)] * 2
     assert_whole_batch(name, splits, world.run(compiled_steps, name, splits))

@@ -24,6 +24,8 @@ FORMS = {
     "symmetric": lambda rows, **x: check.info_nce_call(rows, 5, symmetric=True, reduction="none", **x),
     "in-batch": lambda rows, **x: check.info_nce_call(rows, 5, **x),
     "queue": lambda rows, **x: check.info_nce_call(rows, 5, 21, reduction="none", **x),
+    "siglip": lambda rows, **x: check.siglip_loss_call(rows, 5, reduction="none", **x),
+    "supcon": lambda rows, **x: check.supcon_call(rows, 5, reduction="none", **x),
     "affinity": lambda rows, **x: check.affinity_readout_call(2, 21, rows, 5, **x),
 }
 _KEPT = ["kept_slabs", "kept_registers"]
@@ -33,10 +35,15 @@ DESIGNS = {
     "symmetric": ["registers", "hybrid", "slabs", *_KEPT],
     "in-batch": ["registers", "slabs", "kept_slabs"],
     "queue": ["registers", "slabs", "kept_slabs"],
+    "siglip": ["slabs"],
+    "supcon": ["registers", "slabs"],
     "affinity": ["registers", "hybrid", "slabs"],
 }
 HALF = [(form, design, torch.float16) for form, names in DESIGNS.items() for design in names]
-EXACT = [(form, design, torch.float32) for form in FORMS for design in ("slabs", "kept_slabs")]
+EXACT = [
+    (form, design, torch.float32) for form in FORMS for design in DESIGNS[form] if design.endswith("slabs")
+]
+EXACT += [("affinity", "kept_slabs", torch.float32)]
 each_design = pytest.mark.parametrize(("form", "design", "dtype"), HALF + EXACT, ids=label)
 each_slab_design = pytest.mark.parametrize(
     ("form", "design", "dtype"), [case for case in HALF + EXACT if case[1] in ("slabs", "hybrid")], ids=label
@@ -99,7 +106,8 @@ def test_a_wide_queue_is_read_out_in_several_slabs(device, dtype, temperature):
 
 @pytest.mark.parametrize(("form", "design", "dtype"), HALF, ids=label)
 def test_each_gradient_alone_at_a_low_temperature(device, form, design, dtype):
-    call = FORMS[form](6, temperature=torch.tensor(0.01)).to(device, torch.bfloat16)
+    sharp = {"scale": torch.tensor(100.0)} if form == "siglip" else {"temperature": torch.tensor(0.01)}
+    call = FORMS[form](6, **sharp).to(device, torch.bfloat16)
     with forced_design(design):
         for name in call.differentiable():
             assert_accurate(call, wrt=[name])

@@ -81,6 +81,14 @@ CASES = {
         {"negative_mode": "paired"},
     ),
     "clip": Case("open_clip.loss", "ClipLoss", _scaled_pairs),
+    "siglip": Case("open_clip.loss", "SigLipLoss", lambda batch: (*_scaled_pairs(batch), _trainable())),
+    "supcon": Case(
+        "pytorch_metric_learning.losses",
+        "SupConLoss",
+        lambda batch: (_trainable(batch, WIDTH), torch.arange(batch) % 3),
+    ),
+    "vicreg": Case("lightly.loss", "VICRegLoss", _pairs),
+    "barlow-twins": Case("lightly.loss", "BarlowTwinsLoss", _pairs),
 }
 
 

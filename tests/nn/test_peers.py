@@ -24,7 +24,7 @@ def test_values_gradients_and_state_agree_over_several_steps(case, device):
         assert_same_step(ours, theirs, case.step(batch, device))
 
 
-@each_case("simclr", "dino", "ibot", "koleo", "in-batch", "clip")
+@each_case("simclr", "dino", "ibot", "koleo", "in-batch", "clip", "siglip", "vicreg", "barlow-twins")
 def test_the_peers_arguments_defaults_and_attributes_are_there(case):
     ours, theirs = case.ours(), case.theirs()
 
@@ -111,8 +111,8 @@ def test_koleo_in_other_norms(options, device):
 @pytest.mark.parametrize(
     ("scale", "bias"), [(2.0, None), ((), ()), ((1,), (1,)), ((), -3.0), ((4, 1), None), ((), (4,))], ids=str
 )
-def test_clip_takes_every_kind_of_scale_and_bias(scale, bias, device):
-    case = CASES["clip"]
+@each_case("clip", "siglip")
+def test_every_kind_of_scale_and_bias(case, scale, bias, device):
     ours, theirs = case.ours(), case.theirs()
     extras = [
         (torch.rand(x, device=device) + 1).requires_grad_() if isinstance(x, tuple) else x
@@ -122,4 +122,43 @@ def test_clip_takes_every_kind_of_scale_and_bias(scale, bias, device):
     assert_same_step(ours, theirs, arguments)
     assert_near(ours(*arguments, output_dict=True), theirs(*arguments, output_dict=True))
     assert_near(ours.get_logits(*arguments), theirs.get_logits(*arguments))
-    assert_near(ours.get_ground_truth(device, 4), theirs.get_ground_truth(device, 4))
+    sizes = (4,) if case.name == "ClipLoss" else (torch.float32, 4)
+    assert_near(ours.get_ground_truth(device, *sizes), theirs.get_ground_truth(device, *sizes))
+
+
+def test_clip_takes_open_clip_3s_arguments():
+    assert CASES["clip"].ours(use_horovod=False).world_size == 1
+    with pytest.raises(ValueError, match="use_horovod must be False"):
+        CASES["clip"].ours(use_horovod=True)
+
+
+@pytest.mark.parametrize(
+    "labels", [[5, 5, 5, 5], [0, 1, 2, 3], [0.5, 0.25, 0.5, 0.25], [-0.0, 0.0, 1.0, 2.0]], ids=str
+)
+def test_supcon_with_any_labels(labels):
+    case = CASES["supcon"]
+    assert_same_step(case.ours(), case.theirs(), (case.step(4)[0], torch.tensor(labels)))
+
+
+@pytest.mark.parametrize(
+    ("name", "shape"),
+    [
+        *((name, shape) for name in ("vicreg", "barlow-twins") for shape in [(40, 7), (9, 9), (16, 600)]),
+        ("vicreg", (5, 3, 8)),
+    ],
+    ids=str,
+)
+def test_decorrelation_of_tall_square_and_wide_batches(name, shape):
+    first = 3 + 0.5 * torch.randn(shape, generator=torch.Generator().manual_seed(0))
+    views = [x.requires_grad_() for x in (first, first + 0.1 * first.flip(0))]
+    assert_same_step(CASES[name].ours(), CASES[name].theirs(), views)
+
+
+@each_case("vicreg", "barlow-twins")
+def test_decorrelation_saves_no_matrix_of_the_width_squared(case):
+    sizes, views = [], torch.randn(2, 4, 300, requires_grad=True)
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: sizes.append(x.numel()), lambda _: None):
+        case.ours()(*views)
+    assert max(sizes) == 4 * 300
+    with pytest.raises(ValueError, match="at least 2 rows"):
+        case.ours()(*views[:, :1])

@@ -105,3 +105,15 @@ def test_any_call(device, batch, width, queue, normalize, dtype):
 def test_symmetric_refuses_negatives():
     with pytest.raises(ValueError, match="negatives must be None"):
         info_nce_call(queue=3, symmetric=True)()
+
+
+@pytest.mark.parametrize("normalize", [False, True])
+def test_in_batch_and_hard_negatives_together(device, normalize):
+    call = info_nce_call(6, 5, 9, in_batch=True, normalize=normalize).to(device)
+    query, *candidates = (call.arguments[name] for name in ("query", "key", "negatives"))
+    rows = [torch.nn.functional.normalize(x) if normalize else x for x in (query, torch.cat(candidates))]
+    logits = rows[0] @ rows[1].T / call.arguments["temperature"]
+    torch.testing.assert_close(
+        call()[0], torch.nn.functional.cross_entropy(logits, torch.arange(6, device=device))
+    )
+    assert_accurate(call)

@@ -15,7 +15,7 @@ from tests.support.accuracy import (
     label,
 )
 from tests.support.calls import Launches, saved_bytes
-from tilefuse.check import masked_mse_call
+from tilefuse.check import Call, masked_mse_call
 
 each_target_kind = pytest.mark.parametrize("norm_pix", [False, True], ids=["pixels", "norm_pix"])
 
@@ -182,3 +182,14 @@ def test_any_call(device, batch, channels, grid, patch, norm_pix, dtype):
 def test_wrong_arguments_are_refused(arguments, error, message):
     with pytest.raises(error, match=message):
         masked_mse_call(**arguments)()
+
+
+@pytest.mark.big
+def test_one_large_patch_far_from_zero(device):
+    images = 100 + torch.randn(1, 1, 1024, 1024)
+    tensors = {
+        "prediction": torch.randn(1, 1, 1024**2),
+        "images": images,
+        "mask": torch.ones(1, 1, dtype=torch.bool),
+    }
+    assert_accurate(Call("masked_mse", **tensors, patch_size=1024, norm_pix=True).to(device))

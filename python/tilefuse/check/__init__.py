@@ -26,7 +26,9 @@ from tilefuse.opinfo.nt_xent import nt_xent_call
 from tilefuse.opinfo.poly import poly_call
 from tilefuse.opinfo.propagate_labels import propagate_labels_call
 from tilefuse.opinfo.scatter_tokens import scatter_tokens_call
+from tilefuse.opinfo.siglip_loss import siglip_loss_call
 from tilefuse.opinfo.sinkhorn import sinkhorn_call
+from tilefuse.opinfo.supcon import supcon_call
 
 __all__ = [
     "NEIGHBOURS",
@@ -56,6 +58,8 @@ __all__ = [
     "run_checks",
     "sample",
     "scatter_tokens_call",
+    "siglip_loss_call",
     "sinkhorn_call",
+    "supcon_call",
     "targets",
 ]

@@ -11,7 +11,7 @@ from tilefuse.ops import checks
 from tilefuse.ops.info_nce import info_nce, symmetric_loss
 from tilefuse.reference.precision import widen
 from tilefuse.utils.checks import check_integer
-from tilefuse.utils.distributed import all_reduce_sum, ddp_mean, gather_pairs, group_or_world
+from tilefuse.utils.distributed import all_reduce_sum, ddp_mean, gather_pairs, group_of_size
 from tilefuse.utils.dtypes import matmul_operands
 
 
@@ -37,6 +37,7 @@ class ClipLoss(nn.Module):
         cache_labels: has no effect: the loss needs no labels.
         rank: this process's rank.
         world_size: the number of ranks whose features are gathered.
+        use_horovod: must be False. open_clip 3 passes it.
         group: their process group, if not the default one. It overrides `rank` and `world_size`.
 
     Example:
@@ -55,10 +56,13 @@ class ClipLoss(nn.Module):
         rank: int = 0,
         world_size: int = 1,
         *,
+        use_horovod: bool = False,
         group: "torch.distributed.ProcessGroup | None" = None,
     ) -> None:
         super().__init__()
         check_integer("world_size", world_size, least=1)
+        if use_horovod:
+            raise ValueError("use_horovod must be False: features are gathered with torch.distributed")
         self.local_loss, self.gather_with_grad, self.cache_labels = local_loss, gather_with_grad, cache_labels
         self.rank, self.world_size = (rank, world_size) if group is None else (group.rank(), group.size())
         self.group = group
@@ -100,19 +104,10 @@ class ClipLoss(nn.Module):
         start = self.rank * num_logits if self.local_loss and self.world_size > 1 else 0
         return start + torch.arange(num_logits, device=device)
 
-    def _process_group(self) -> "torch.distributed.ProcessGroup | None":
-        if self.world_size == 1:
-            return None
-        group = group_or_world(self.group)
-        actual_size = 1 if group is None else group.size()
-        if actual_size != self.world_size:
-            raise ValueError(f"world_size is {self.world_size}, but torch.distributed has {actual_size}")
-        return group
-
     def _fused(
         self, images: Tensor, texts: Tensor, scale: float | Tensor, bias: float | Tensor | None
     ) -> Tensor:
-        group = self._process_group()
+        group = group_of_size(self.group, self.world_size)
         images, texts = matmul_operands(image_features=images, text_features=texts)
         backend = backends.choose("info_nce", images, form=" symmetric") if group is None else None
         if backend and backend != "reference":  # the kernels take the scale, which saves a reciprocal
@@ -134,7 +129,7 @@ class ClipLoss(nn.Module):
         self, images: Tensor, texts: Tensor, scale: float | Tensor, bias: float | Tensor | None
     ) -> tuple[Tensor, Tensor, int]:
         """Both matrices of logits, and the label of their first row."""
-        group = self._process_group()
+        group = group_of_size(self.group, self.world_size)
         factor: Any
         factor, shift = (
             x.squeeze() if isinstance(x, Tensor) and x.numel() == 1 else x for x in (scale, bias)
@@ -156,4 +151,4 @@ class ClipLoss(nn.Module):
         rows = per_image.shape[0]
         labels = start + torch.arange(rows, device=per_image.device)
         first, second = (F.cross_entropy(widen(x), labels, reduction="sum") for x in (per_image, per_text))
-        return ddp_mean(first + second, 2 * rows, self._process_group())
+        return ddp_mean(first + second, 2 * rows, group_of_size(self.group, self.world_size))

@@ -15,6 +15,7 @@ import tilefuse
 from tilefuse.opinfo.core import (
     H100_BFLOAT16,
     H100_FLOAT32,
+    MIB,
     Call,
     Case,
     CompileCase,
@@ -139,6 +140,20 @@ def in_batch_case(suite: Suite, batch: int, width: int) -> Case:
     )
 
 
+def hard_negatives_case(batch: int, width: int, target: Target) -> Case:
+    """A hard negative for each query. It has no peers, as it is there for its memory."""
+    return Case(
+        "info_nce",
+        f"B={batch} K={batch} D={width} in-batch",
+        "cpu",
+        lambda inputs: tuple(inputs.normal(batch, width, grad=True) for _ in range(3)),
+        partial(tilefuse.info_nce, temperature=TEMPERATURE, in_batch=True),
+        [],
+        flops=12 * batch**2 * width,
+        target=target,
+    )
+
+
 # Triton kernels
 
 
@@ -167,12 +182,14 @@ INFO = OpInfo(
     samples={
         "info_nce": info_nce_call,
         "info_nce-queue": partial(info_nce_call, queue=67, reduction="none"),
+        "info_nce-hard": partial(info_nce_call, queue=21, in_batch=True),
         "info_nce-symmetric": partial(info_nce_call, symmetric=True),
     },
-    interpreter_sizes={"info_nce-queue": {"batch": 3, "queue": 9}},
+    interpreter_sizes={"info_nce-queue": {"batch": 3, "queue": 9}, "info_nce-hard": None},
     benchmarks=[
         case("quick", 128, 8192),
         case("cpu", 256, 65536),
+        hard_negatives_case(65536, 128, Target(peak_bytes=400 * MIB)),
         case("cuda", 256, 65536),
         case("cuda", 4096, 65536),
         case("cuda", 1024, 65536, width=768),
@@ -187,7 +204,7 @@ INFO = OpInfo(
     # nt_xent and clip_loss compile the kernels that they share with it for every dtype and architecture.
     compile_cases=[
         CompileCase("benchmark", launch, *H100_BFLOAT16),
-        CompileCase("rows", launch, kernels=("_query_loss_kernel", "_negatives_gradient_kernel")),
+        CompileCase("rows", launch, kernels=("_query_loss_kernel", "_row_gradient_kernel")),
         CompileCase(
             "256",
             partial(launch, width=256),

@@ -121,24 +121,42 @@ def temperature(
     A tensor moves to the device of `like`. A number stays on the CPU, and GPU kernels take it by value.
     With `kernel_asserts`, a GPU tensor's value is not checked here, because the kernel checks it.
     """
-    dtype = torch.float64 if like.dtype == torch.float64 else torch.float32
     if isinstance(value, Tensor):
-        if not (plain := type(value) in PLAIN_TYPES):
-            local_tensor(name, value)
-        if value.numel() != 1 or not value.is_floating_point():
-            raise ValueError(
-                f"{name} must be one floating-point number; got {value.dtype} {tuple(value.shape)}"
-            )
-        if value.device not in (like.device, torch.device("cpu")):
-            raise ValueError(f"{name} is on {value.device}, but the other tensors are on {like.device}")
-        readable = plain and value.is_cpu and backends.can_skip_dispatcher()
+        _check_one_number(name, value, like)
+        readable = type(value) in PLAIN_TYPES and value.is_cpu and backends.can_skip_dispatcher()
         if not (0 < value.item() < math.inf if readable else kernel_asserts and not value.is_cpu):
             require((value > 0) & (value < math.inf), ValueError, f"{name} must be positive and finite")
-        return (value.reshape(()) if value.ndim else value).to(like.device, dtype, non_blocking=like.is_cuda)
-    if not isinstance(value, (float, int, numbers.Real)):
+    elif not isinstance(value, (float, int, numbers.Real)):
         raise TypeError(f"{name} must be a number or a tensor; got {type(value).__name__}")
-    if not _TEMPERATURE_RANGE[0] <= value <= _TEMPERATURE_RANGE[1]:
+    elif not _TEMPERATURE_RANGE[0] <= value <= _TEMPERATURE_RANGE[1]:
         raise ValueError(f"{name} must be positive and finite, from 1e-30 to 1e30; got {value}")
+    return _as_scalar(value, like)
+
+
+def number(value: float | Tensor, like: Tensor, name: str) -> Tensor:
+    """As `temperature`, for a scalar of any sign. A tensor's value is not checked: a NaN reaches the loss."""
+    if isinstance(value, Tensor):
+        _check_one_number(name, value, like)
+    elif not isinstance(value, (float, int, numbers.Real)):
+        raise TypeError(f"{name} must be a number or a tensor; got {type(value).__name__}")
+    elif not -_TEMPERATURE_RANGE[1] <= value <= _TEMPERATURE_RANGE[1]:
+        raise ValueError(f"{name} must be from -1e30 to 1e30; got {value}")
+    return _as_scalar(value, like)
+
+
+def _check_one_number(name: str, value: Tensor, like: Tensor) -> None:
+    if type(value) not in PLAIN_TYPES:
+        local_tensor(name, value)
+    if value.numel() != 1 or not value.is_floating_point():
+        raise ValueError(f"{name} must be one floating-point number; got {value.dtype} {tuple(value.shape)}")
+    if value.device not in (like.device, torch.device("cpu")):
+        raise ValueError(f"{name} is on {value.device}, but the other tensors are on {like.device}")
+
+
+def _as_scalar(value: float | Tensor, like: Tensor) -> Tensor:
+    dtype = torch.float64 if like.dtype == torch.float64 else torch.float32
+    if isinstance(value, Tensor):
+        return (value.reshape(()) if value.ndim else value).to(like.device, dtype, non_blocking=like.is_cuda)
     if backends.can_skip_dispatcher():
         return _cached_scalar(float(value), dtype)
     return scalar(value, dtype, like.device if torch.compiler.is_compiling() else torch.device("cpu"))

@@ -23,6 +23,7 @@ def info_nce(
     reduction: str = "mean",
     group: "torch.distributed.ProcessGroup | None" = None,
     normalize: bool = True,
+    in_batch: bool = False,
 ) -> Tensor:
     """The InfoNCE loss of MoCo and CLIP, without storing the matrix of logits.
 
@@ -31,6 +32,7 @@ def info_nce(
 
     - by default, all the keys;
     - with `negatives`, the query's own key and the negatives (MoCo);
+    - with `negatives` and `in_batch=True`, all the keys and the negatives (retrieval with hard negatives);
     - with `symmetric=True`, all the keys, and the loss is averaged with that of the keys against all the
       queries (CLIP).
 
@@ -47,11 +49,13 @@ def info_nce(
         temperature: a number from 1e-30 to 1e30, or a positive, finite tensor of one element.
         symmetric: average the losses of both directions.
         reduction: "mean", "sum" or "none".
-        group: a process group. Without `negatives`, the keys of all its ranks are candidates. Each rank
-            computes the losses of its own rows. Batch sizes may differ between ranks. Each rank's loss is
-            weighted so that the mean over the ranks, which DDP takes, is the global batch's loss.
+        group: a process group. "All the keys" are then those of all its ranks; `negatives` are never
+            gathered. Each rank computes the losses of its own rows. Batch sizes may differ between ranks.
+            Each rank's loss is weighted so that the mean over the ranks, which DDP takes, is the global
+            batch's loss.
         normalize: L2-normalise all rows first, as `F.normalize` does. If False, the logits are raw dot
             products.
+        in_batch: the other keys stay candidates when `negatives` are given.
 
     Returns:
         The loss, in float32 (float64 for float64 inputs). With "none" it is (B,).
@@ -84,16 +88,19 @@ def info_nce(
         if negatives is not None and not normalize:
             negatives = negatives.clone()  # the product saves it, and a queue is free to move on
         options: dict[str, Any] = {"symmetric": symmetric, "reduction": reduction, "normalize": normalize}
-        return reference.info_nce(query, key, negatives, temperature=temperature, group=group, **options)
+        return reference.info_nce(
+            query, key, negatives, temperature=temperature, group=group, in_batch=in_batch, **options
+        )
 
     def losses_against(anchors: Tensor, positives: Tensor, others: Tensor, skip: tuple[int, int]) -> Tensor:
         return against_negatives(anchors, positives, others, temperature, backend, skip, normalize)
 
-    if negatives is not None:
+    if negatives is not None and not in_batch:
         losses = losses_against(query, key, negatives, (0, 0))
     elif not symmetric:
         keys, start = (key, 0) if group is None else gather_rows(key, group)
-        losses = losses_against(query, key, keys, (start, 1))
+        candidates = keys if negatives is None else torch.cat([keys, negatives])
+        losses = losses_against(query, key, candidates, (start, 1))
     else:
         assert group is not None
         queries, keys, start = gather_pairs(query, key, group)
@@ -165,14 +172,29 @@ class _InfoNCE(torch.autograd.Function):
         keep: bool,
         backend: str,
     ) -> Any:
-        losses, statistics, mean_negative, scores = _forward.run(
-            query, key, negatives, temperature, skip_start, skip_span, normalize, with_mean, keep, backend
-        )
         # Saved only for their own gradient, so that a queue may be overwritten before the backward pass.
         saved_negatives = negatives if ctx.needs_input_grad[2] else None
+        # An exported graph may have been traced with inputs that needed no gradient, and so without the mean.
+        from_negatives = backend == "triton" and saved_negatives is not None
+        missing = (
+            not with_mean and not from_negatives and (ctx.needs_input_grad[0] or ctx.needs_input_grad[3])
+        )
+        losses, statistics, mean_negative, scores = _forward.run(
+            query,
+            key,
+            negatives,
+            temperature,
+            skip_start,
+            skip_span,
+            normalize,
+            with_mean or missing,
+            keep,
+            backend,
+        )
         ctx.save_for_backward(query, key, saved_negatives, temperature, statistics, mean_negative, scores)
         ctx.options, ctx.backend = (skip_start, skip_span, normalize), backend
-        ctx.has_query_gradient = with_mean or (backend == "triton" and saved_negatives is not None)
+        if missing:
+            mean_negative = empty_float32(query, 0, query.shape[1])  # the shape that the graph expects
         ctx.mark_non_differentiable(*[x for x in (statistics, mean_negative, scores) if x is not None])
         ctx.set_materialize_grads(False)
         return losses, statistics, mean_negative, scores
@@ -182,8 +204,6 @@ class _InfoNCE(torch.autograd.Function):
         if grad is None:
             return (None,) * 10
         needs = ctx.needs_input_grad[:4]  # query, key, negatives, temperature
-        if (needs[0] or needs[3]) and not ctx.has_query_gradient:
-            raise RuntimeError("the gradients of query and temperature need with_mean=True")
         return *_backward(grad, *ctx.saved_tensors, *ctx.options, needs, ctx.backend), *(None,) * 6
 
 

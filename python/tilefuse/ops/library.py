@@ -28,6 +28,7 @@ from tilefuse import backends
 from tilefuse.utils import private_apis
 
 _library = torch.library.Library("tilefuse", "FRAGMENT")
+_SCALAR_NAMES = ("temperature", "logit_scale", "logit_bias")
 
 
 @functools.cache
@@ -59,7 +60,7 @@ class Kernel:
         self._module, self._function = launcher.split(".")
         self._autograd = autograd or self._without_derivative
         parameters = signature.partition(") -> ")[0].split(", ")
-        self._temperatures = [index for index, x in enumerate(parameters) if x.endswith("temperature")]
+        self._scalars = [index for index, x in enumerate(parameters) if x.endswith(_SCALAR_NAMES)]
         self.operator = self._below_autograd = self._define(schema, fake, self._autograd)
         if not private_apis.CAN_DISPATCH_BELOW_AUTOGRAD:
             # `run` must not re-enter `autograd`, so it calls a second operator that autograd passes over.
@@ -94,8 +95,8 @@ class Kernel:
         launcher = getattr(backends.launchers(backend, self._module), self._function)
         if backend == "native":  # autocast affects nothing that it calls
             return launcher(*operands)
-        for index in self._temperatures:
-            # A temperature given as a number is a CPU tensor. GPU kernels take it by value.
+        for index in self._scalars:
+            # A scalar given as a number is a CPU tensor. GPU kernels take it by value.
             if operands[index].is_cpu and not operands[index].requires_grad:
                 operands[index] = operands[index].item()
         if not private_apis.autocast_may_be_enabled():

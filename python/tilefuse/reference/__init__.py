@@ -19,7 +19,9 @@ from tilefuse.reference.poly import poly
 from tilefuse.reference.propagate_labels import propagate_labels
 from tilefuse.reference.random_masking import random_masking
 from tilefuse.reference.scatter_tokens import scatter_tokens
+from tilefuse.reference.siglip_loss import siglip_loss
 from tilefuse.reference.sinkhorn import sinkhorn, sinkhorn_center
+from tilefuse.reference.supcon import supcon
 
 __all__ = [
     "affinity_readout",
@@ -41,6 +43,8 @@ __all__ = [
     "propagate_labels",
     "random_masking",
     "scatter_tokens",
+    "siglip_loss",
     "sinkhorn",
     "sinkhorn_center",
+    "supcon",
 ]

@@ -16,6 +16,7 @@ def info_nce(
     reduction: str = "mean",
     group: "torch.distributed.ProcessGroup | None" = None,
     normalize: bool = True,
+    in_batch: bool = False,
 ) -> Tensor:
     """InfoNCE from the whole matrix of logits. See `tilefuse.info_nce`."""
 
@@ -28,13 +29,16 @@ def info_nce(
     queries, keys, start = None, None, 0  # gathered from all ranks
     if group is not None and symmetric:
         queries, keys, start = gather_pairs(query, key, group)
-    elif group is not None and negatives is None:
+    elif group is not None and (negatives is None or in_batch):
         keys, start = gather_rows(key, group)
     query, key = normalized(query), normalized(key)
     labels = start + torch.arange(query.shape[0], device=query.device)
 
-    if negatives is None:
-        losses = losses_of(query @ (key if keys is None else normalized(keys)).T, labels)
+    if negatives is None or in_batch:
+        candidates = key if keys is None else normalized(keys)
+        if negatives is not None:
+            candidates = torch.cat([candidates, normalized(negatives)])
+        losses = losses_of(query @ candidates.T, labels)
     else:
         logits = [widen(query * key).sum(1, keepdim=True), widen(query @ normalized(negatives).T)]
         losses = losses_of(torch.cat(logits, dim=1), torch.zeros_like(labels))

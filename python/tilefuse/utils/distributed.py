@@ -23,6 +23,17 @@ def group_or_world(group: "dist.ProcessGroup | None") -> "dist.ProcessGroup | No
     return group
 
 
+def group_of_size(group: "dist.ProcessGroup | None", world_size: int) -> "dist.ProcessGroup | None":
+    """`group_or_world`, for a module that was told its `world_size`. None if that is 1."""
+    if world_size == 1:
+        return None
+    group = group_or_world(group)
+    actual_size = 1 if group is None else group.size()
+    if actual_size != world_size:
+        raise ValueError(f"world_size is {world_size}, but torch.distributed has {actual_size}")
+    return group
+
+
 def is_dtensor(value: object) -> bool:
     """`isinstance(value, DTensor)`, without the slow import."""
     return isinstance(value, Tensor) and hasattr(value, "device_mesh")
@@ -63,6 +74,23 @@ def gather_rows(rows: Tensor, group: "dist.ProcessGroup") -> tuple[Tensor, int]:
     It is differentiable. If the group has a back end for CPU tensors, as with "cpu:gloo,cuda:nccl", the
     counts go from host to host. Otherwise the host waits for the device once, to read them.
     """
+    counts, start, max_count = _exchange_counts(rows, group)
+    return _GatherRows.apply(rows, counts, start, max_count, group), start
+
+
+def gather_labelled(
+    rows: Tensor, labels: Tensor, group: "dist.ProcessGroup | None"
+) -> tuple[Tensor, Tensor, int]:
+    """`gather_rows`, with each row's integer label."""
+    if group is None:
+        return rows, labels, 0
+    counts, start, max_count = _exchange_counts(rows, group)
+    rows, labels = (_GatherRows.apply(x, counts, start, max_count, group) for x in (rows, labels.long()))
+    return rows, labels, start
+
+
+def _exchange_counts(rows: Tensor, group: "dist.ProcessGroup") -> tuple[list[int], int, int]:
+    """Each rank's number of rows, this rank's first index, and the greatest number."""
     needs_grad = rows.requires_grad and torch.is_grad_enabled()
     metadata = rows.shape[0], rows.shape[-1], _DTYPES.index(rows.dtype), int(needs_grad)
     device = "cpu" if "cpu:" in dist.get_backend_config(group) else rows.device
@@ -76,7 +104,7 @@ def gather_rows(rows: Tensor, group: "dist.ProcessGroup") -> tuple[Tensor, int]:
         private_apis.assert_async(mismatches == 0, _MISMATCH)
     elif mismatch_count:
         raise ValueError(_MISMATCH)
-    return _GatherRows.apply(rows, counts, start, max_count, group), start
+    return counts, start, max_count
 
 
 def has_two_rows(all_rows: Tensor, group: "dist.ProcessGroup | None") -> bool:

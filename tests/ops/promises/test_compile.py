@@ -6,7 +6,7 @@ from torch.utils._pytree import tree_map_only
 
 import tilefuse
 from tests.support.accuracy import assert_accurate
-from tests.support.calls import Launches, arrays, ones_backward, temperatures, tracking
+from tests.support.calls import Launches, arrays, ones_backward, temperatures, tracking, with_gradients
 from tilefuse import check
 
 pytestmark = pytest.mark.per_backend
@@ -104,3 +104,20 @@ def test_no_call_synchronises_with_the_gpu(call):
     finally:
         torch.cuda.set_sync_debug_mode("default")
     torch.testing.assert_close(actual, expected)
+
+
+@with_gradients
+@pytest.mark.above_kernels
+def test_a_graph_exported_without_gradients_can_be_differentiated(call):
+    names = list(call.differentiable())
+
+    class Op(torch.nn.Module):
+        def forward(self, tensors):
+            return call.map(lambda name, x: tensors.get(name, x))()
+
+    def gradients(module):
+        leaves = call.tracked().differentiable()
+        return torch.autograd.grad(sum(x.cos().sum() for x in module(leaves)), [leaves[x] for x in names])
+
+    exported = torch.export.export(Op(), (call.differentiable(),)).module()
+    torch.testing.assert_close(gradients(exported), gradients(Op()))

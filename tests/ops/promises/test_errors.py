@@ -17,8 +17,12 @@ each_temperature = pytest.mark.parametrize(
 
 # The change, its error, and a pattern for the "op.argument"s for which the change is valid.
 MISTAKES = {
-    "one more dimension": (lambda x: x[None], ValueError, r".*temperature|poly\.z|ibot.*\.mask"),
-    "int32": (lambda x: x.int(), (TypeError, ValueError), r".*\.mask"),
+    "one more dimension": (
+        lambda x: x[None],
+        ValueError,
+        r".*temperature|siglip_loss\.(scale|bias)|poly\.z|ibot.*\.mask",
+    ),
+    "int32": (lambda x: x.int(), (TypeError, ValueError), r".*\.(mask|labels)"),
     "an array": (lambda x: x.numpy(), TypeError, ""),
 }
 
@@ -83,7 +87,7 @@ def test_several_temperatures(op, name):
         check.sample(op, **{name: torch.ones(2)})()
 
 
-@pytest.mark.parametrize("op", ["nt_xent", "info_nce"])
+@pytest.mark.parametrize("op", ["nt_xent", "info_nce", "siglip_loss", "supcon"])
 def test_an_unknown_reduction(op):
     with pytest.raises(ValueError, match="reduction must be one of 'mean', 'sum', 'none'; got 'max'"):
         check.sample(op, reduction="max")()

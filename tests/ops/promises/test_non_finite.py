@@ -5,7 +5,7 @@ import itertools
 import pytest
 import torch
 
-from tests.support.accuracy import label
+from tests.support.accuracy import assert_accurate, label
 from tests.support.calls import arrays, changed, reference_of, with_cotangents, with_gradients
 
 
@@ -53,3 +53,22 @@ def test_float16_gradients_overflow_to_infinity(call, device):
     call = call.to(device, torch.float16)
     scaled = with_cotangents(call, lambda grad: torch.full_like(grad, min(1e12, torch.finfo(grad.dtype).max)))
     assert non_finite_gradients(call.results(scaled))
+
+
+@pytest.mark.parametrize("magnitude", [1e-8, 1e8])
+@pytest.mark.per_backend
+@pytest.mark.samples(
+    "nt_xent",
+    "info_nce",
+    "siglip_loss",
+    "supcon",
+    "dino_loss",
+    "ibot_loss",
+    "dino_head_loss",
+    "ibot_head_loss",
+    "koleo",
+    "masked_mse",
+)
+def test_the_ends_of_the_documented_range(call, magnitude):
+    scaled = call.map(lambda name, x: x * magnitude if name in arrays(call) else x)
+    assert_accurate(scaled)

@@ -118,3 +118,13 @@ def test_an_empty_batch(target, sample_name):
 )
 def test_other_empty_dimensions(device, name, size):
     assert_accurate(check.sample(name, **{size: 0}).to(device))
+
+
+@with_gradients
+@pytest.mark.per_backend
+@pytest.mark.parametrize("arrange", [reversed_dimensions, LAYOUTS["stepped"]], ids=["transposed", "stepped"])
+def test_saved_tensors_may_come_back_with_other_strides(call, arrange):
+    """As they do from hooks that offload or compress them."""
+    expected = call.results()
+    with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, arrange):
+        torch.testing.assert_close(call.results(), expected, rtol=1e-4, atol=1e-5)

@@ -49,7 +49,7 @@ def backward(
         skip_span,
         normalize,
         statistics,
-        mean_negative,
+        mean_negative.contiguous(),  # a saved-tensors hook may return other strides
         *grads,
     )
     return *grads, scalar(grad_temperature) if needs[3] else None
