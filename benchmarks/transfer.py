@@ -1,7 +1,8 @@
-"""Transfer benchmarks: classification by block and by label fraction, segmentation, and detection.
+"""Transfer benchmarks: classification by block and by label fraction, and the tasks on VOC and COCO.
 
 python -m benchmarks.transfer layers|labels --data LABELLED_IMAGES --encoder RUN
-python -m benchmarks.transfer segmentation|detection --data CLIPS --encoder RUN_OR_NAME [--seen]
+python -m benchmarks.transfer segmentation|detection|instances|multilabel --data DAVIS --backgrounds PHOTOS \
+    --encoder RUN_OR_NAME
 """
 
 import argparse
@@ -9,14 +10,15 @@ import json
 import tempfile
 from pathlib import Path
 
-from benchmarks.davis_layouts import compare_layouts, write_layouts
+from benchmarks.pasted_objects import write_scenes
 from tilefuse.bench.machine import describe_machine
 from tilefuse.evaluation import evaluate
+from tilefuse.evaluation.options import DENSE
 
 RESULTS = Path(__file__).with_name("results") / "transfer.json"
 FRACTIONS, FROZEN = (0.01, 0.03, 0.1, 0.3, 1.0), 2
-HELD_OUT, HEIGHT, EPOCHS = ["dog"], 64, 6
-RECORDED_KEYS = ("top1", "miou", "map", "map50", "settings")
+CLIPS, EPOCHS = ["blackswan", "car-shadow", "dog"], 3
+RECORDED_KEYS = ("top1", "miou", "map", "map50", "box_map", "map_voc07", "settings")
 
 
 def scores(point: dict) -> dict:
@@ -41,16 +43,12 @@ def labels(arguments: argparse.Namespace) -> dict:
 
 
 def dense(arguments: argparse.Namespace) -> dict:
-    """Checks that both layouts hold the same data. Segmentation then reads VOC's, and detection COCO's."""
     with tempfile.TemporaryDirectory() as scratch:
-        voc, coco = Path(scratch, "voc"), Path(scratch, "coco")
-        write_layouts(arguments.data, HELD_OUT, HEIGHT, voc, coco)
-        compared = compare_layouts(voc, coco)
-        data = voc if arguments.part == "segmentation" else coco
-        options = {"epochs": EPOCHS, "validation": arguments.seen, "predictions": arguments.predictions}
-        result = evaluate(arguments.encoder, data, arguments.part, **options)
-    details = {"held_out": HELD_OUT, "height": HEIGHT, "epochs": EPOCHS, "same_in_both_layouts": compared}
-    return details | {"layout": result["layout"], "sizes": result["sizes"]} | scores(result)
+        write_scenes(arguments.data, CLIPS, arguments.backgrounds, Path(scratch))
+        result = evaluate(
+            arguments.encoder, scratch, arguments.part, epochs=EPOCHS, predictions=arguments.predictions
+        )
+    return {"epochs": EPOCHS, "sizes": result["sizes"]} | scores(result)
 
 
 def describe(encoder: str) -> tuple[str, dict]:
@@ -63,22 +61,21 @@ def describe(encoder: str) -> tuple[str, dict]:
 
 
 def main() -> None:
-    parts = {"layers": layers, "labels": labels, "segmentation": dense, "detection": dense}
+    parts = {"layers": layers, "labels": labels} | dict.fromkeys(DENSE, dense)
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("part", choices=parts)
     parser.add_argument(
         "--data", type=Path, required=True, help="labelled images, or clips in DAVIS's layout"
     )
     parser.add_argument("--encoder", required=True, help="a run, or a timm model's name")
-    parser.add_argument("--seen", action="store_true", help="score held-out frames of the training clips")
+    parser.add_argument("--backgrounds", type=Path, help="a folder of photographs to paste the objects on")
     parser.add_argument("--predictions", type=Path, help="where to draw the masks or boxes")
     arguments = parser.parse_args()
 
     name, run = describe(arguments.encoder)
-    measured = run | parts[arguments.part](arguments)
+    measured = run | {"machine": describe_machine()} | parts[arguments.part](arguments)
     results = json.loads(RESULTS.read_text()) if RESULTS.exists() else {}
-    results["machine"] = describe_machine()
-    results.setdefault(arguments.part + "_on_seen_clips" * arguments.seen, {})[name] = measured
+    results.setdefault(arguments.part, {})[name] = measured
     RESULTS.write_text(json.dumps(results, indent=1) + "\n")
     print(json.dumps(measured, indent=1))
 

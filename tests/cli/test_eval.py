@@ -103,7 +103,7 @@ def test_a_dense_task_prints_its_scores_and_shows_class_names_literally(task, ke
         ("run --data images --neighbours run/run.json", "must end in .png"),
         ("run --data images --protocol detection", "neither Pascal VOC's layout"),
         ("run --data images --protocol detection --curve a.png --predictions a.png", "would overwrite"),
-        ("run --data images --predictions a.png", "only segmentation and detection"),
+        ("run --data images --predictions a.png", "only segmentation, detection and instances"),
         ("run --data images --protocol finetune --freeze 2", "freeze is 2, but"),
     ],
 )

@@ -14,6 +14,7 @@ from tests.methods import small
 from tests.tracking.clips import Colors, write_squares
 from tests.training.toy import log_of
 from tilefuse.encoders import creation, load_encoder
+from tilefuse.methods import settings_for
 from tilefuse.tracking import track
 
 # Processors round differently, so the bits cannot be stored.
@@ -72,3 +73,21 @@ def test_a_tracking_record_still_tells_its_own_files_from_the_users(release, tmp
     assert (release / "tracked/f10.png").exists()
     assert not (out / "f10.png").exists()
     assert (out / "notes.txt").read_text() == "mine"
+
+
+@pytest.mark.parametrize("as_object", [False, True], ids=["by name", "as settings"])
+@pytest.mark.parametrize("method", ["simclr", "moco", "dino", "dinov2", "rotation"])
+def test_a_run_of_a_paper_preset_that_has_changed_keeps_its_settings(release, method, as_object, tmp_path):
+    """The stored settings are the small run's own: only those that the release lacked come from elsewhere."""
+    out = shutil.copytree(release / "runs" / method, tmp_path / "run")
+    record = json.loads((out / "run.json").read_text())
+    settings = settings_for(method, "paper", **record["settings"])
+    names = {"method": type(settings).__name__, "preset": "custom"} if as_object else {"preset": "paper"}
+    (out / "run.json").write_text(json.dumps(record | names))
+    with mock.patch.dict(creation.SMALL, small.ENCODERS):
+        if not as_object:
+            load_encoder(out)
+            with pytest.raises(ValueError, match=r"the run has lr_gamma 0\.1, not 0\.5"):
+                stored.run(method, out, resume=True, settings={"lr_gamma": 0.5})
+        stored.run(settings if as_object else method, out, resume=True)
+    assert [entry["loss"] for entry in log_of(out)] == losses_of(release, method)

@@ -133,3 +133,11 @@ def test_a_bad_file_is_reported(file, content, cause, root):
     (root / file).unlink() if content is None else (root / file).write_text(content)
     with pytest.raises(ValueError, match=cause):
         open_annotated_dataset(root, masks=False)
+
+
+@pytest.mark.parametrize("box", [[3, 3, 0, 0], []])
+@pytest.mark.parametrize("kind", [{"masks": True}, {"masks": False}, {"masks": False, "instances": True}])
+def test_an_annotation_with_neither_a_mask_nor_a_box_is_named_and_skipped(kind, box, root):
+    edit(root / TRAIN, lambda record: record["annotations"][1].update(segmentation=[], bbox=box))
+    (skipped,) = open_annotated_dataset(root, **kind).skipped
+    assert "annotation 1 has a" in skipped

@@ -119,7 +119,6 @@ def test_a_bad_file_is_reported_with_the_cause(tmp_path, files, message):
         (NHWC.astype(np.int64), PIXELS),
         (NHWC.astype(np.uint16) * 257, PIXELS),
         (np.pad(NHWC, [(0, 0)] * 3 + [(0, 1)], constant_values=255), PIXELS),
-        (np.pad(NHWC, [(0, 0)] * 3 + [(0, 1)]), np.full_like(PIXELS, 255)),
         (GREY[:, 0], GREY),
         (GREY[:, 0, ..., None], GREY),
         (GREY > 127, (GREY > 127) * 255),

@@ -7,7 +7,7 @@ from PIL import Image, ImageFile, ImageOps
 
 from tests.data.samples import noise
 from tilefuse.data.images import UnreadableError
-from tilefuse.data.pixels import decode
+from tilefuse.data.pixels import decode, to_uint8_nchw
 
 GREY, COLOUR = noise(8, 8), noise(8, 8, 3)
 WIDE = GREY.astype(np.uint16) * 257
@@ -19,7 +19,7 @@ KINDS = {
     "16-bit.png": (Image.fromarray(WIDE), GREY),
     "16-bit.pgm": (Image.fromarray(WIDE), GREY),
     "16-bit-big-endian.tif": (Image.fromarray(WIDE.astype(">u2")), GREY),
-    "widened.png": (Image.fromarray(GREY.astype(np.uint16)), GREY),
+    "dark-16-bit.png": (Image.fromarray(GREY.astype(np.uint16)), GREY > 128),
     "float.tif": (Image.fromarray(GREY / np.float32(255)), GREY),
     "palette.gif": (PALETTE, np.asarray(PALETTE.convert("RGB"))),
     "alpha.png": (Image.fromarray(COLOUR).convert("RGBA"), COLOUR),
@@ -122,3 +122,18 @@ def test_a_damaged_file_gives_its_reason(tmp_path, extension, damage, reason):
     path.write_bytes(damage(path.read_bytes()))
     with pytest.raises(UnreadableError, match=reason):
         decode(path, 8)
+
+
+def test_a_png_with_a_large_colour_profile(tmp_path):
+    Image.fromarray(COLOUR).save(tmp_path / "a.png", icc_profile=noise(1_200_000).tobytes())
+    assert np.array_equal(decode(str(tmp_path / "a.png"), 8)[0], COLOUR)
+
+
+@pytest.mark.parametrize("scale", [np.uint8(1), np.float32(1 / 255)])
+def test_a_fourth_channel_that_is_nowhere_opaque_is_no_alpha(scale):
+    images = noise(2, 8, 8, 4)
+    images[..., 3] = 10
+    with pytest.raises(ValueError, match="nowhere opaque, so it is probably no alpha"):
+        to_uint8_nchw(images * scale)
+    images[0, 0, 0, 3] = 255
+    assert to_uint8_nchw(images * scale).shape == (2, 3, 8, 8)

@@ -138,3 +138,13 @@ def test_a_playlist_is_not_followed(tmp_path, text):
 def test_a_url_is_not_opened(tmp_path):
     with pytest.raises(ValueError, match="neither a folder of frames nor a video file"):
         open_clip(write_video(tmp_path / "a.mp4", count=1).as_uri())
+
+
+@pytest.mark.parametrize(
+    "names",
+    ["7.0 7.05 7.125 7.25 7.5 10.0", "t0.5s t0.75s t1s", "take1.9 take1.10 take1.11", "0.250 0.500 1.000"],
+)
+def test_frames_named_by_seconds_or_by_a_count_after_a_dot(names, tmp_path):
+    for name in names.split():
+        picture(0).save(tmp_path / f"{name}.png")
+    assert open_clip(tmp_path).names == names.split()

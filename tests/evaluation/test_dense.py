@@ -1,6 +1,7 @@
 import copy
 import dataclasses
 import re
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -17,12 +18,13 @@ from tilefuse.encoders import create_encoder
 from tilefuse.evaluation import evaluate
 from tilefuse.evaluation.blocks import find_blocks
 from tilefuse.evaluation.dense import fitting, segmentation
-from tilefuse.evaluation.dense.detection import mean_average_precision
+from tilefuse.evaluation.dense.detection import mean_average_precision, to_runs
 from tilefuse.evaluation.dense.letterbox import Letterbox
+from tilefuse.evaluation.dense.multilabel import multilabel_map
 from tilefuse.evaluation.dense.pyramid import Pyramid
 from tilefuse.evaluation.dense.upsampling import upsampled_argmax
 
-TASKS = ("segmentation", "detection")
+TASKS = ("segmentation", "detection", "instances", "multilabel")
 SHORT = {"epochs": 1, "untrained": False, "device": "cpu"}
 
 
@@ -114,7 +116,7 @@ def test_a_fixed_size_vit_gives_a_pyramid_at_another_size(patch, strides):
 
 def triple_the_scored_images(voc):
     for path in (voc / "JPEGImages").glob("val*"):
-        for file in (path, voc / "SegmentationClass" / f"{path.stem}.png"):
+        for file in (path, *voc.glob(f"Segmentation*/{path.stem}.png")):
             Image.open(file).resize((3 * WIDTH, 3 * HEIGHT), Image.Resampling.NEAREST).save(file)
         file = voc / "Annotations" / f"{path.stem}.xml"
         text = re.sub(r"(?<=>)\d+", lambda x: str(3 * int(x[0])), file.read_text())
@@ -124,7 +126,8 @@ def triple_the_scored_images(voc):
 
 # The detector trains to a plateau. Earlier, or at a rate of 1e-2, the score depends on the CPU's rounding.
 @pytest.mark.parametrize(
-    ("task", "key", "epochs", "rate"), [("segmentation", "miou", 15, 1e-2), ("detection", "map50", 40, 2e-3)]
+    ("task", "key", "epochs", "rate"),
+    [("segmentation", "miou", 15, 1e-2), ("instances", "map50", 40, 2e-3), ("multilabel", "map", 10, 1e-2)],
 )
 def test_it_learns_and_predicts_at_the_images_own_size(
     task, key, epochs, rate, encoder, tmp_path, monkeypatch
@@ -134,7 +137,8 @@ def test_it_learns_and_predicts_at_the_images_own_size(
     # With fewer scored images, a single miss would fail the test.
     data = triple_the_scored_images(write_voc(tmp_path / "voc", 16, 13))
     result = evaluate(encoder, data, task, **SHORT | {"epochs": epochs})
-    assert result[key] > 65
+    assert result[key] > (90 if task == "multilabel" else 65)
+    assert result.get("box_map", 100) > 30
     assert result["settings"]["steps"] == 4 * epochs
 
 
@@ -211,3 +215,56 @@ def test_bad_input_is_refused_before_any_training(encoder, voc, monkeypatch):
     for path in (voc / "SegmentationClass").iterdir():
         Image.open(path).point(lambda x: 255 * (x > 0)).save(path)
     refused("255 is void, so save an object's pixels as 1")
+
+
+def test_multilabel_map_ranks_each_class_and_ignores_difficult_images():
+    def pair(score, *boxes):
+        return AnnotatedImage(
+            Path(), (9, 9), frozenset(x.name for x in boxes if not x.difficult), boxes
+        ), torch.tensor([score, 0])
+
+    box = Box("a", (0, 0, 9, 9))
+    score = multilabel_map(
+        [pair(5, box._replace(difficult=True)), pair(4, box), pair(3), pair(2, box)], ["a", "b"]
+    )
+    assert score["per_class"] == pytest.approx({"a": 100 * (1 + 2 / 3) / 2})
+    assert score["map_voc07"] == pytest.approx(100 * (6 + 5 * 2 / 3) / 11)
+
+
+def test_vocs_class_lists_give_what_its_boxes_do(voc):
+    def read():
+        dataset = open_annotated_dataset(voc, masks=False, labels=True)
+        return dataset.classes, [(x.image, x.size, x.scored_classes) for x in dataset.train + dataset.test]
+
+    expected = read()
+    for name in expected[0]:
+        for split in ("train", "val"):
+            lines = [
+                f"{x.stem} {1 if name in has else -1:2}\n" for x, _, has in expected[1] if split in x.stem
+            ]
+            (voc / f"ImageSets/Main/{name}_{split}.txt").write_text("".join(lines))
+    shutil.rmtree(voc / "Annotations")
+    assert read() == expected
+    (voc / "ImageSets/Main/red_val.txt").write_text("val0 yes")
+    with pytest.raises(ValueError, match=r"red_val\.txt: the line 'val0 yes' does not end in 1, 0 or -1"):
+        read()
+
+
+def test_instances_are_alike_in_both_layouts_and_are_scored_by_their_masks(voc, tmp_path):
+    first, second = (
+        open_annotated_dataset(x, masks=False, instances=True).train
+        for x in (voc, write_coco(tmp_path / "coco"))
+    )
+    assert [(x.boxes, x.instances().tolist()) for x in first] == [
+        (x.boxes, x.instances().tolist()) for x in second
+    ]
+    (box,), (mask,) = first[0].boxes, first[0].instances()
+    rows = torch.tensor([[*box.corners, 1, 0.9]])
+    for predicted, expected in ((mask, 100), (mask & (np.arange(WIDTH) % 3 == 0), 0)):
+        score = mean_average_precision([(first[0], (rows, [to_runs(predicted)]))], ["green"], masks=True)
+        assert score["map"] == pytest.approx(expected)
+
+
+def test_instances_are_drawn(encoder, voc, no_search, tmp_path):
+    evaluate(encoder, voc, "instances", predictions=tmp_path / "masks.png", **SHORT)
+    assert Image.open(tmp_path / "masks.png").width > 500

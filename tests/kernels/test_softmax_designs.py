@@ -141,7 +141,7 @@ def test_float16_derivatives_beyond_its_range(device, length, loss_scale, design
         assert (actual[name] - expected).abs().max() < 2e-3 * expected.abs().max(), name
 
 
-@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("form", [x for x in FORMS if x not in ("siglip", "supcon")])  # these keep none
 def test_scores_are_kept_only_within_the_budget(device, form):
     call, matrix = FORMS[form](64).to(device), 4 * 64 * 21
     with forced_design("kept_slabs"):

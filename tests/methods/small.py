@@ -30,7 +30,7 @@ OPTIONS = {
     "rotation": {"encoder": "resnet", "hidden_width": 8},
     "colorization": {"encoder": "resnet", "output_size": 4, "decoder_width": 8},
     "split-brain": {"encoder": "resnet", "output_size": 4, "decoder_width": 8},
-    "inpainting": {"encoder": "resnet", "decoder_width": 8, "discriminator_width": 4},
+    "inpainting": {"encoder": "resnet", "patch_size": 4, "decoder_width": 8, "discriminator_width": 4},
 }
 
 

@@ -90,7 +90,7 @@ def test_a_preset_builds_and_round_trips_through_json(name, preset):
         ("mae", {"mask_ratio": 0}, "mask_ratio must hide some"),
         ("mae", {"decoder_width": 30}, "decoder_width must divide by 4"),
         ("dino", {"encoder": "vit_32px", "local_size": 14}, "local_size is 14.*divisible"),
-        ("dino", {"image_size": 12}, "local_size must be at most image_size, 12"),
+        ("dino", {"image_size": 12, "local_size": 16}, "local_size must be at most image_size, 12"),
         ("dino", {"encoder": "resnet18.a1_in1k"}, "give it as --init, or to start afresh use resnet18$"),
         ("dinov2", {"image_size": 28}, "28 pixels: its patches must divide"),
         ("dinov2", {"encoder": "resnet18"}, "needs a ViT"),

@@ -113,7 +113,11 @@ def test_views_use_only_their_generator(name):
 @pytest.mark.parametrize(
     ("name", "options", "message"),
     [
-        ("context", {"image_size": 24}, "image_size must hold two patches .* 29 pixels; got 24"),
+        (
+            "context",
+            {"image_size": 24, "patch_size": 12, "gap": 3, "jitter": 1},
+            "image_size must hold two patches .* 29 pixels; got 24",
+        ),
         ("context", {"jitter": 2}, "jitter must be at most half of gap"),
         ("context", {"encoder": "vit_32px", "patch_size": 10}, "patch_size is 10.*divisible"),
         ("jigsaw", {"tile_size": 13}, "at most a third of image_size, 12"),

@@ -43,6 +43,7 @@ def write_voc(root, train=6, val=3):
         "JPEGImages",
         "Annotations",
         "SegmentationClass",
+        "SegmentationObject",
         "ImageSets/Main",
         "ImageSets/Segmentation",
     ):
@@ -52,6 +53,7 @@ def write_voc(root, train=6, val=3):
         for row, (pixels, mask, number, (left, top, right, bottom)) in enumerate(shapes(count, seed)):
             Image.fromarray(pixels).save(root / f"JPEGImages/{part}{row}.jpg", quality=95)
             Image.fromarray(mask).save(root / f"SegmentationClass/{part}{row}.png")
+            Image.fromarray(mask.clip(max=1)).save(root / f"SegmentationObject/{part}{row}.png")
             objects = [voc_object(NAMES[number - 1], left + 1, top + 1, right, bottom)] if number else []
             (root / f"Annotations/{part}{row}.xml").write_text(voc_annotation(*objects))
         for task in ("Main", "Segmentation"):

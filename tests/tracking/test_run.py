@@ -7,9 +7,10 @@ import pytest
 import torch
 from PIL import Image
 
+from tests.data.test_video import write_video
 from tests.tracking.clips import Colors, indexed, squares, write_squares
 from tilefuse.data.video import open_clip
-from tilefuse.tracking import track
+from tilefuse.tracking import Tracker, track
 from tilefuse.tracking.overlay import video_writer
 
 
@@ -47,13 +48,30 @@ def test_the_masks_have_the_frames_names_and_the_first_masks_palette():
     np.testing.assert_allclose(shown[27, 52], tinted, atol=6)
 
 
-def test_void_pixels_and_frames_without_truth_are_not_scored():
+def test_void_is_background_and_frames_without_truth_are_not_scored():
     for row in (2, 3, 4, 5):
         Path(f"truth/f{row + 8}.png").unlink()
     first, second = squares(0)[1], squares(1)[1]
     indexed(np.where(first == second, second, 255)).save("truth/f9.png")
     copy = run(truth="truth")["copy"]
-    assert (copy["J"], copy["F"]) == (100, 100)
+    assert copy["J"] == pytest.approx(100 * (14 / 16 + 12 / 14) / 2)
+    indexed(np.where(first == second, second, 0)).save("truth/f9.png")
+    assert run(truth="truth")["copy"] == copy
+
+
+def test_the_overlay_plays_as_a_video_of_variable_rate_does():
+    write_video("clip.mp4", count=6, times=[0, 1, 2, 40, 41, 119])
+    run("clip.mp4", mask=None, keypoints=np.array([[20, 20]]))
+    assert open_clip("out/overlay.mp4").seconds == pytest.approx([0, 0.04, 0.08, 1.6, 1.64, 4.76])
+
+
+def test_arrays_give_what_files_do():
+    frames, masks = (np.stack(x) for x in zip(*map(squares, range(7)), strict=True))
+    assert run(frames, "arrays", mask=masks[0], truth=masks) == run(truth="truth")
+    tracker = Tracker(Colors(), frames[0], mask=masks[0])
+    assert np.array_equal(tracker.step(frames[1]).mask, Image.open("out/f9.png"))
+    with pytest.raises(ValueError, match="mask must hold whole numbers"):
+        run(list(frames), mask=masks[0] / 2)
 
 
 def test_a_video_takes_masks_that_are_numbered_from_one():

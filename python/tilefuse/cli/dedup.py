@@ -4,7 +4,7 @@ from typing import Annotated
 import typer
 
 from tilefuse.cli.errors import UsageError, as_usage_error, require_extra
-from tilefuse.cli.terminal import SOURCE_HELP, console
+from tilefuse.cli.terminal import SOURCE_HELP, status_line
 from tilefuse.utils.printing import printable
 
 
@@ -26,7 +26,7 @@ def dedup(
         raise UsageError("--copy needs --out")
     from tilefuse.curation import deduplicate
 
-    with as_usage_error(), console(stderr=True).status("Comparing the images"):
+    with as_usage_error(), status_line("Comparing the images"):
         found = deduplicate(folder, encoder, threshold=threshold, out=out, copy=copy, device=device)
     for kept, dropped in found.groups.items():
         print(f"keep {printable(kept)}")

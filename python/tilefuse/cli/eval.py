@@ -11,7 +11,7 @@ from tilefuse.cli.terminal import SOURCE_HELP, console, one_or_several, print_ta
 from tilefuse.utils.printing import MEASURES, printable
 
 _CURVE_FRACTIONS = (0.01, 0.03, 0.1, 0.3, 1.0)
-_DENSE_PROTOCOLS = ("segmentation", "detection")
+_DENSE_PROTOCOLS = ("segmentation", "detection", "instances", "multilabel")
 
 
 def evaluate(
@@ -24,7 +24,8 @@ def evaluate(
         ),
     ],
     protocol: Annotated[
-        str, typer.Option(help="knn, linear, finetune, layers, segmentation or detection.")
+        str,
+        typer.Option(help="knn, linear, finetune, layers, segmentation, detection, instances or multilabel."),
     ] = "knn",
     fraction: Annotated[
         list[float] | None,

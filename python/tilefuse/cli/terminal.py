@@ -1,6 +1,8 @@
 """Terminal output that the commands share: the console, status line and tables."""
 
 import contextlib
+import threading
+import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -9,6 +11,8 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
+
+from tilefuse.utils.printing import SECONDS_BETWEEN_LINES, printable
 
 SOURCE_HELP = "A run, an encoder folder, a timm name, or a transformers name such as facebook/dinov2-small."
 
@@ -32,10 +36,28 @@ def one_or_several(paths: list[str]) -> str | list[str]:
 
 
 @contextlib.contextmanager
-def status_line() -> Iterator[Callable[[str], None]]:
-    """Yields a function that updates a temporary status line. It shows only on a terminal."""
-    with console(stderr=True).status("") as status:
-        yield lambda stage: status.update(Text(stage))
+def status_line(stage: str = "") -> Iterator[Callable[[str], None]]:
+    """Yields a function that updates a temporary status line. Off a terminal it is printed now and then."""
+    output = console(stderr=True)
+    if output.is_interactive:
+        with output.status(Text(stage)) as status:
+            yield lambda stage: status.update(Text(stage))
+        return
+    latest, done, started = [stage], threading.Event(), time.monotonic()
+
+    def report() -> None:
+        while not done.wait(SECONDS_BETWEEN_LINES):
+            output.print(
+                printable(f"{latest[0] or 'Working'} ({time.monotonic() - started:.0f} s)"), soft_wrap=True
+            )
+
+    thread = threading.Thread(target=report, daemon=True)
+    thread.start()
+    try:
+        yield lambda stage: latest.__setitem__(0, stage)
+    finally:
+        done.set()
+        thread.join()
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[str]], numeric: Collection[str] = ()) -> None:

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 import typer
 
 from tilefuse.cli.errors import UsageError, as_usage_error, require_extra
-from tilefuse.cli.terminal import SOURCE_HELP, console, print_table
+from tilefuse.cli.terminal import SOURCE_HELP, print_table, status_line
 from tilefuse.utils.printing import printable
 
 
@@ -68,7 +68,7 @@ def track(
         raise UsageError(f"tracking needs {missing}")
     from tilefuse import tracking
 
-    with as_usage_error(), console(stderr=True).status("Loading the clip and the encoder") as status:
+    with as_usage_error(), status_line("Loading the clip and the encoder") as on_stage:
         result = tracking.track(
             encoder,
             frames,
@@ -85,7 +85,7 @@ def track(
             top_k=top_k,
             radius=radius,
             device=device,
-            on_frame=lambda done, count: status.update(f"Frame {done} of {count}"),
+            on_frame=lambda done, count: on_stage(f"Frame {done} of {count}"),
         )
     if as_json:
         print(json.dumps(result))

@@ -29,7 +29,7 @@ class Box(NamedTuple):
 
 @dataclass(frozen=True)
 class AnnotatedImage:
-    """An image with its boxes or its mask. The pixels and the mask are decoded on demand."""
+    """An image with its mask, or its boxes and maybe their masks. Pixels and masks are decoded on demand."""
 
     image: Path
     size: Size
@@ -37,6 +37,7 @@ class AnnotatedImage:
     boxes: tuple[Box, ...] = ()
     mask: Callable[[], np.ndarray] | None = None  # loads int32 (H, W): class ids, or VOID
     mask_file: Path | None = None
+    instances: Callable[[], np.ndarray] | None = None  # loads bool (len(boxes), H, W)
 
     def load_image(self, min_size: Size | None = None) -> Image.Image:
         """Loads the image as RGB. A JPEG may be decoded smaller than `size`, but not below `min_size`.

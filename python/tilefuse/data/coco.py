@@ -19,7 +19,7 @@ from tilefuse.data.annotations import (
     require_present,
     scored_class_names,
 )
-from tilefuse.data.coco_masks import Region, rasterize, to_rle
+from tilefuse.data.coco_masks import Region, corners_of, decode_all, rasterize, to_rle
 from tilefuse.utils.printing import printable
 
 _PATTERNS = ("annotations/instances_*.json", "*/_annotations.coco.json")
@@ -29,13 +29,13 @@ def annotation_files(root: Path) -> list[Path]:
     return sorted(path for pattern in _PATTERNS for path in root.glob(pattern))
 
 
-def read_coco(root: Path, masks: bool, with_test: bool) -> AnnotatedDataset:
+def read_coco(root: Path, masks: bool, with_test: bool, instances: bool) -> AnnotatedDataset:
     train_file = _split_file(root, "train") or _split_file(root, "default")
     if train_file is None:
         raise ValueError(
             f"{printable(root)} has no annotations/instances_train*.json or train/_annotations.coco.json"
         )
-    reader = _Reader(root, masks)
+    reader = _Reader(root, masks or instances, instances)
     train = reader.read(train_file, _load(train_file))
     # Public test splits often have no annotations. The validation split is used then.
     test_file = _split_file(root, "test")
@@ -80,8 +80,8 @@ def _load(path: Path) -> dict[str, Any]:
 class _Reader:
     """Parses annotation files. Classes are matched by name, as the files may give them different ids."""
 
-    def __init__(self, root: Path, masks: bool) -> None:
-        self.root, self.masks = root, masks
+    def __init__(self, root: Path, masks: bool, instances: bool) -> None:
+        self.root, self.masks, self.instances = root, masks, instances
         self.class_ids = {BACKGROUND: 0}
         self.skipped: list[str] = []
 
@@ -107,7 +107,11 @@ class _Reader:
         for (key, image), file in zip(images.items(), files, strict=True):
             size = annotated_size(file, image.get("height"), image.get("width"))
             objects = list(self._objects(path, by_image[key], size))
-            if self.masks:
+            if self.instances:
+                boxes = tuple(Box(classes[x.class_id], corners_of(x), x.crowd) for x in objects)
+                load = functools.partial(decode_all, objects, size)
+                samples.append(AnnotatedImage(file, size, scored_class_names(boxes), boxes, instances=load))
+            elif self.masks:
                 names = frozenset(classes[x.class_id] for x in objects if x.class_id and not x.crowd)
                 samples.append(
                     AnnotatedImage(file, size, names, mask=functools.partial(rasterize, objects, size))
@@ -132,7 +136,10 @@ class _Reader:
         for name, annotation in annotations:
             try:
                 crowd, segmentation = _is_crowd(annotation), annotation.get("segmentation")
-                shape = to_rle(segmentation, size) if self.masks else _corners(annotation, size)
+                if not segmentation and _has_empty_box(annotation):
+                    shape = None
+                else:
+                    shape = to_rle(segmentation, size) if self.masks else _corners(annotation, size)
             except ValueError as error:
                 raise ValueError(f"{_describe(path, annotation)} {error}") from error
             if shape is None:
@@ -165,6 +172,11 @@ def _is_crowd(annotation: dict[str, Any]) -> bool:
     if (flag := annotation.get("iscrowd")) not in (None, 0, 1, "0", "1"):
         raise ValueError(f"has the iscrowd {flag!r}, which is neither 0 nor 1")
     return flag in (1, "1")
+
+
+def _has_empty_box(annotation: dict[str, Any]) -> bool:
+    box = annotation.get("bbox")
+    return isinstance(box, list) and (not box or (len(box) == 4 and 0 in box[2:]))
 
 
 def _corners(annotation: dict[str, Any], size: Size) -> Any:

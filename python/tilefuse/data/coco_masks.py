@@ -1,11 +1,11 @@
-"""Converts COCO's polygons and run-length encodings (RLE) to a semantic mask."""
+"""Converts COCO's polygons and run-length encodings (RLE) to masks."""
 
 from typing import Any, NamedTuple
 
 import numpy as np
 from pycocotools import mask as rle
 
-from tilefuse.data.annotations import VOID, Size, size_text
+from tilefuse.data.annotations import VOID, Corners, Size, size_text
 
 
 class Region(NamedTuple):
@@ -35,6 +35,16 @@ def rasterize(regions: list[Region], size: Size) -> np.ndarray:
     for region in sorted(regions, key=lambda x: (not x.crowd, -int(rle.area(x.runs)))):
         mask[rle.decode(region.runs) == 1] = VOID if region.crowd else region.class_id
     return mask
+
+
+def decode_all(regions: list[Region], size: Size) -> np.ndarray:
+    """bool (N, H, W)."""
+    return np.array([rle.decode(region.runs) for region in regions], bool).reshape(-1, *size)
+
+
+def corners_of(region: Region) -> Corners:
+    left, top, width, height = rle.toBbox(region.runs).tolist()
+    return left, top, left + width, top + height
 
 
 def _from_polygons(segmentation: list[Any], size: Size) -> Any:

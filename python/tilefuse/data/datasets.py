@@ -127,5 +127,5 @@ def _to_pil(image: Any) -> Image.Image:
         return image
     if not isinstance(image, Tensor | np.ndarray):
         raise ValueError(f"an image must be a PIL image, an array or a tensor; got {type(image).__name__}")
-    pixels = to_uint8_nchw(as_array(image)[None])[0]
+    pixels = to_uint8_nchw(as_array(image)[None], one_image=True)[0]
     return Image.fromarray(pixels[0] if len(pixels) == 1 else pixels.transpose(1, 2, 0))

@@ -14,11 +14,22 @@ _MAX_WARNINGS = 10  # about skipped annotations
 
 
 def open_annotated_dataset(
-    path: str | os.PathLike[str], *, masks: bool, with_test: bool = True
+    path: str | os.PathLike[str],
+    *,
+    masks: bool,
+    with_test: bool = True,
+    instances: bool = False,
+    labels: bool = False,
 ) -> AnnotatedDataset:
-    """Reads and validates the masks (or, with `masks=False`, the boxes), and locates the images."""
+    """Reads and validates the masks (or, with `masks=False`, the boxes), and locates the images.
+
+    With `instances`, each box has a mask. With `labels`, only the boxes' classes matter.
+    """
     root = _find_root(Path(path).expanduser())
-    dataset = (read_voc if (root / "JPEGImages").is_dir() else read_coco)(root, masks, with_test)
+    if (root / "JPEGImages").is_dir():
+        dataset = read_voc(root, masks, with_test, instances, labels)
+    else:
+        dataset = read_coco(root, masks, with_test, instances)
     train_images = {sample.image for sample in dataset.train}
     if overlap := [sample.image for sample in dataset.test or () if sample.image in train_images]:
         raise ValueError(

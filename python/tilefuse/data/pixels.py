@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from PIL import ExifTags, Image, UnidentifiedImageError
+from PIL import ExifTags, Image, PngImagePlugin, UnidentifiedImageError
 from PIL.JpegImagePlugin import JpegImageFile
 from torch.nn.functional import interpolate
 
@@ -33,6 +33,9 @@ _UPRIGHT = {
 _SIDEWAYS = (5, 6, 7, 8)  # the orientations that swap height and width
 _HEIC_HEADERS = {b"ftyp" + brand for brand in b"heic heix heim heis hevc hevx mif1 msf1".split()}
 _SIMD_RESIZE = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
+
+# Pillow refuses a PNG whose colour profile passes 1 MB, as printers' do. Its limit on all such text stays.
+PngImagePlugin.MAX_TEXT_CHUNK = max(PngImagePlugin.MAX_TEXT_CHUNK, PngImagePlugin.MAX_TEXT_MEMORY)
 
 
 def enable_heic(required: bool = True) -> None:
@@ -185,19 +188,26 @@ def to_gray_or_rgb(image: Image.Image) -> Image.Image:
         values = np.asarray(image)
         if image.mode == "I" and 0 <= values.min() <= values.max() < 2**16:  # how Pillow holds a 16-bit PGM
             values = values.astype(np.uint16)
-        return Image.fromarray(_uint8_converter(values)(values))
+        return Image.fromarray(_uint8_converter(values, one_image=True)(values))
     if image.has_transparency_data:
         white = Image.new("RGBA", image.size, "white")
         return Image.alpha_composite(white, image.convert("RGBA")).convert("RGB")
     return image if image.mode in ("L", "RGB") else image.convert("RGB")
 
 
-def to_uint8_nchw(array: np.ndarray) -> np.ndarray:
-    """(N, H, W), (N, H, W, C) or (N, C, H, W), of any real type -> contiguous uint8 (N, 1 or 3, H, W)."""
+def to_uint8_nchw(array: np.ndarray, one_image: bool = False) -> np.ndarray:
+    """(N, H, W), (N, H, W, C) or (N, C, H, W), of any real type -> contiguous uint8 (N, 1 or 3, H, W).
+
+    `one_image` says that the array is one of many, so that its own values cannot tell the scale.
+    """
     array = _channels_first(array)
     if array.dtype == np.uint8 and array.shape[1] != 4:
         return np.require(array, requirements=["C", "W"])
-    to_uint8 = _uint8_converter(array)
+    to_uint8 = _uint8_converter(array, one_image)
+    if array.shape[1] == 4 and to_uint8(array[:, 3].max(keepdims=True)).item() < 255:
+        raise ValueError(
+            "the fourth channel is nowhere opaque, so it is probably no alpha: give the colours alone"
+        )
     result = np.empty((len(array), min(array.shape[1], 3), *array.shape[2:]), np.uint8)
     step = 1 + 2**22 // array[0].size  # keeps the temporaries small
     for start in range(0, len(array), step):
@@ -227,7 +237,7 @@ def _channels_first(array: np.ndarray) -> np.ndarray:
     )
 
 
-def _uint8_converter(values: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
+def _uint8_converter(values: np.ndarray, one_image: bool) -> Callable[[np.ndarray], np.ndarray]:
     """Returns a function to uint8. One scale serves all `values`, so dark images stay dark."""
     kind = values.dtype.kind
     if kind not in "buif":
@@ -235,7 +245,7 @@ def _uint8_converter(values: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
     low, high = float(values.min()), float(values.max())
     if not np.isfinite([low, high]).all():
         raise ValueError("the pixels hold NaN or infinity")
-    if kind == "u" and values.itemsize == 2 and high > 255:  # otherwise 8-bit data stored as uint16
+    if kind == "u" and values.itemsize == 2 and (one_image or high > 255):  # or 8-bit data in uint16
         scale = 255 / 65535
     elif kind in "bf" and low >= -_TOLERANCE and high <= 1 + _TOLERANCE:
         scale = 255

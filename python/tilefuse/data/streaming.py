@@ -4,6 +4,7 @@ import contextlib
 import math
 import os
 import random
+import signal
 import sys
 import threading
 from collections.abc import Generator, Iterator
@@ -17,6 +18,7 @@ from torch.utils.data import DataLoader, Dataset
 from tilefuse.data.images import Images, Streamed, UnreadableError
 from tilefuse.data.prefetch import prefetch
 from tilefuse.data.transfer import Copy, Transfer
+from tilefuse.utils.errors import WorkerDiedError
 from tilefuse.utils.printing import printable
 
 # Workers decode a batch together, in chunks of this many images. With one whole batch per task,
@@ -81,8 +83,10 @@ def stream(
     if workers and device is not None:
         batches = prefetch(batches, stop)
     any_read = False
-    with contextlib.closing(batches):
-        for batch in batches:
+    with contextlib.ExitStack() as stack, contextlib.closing(batches):
+        for number, batch in enumerate(batches):
+            if workers and not number:  # the loader has just set its handler
+                stack.enter_context(_without_sigchld_handler())
             for row, reason in batch.skipped.items():
                 images._source.skip(row, reason)
             if batch.error_message:
@@ -107,8 +111,35 @@ def _load_batches(
             if chunk.ends_batch or chunk.error_message:
                 batch, chunks = _join(chunks, transfer), []
                 yield batch
+    except RuntimeError as error:
+        if str(error).startswith("DataLoader worker (pid"):
+            raise WorkerDiedError(WorkerDiedError.CAUSE) from error
+        raise
+    except (ConnectionError, EOFError, FileNotFoundError) as error:
+        # A chunk is fetched through its worker's socket. An error raised in the worker says so.
+        if loader.num_workers and "DataLoader worker" not in str(error):
+            raise WorkerDiedError(WorkerDiedError.CAUSE) from error
+        raise
     finally:
         del iterator  # stops the workers now, even if a traceback keeps this frame
+
+
+@contextlib.contextmanager
+def _without_sigchld_handler() -> Iterator[None]:
+    """A DataLoader's handler raises wherever the main thread is, even halfway through an optimizer's step.
+
+    Without it, the loader notices a dead worker when it next waits for a batch.
+    """
+    handler: Any = None
+    with contextlib.suppress(ValueError):  # only the main thread has handlers
+        if getattr(signal.getsignal(signal.SIGCHLD), "__module__", "").startswith("torch."):
+            handler = signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    try:
+        yield
+    finally:
+        if handler:
+            with contextlib.suppress(ValueError):  # the garbage collector may close a stream on any thread
+                signal.signal(signal.SIGCHLD, handler)
 
 
 def _join(chunks: list[_Chunk], transfer: Transfer) -> _Batch:

@@ -2,7 +2,7 @@
 
 import abc
 import operator
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from PIL import Image
@@ -17,6 +17,7 @@ class Clip(abc.ABC):
     """
 
     fps: float | None = None
+    seconds: Sequence[float] | None = None  # when each frame is shown, from 0, if the file says
     size: tuple[int, int]  # width and height, as Pillow gives them
 
     def __init__(self, path: Path) -> None:

@@ -42,7 +42,7 @@ class VideoFile(Clip):
         with self._open() as (container, stream):
             rate = stream.average_rate or stream.guessed_rate
             self.fps = float(rate) if rate else None
-            first = next(container.decode(stream), None)
+            first, tick = next(container.decode(stream), None), float(stream.time_base or 0)
             if first is not None:
                 self._turn = _display_transpose(first)
                 self.size = self._upright(first).size
@@ -54,6 +54,8 @@ class VideoFile(Clip):
                 timestamps = [(frame.pts, bool(frame.key_frame)) for frame in container.decode(stream)]
         seekable = _strictly_increasing([time for time, _ in timestamps])
         self._times = np.array([time or 0 for time, _ in timestamps], np.int64)
+        if seekable and tick:
+            self.seconds = ((self._times - self._times[0]) * tick).tolist()
         self._keys = np.flatnonzero(
             [index == 0 or (key and seekable) for index, (_, key) in enumerate(timestamps)]
         )

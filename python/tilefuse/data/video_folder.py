@@ -4,6 +4,7 @@ import itertools
 import os
 import re
 from collections.abc import Collection, Iterable, Iterator
+from decimal import Decimal
 from pathlib import Path
 
 from PIL import Image
@@ -63,7 +64,12 @@ def list_frames(folder: Path, exclude: Collection[Path] = ()) -> list[str]:
     # Broken links are kept, to be reported as unreadable. Reading a FIFO would block.
     names = [x for x in names if os.path.isfile(folder / x) or not os.path.exists(folder / x)]
     excluded = {x.name for x in exclude if x.parent.resolve() == folder.resolve()}
-    names = sorted(set(names) - excluded, key=_natural_key)
+    kept = set(names) - excluded
+    # 7.125 comes before 7.25. But no time is written as 7.10, so then the digits after a dot are a count.
+    counted = any(re.search(r"\d\.\d*[1-9]\d*0(?!\d)|\d\.\d+\.\d", os.path.splitext(x)[0]) for x in kept)
+    names = sorted(
+        kept, key=lambda name: _natural_key(name, r"([0-9]+)" if counted else r"([0-9]+(?:\.[0-9]+)?)")
+    )
     for first, second in itertools.pairwise(names):
         if os.path.splitext(first)[0] == os.path.splitext(second)[0]:
             raise ValueError(
@@ -73,7 +79,7 @@ def list_frames(folder: Path, exclude: Collection[Path] = ()) -> list[str]:
     return names
 
 
-def _natural_key(name: str) -> tuple[list[str | int], str, str]:
+def _natural_key(name: str, number: str) -> tuple[list[str | Decimal], str, str]:
     stem = os.path.splitext(name)[0]
-    pieces = re.split(r"([0-9]+)", stem.casefold())
-    return [int(piece) if position % 2 else piece for position, piece in enumerate(pieces)], stem, name
+    pieces = re.split(number, stem.casefold())
+    return [Decimal(piece) if position % 2 else piece for position, piece in enumerate(pieces)], stem, name

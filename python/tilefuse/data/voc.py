@@ -20,18 +20,23 @@ from tilefuse.data.folders import is_image, list_files
 from tilefuse.data.voc_masks import LabelMap
 from tilefuse.utils.printing import printable
 
+_SPLITS = ("train", "val", "trainval", "test")
 _FLAGS = {"": False, "0": False, "false": False, "unspecified": False, "1": True, "true": True}
 
 
-def read_voc(root: Path, masks: bool, with_test: bool) -> AnnotatedDataset:
-    folder, suffix = (root / "SegmentationClass", ".png") if masks else (root / "Annotations", ".xml")
-    label_files = _by_stem(folder, suffix)
-    if not label_files:
-        task = "segmentation" if masks else "detection"
-        raise ValueError(f"{task} needs {suffix} files in {printable(folder)}, and there are none")
+def read_voc(root: Path, masks: bool, with_test: bool, instances: bool, labels: bool) -> AnnotatedDataset:
     images = _by_stem(root / "JPEGImages", None)
-    train_lists, test_list = _split_lists(root, masks, label_files)
-    label_map = LabelMap(root) if masks else None
+    listed = _class_lists(root) if labels else {}
+    folder, suffix = root / "Annotations", ".xml"
+    if masks or instances:
+        folder, suffix = root / ("SegmentationObject" if instances else "SegmentationClass"), ".png"
+    label_files = dict.fromkeys(listed, folder) or _by_stem(folder, suffix)
+    if not label_files:
+        task = "instance segmentation" if instances else "segmentation" if masks else "detection"
+        task = "multilabel needs lists ImageSets/Main/CLASS_train.txt, or it" if labels else task
+        raise ValueError(f"{task} needs {suffix} files in {printable(folder)}, and there are none")
+    train_lists, test_list = _split_lists(root, masks or instances, label_files)
+    label_map = LabelMap(root) if masks or instances else None
     skipped: list[str] = []
 
     def read_split(source: Path) -> dict[str, AnnotatedImage]:
@@ -39,10 +44,14 @@ def read_voc(root: Path, masks: bool, with_test: bool) -> AnnotatedDataset:
         if not names:
             raise ValueError(f"{printable(source)} lists no image")
         require_present([root / "JPEGImages" / f"{x}.jpg" for x in names if x not in images], "image", source)
+        if listed:
+            require_present([x for x in names if x not in listed], "label of", source)
+            return {name: _labelled(images[name], listed[name]) for name in names}
         absent = [folder / f"{x}{suffix}" for x in names if x not in label_files]
-        require_present(absent, "mask" if masks else "annotation", source)
+        require_present(absent, "mask" if label_map else "annotation", source)
         if label_map:
-            return {name: label_map.sample(images[name], label_files[name]) for name in names}
+            read = label_map.instances if instances else label_map.sample
+            return {name: read(images[name], label_files[name]) for name in names}
         return {name: _read_boxes(images[name], label_files[name], skipped) for name in names}
 
     train_lists = train_lists or [folder]
@@ -52,7 +61,12 @@ def read_voc(root: Path, masks: bool, with_test: bool) -> AnnotatedDataset:
     sources = [" and ".join(x.relative_to(root).as_posix() for x in train_lists)]
     sources += [test_list.relative_to(root).as_posix()] if test_list else []
     return AnnotatedDataset(
-        "voc", label_map.classes if label_map else box_classes(train, test), train, test, sources, skipped
+        "voc",
+        label_map.classes if label_map and masks else box_classes(train, test),
+        train,
+        test,
+        sources,
+        skipped,
     )
 
 
@@ -90,6 +104,27 @@ def _split_lists(root: Path, masks: bool, label_files: dict[str, Path]) -> tuple
 def _names(path: Path) -> list[str]:
     names = filter(None, stripped_lines(path))
     return list(dict.fromkeys(os.path.splitext(x)[0] if is_image(x) else x for x in names))
+
+
+def _class_lists(root: Path) -> dict[str, dict[str, bool]]:
+    """From ImageSets/Main/CLASS_SPLIT.txt: image -> each class that it shows -> whether that is difficult."""
+    labels: dict[str, dict[str, bool]] = {}
+    for path in sorted((root / "ImageSets" / "Main").glob("[!.]*_*.txt")):
+        name, _, split = path.stem.rpartition("_")
+        lines = [x.rsplit(maxsplit=1) for x in stripped_lines(path) if x] if split in _SPLITS else []
+        if wrong := [x for x in lines if len(x) != 2 or x[1] not in ("1", "0", "-1")]:
+            raise ValueError(printable(f"{path}: the line {' '.join(wrong[0])!r} does not end in 1, 0 or -1"))
+        if {flag for _, flag in lines} != {"0"}:  # a test split whose labels are not public has only zeros
+            for image, flag in lines:
+                labels.setdefault(image, {}).update({} if flag == "-1" else {name: flag == "0"})
+    return labels
+
+
+def _labelled(image: Path, difficult: dict[str, bool]) -> AnnotatedImage:
+    """Each class gets a box as large as the image."""
+    height, width = annotated_size(image, None, None)
+    boxes = tuple(Box(name, (0, 0, width, height), difficult=flag) for name, flag in difficult.items())
+    return AnnotatedImage(image, (height, width), scored_class_names(boxes), boxes)
 
 
 def _read_boxes(image: Path, path: Path, skipped: list[str]) -> AnnotatedImage:

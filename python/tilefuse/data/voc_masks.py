@@ -1,4 +1,4 @@
-"""The masks in Pascal VOC's SegmentationClass, and the names of their classes."""
+"""The masks in Pascal VOC's SegmentationClass and SegmentationObject, and the names of their classes."""
 
 import functools
 import re
@@ -6,11 +6,18 @@ from pathlib import Path
 
 import numpy as np
 
-from tilefuse.data.annotations import BACKGROUND, VOID, AnnotatedImage, stripped_lines
+from tilefuse.data.annotations import (
+    BACKGROUND,
+    VOID,
+    AnnotatedImage,
+    Box,
+    scored_class_names,
+    stripped_lines,
+)
 from tilefuse.data.pixels import open_required_image
 from tilefuse.utils.printing import printable
 
-_MAX_CLASSES = 4096
+_MAX_CLASSES, _MAX_OBJECTS = 4096, 1000
 _VOID_ID, _VOID_COLOR = 255, (224, 224, 192)
 _LABELMAP_LINE = re.compile(r"(.+?)\s*:\s*(\d+)\s*,\s*(\d+)\s*,\s*(\d+)\s*(:.*)?")
 
@@ -22,6 +29,7 @@ class LabelMap:
     """
 
     def __init__(self, root: Path) -> None:
+        self.root = root
         self.colors: dict[tuple[int, ...], int] = {}
         self.file = next((x for x in (root / "labelmap.txt", root / "class_names.txt") if x.is_file()), None)
         self.classes = self._read_names(self.file) if self.file else _official_names(root)
@@ -41,6 +49,22 @@ class LabelMap:
         return AnnotatedImage(
             image, mask.shape, names, mask=functools.partial(self.read, path), mask_file=path
         )
+
+    def instances(self, image: Path, path: Path) -> AnnotatedImage:
+        """`path` numbers the objects. Each has the commonest class of its pixels in SegmentationClass."""
+        class_file = self.root / "SegmentationClass" / path.relative_to(self.root / "SegmentationObject")
+        semantic, objects = self.sample(image, class_file), _objects(path)
+        if objects.shape[1:] != semantic.size:
+            raise ValueError(printable(f"{path} and {class_file} differ in size"))
+        class_ids, boxes = self.read(class_file), []
+        for mask in objects:
+            if not (counts := np.bincount(class_ids[mask & (class_ids > 0)])).any():
+                raise ValueError(printable(f"an object of {path} has no class in {class_file}"))
+            rows, columns = mask.nonzero()
+            corners = int(columns.min()), int(rows.min()), int(columns.max()) + 1, int(rows.max()) + 1
+            boxes.append(Box(self.classes[counts.argmax()], corners))
+        load = functools.partial(_objects, path)
+        return AnnotatedImage(image, semantic.size, scored_class_names(boxes), tuple(boxes), None, path, load)
 
     def read(self, path: Path) -> np.ndarray:
         with open_required_image(path) as image:
@@ -76,6 +100,18 @@ class LabelMap:
         if not names or len(set(names)) < len(names):
             raise ValueError(f"{printable(path)} must name each class once, from class 0 on")
         return [BACKGROUND if name.strip("_").lower() == BACKGROUND else name for name in names]
+
+
+def _objects(path: Path) -> np.ndarray:
+    """bool (N, H, W): a mask for each number, or each colour, other than the background and void."""
+    with open_required_image(path) as image:
+        values: np.ndarray = np.asarray(image.convert("L") if image.mode == "LA" else image).astype(np.int32)
+    void = _VOID_ID if values.ndim == 2 else int.from_bytes(bytes(_VOID_COLOR))
+    values = values if values.ndim == 2 else values[..., :3] @ [1 << 16, 1 << 8, 1]
+    numbers = np.setdiff1d(values, [0, void])
+    if len(numbers) > _MAX_OBJECTS:
+        raise ValueError(f"{printable(path)} has {len(numbers)} objects, and the limit is {_MAX_OBJECTS}")
+    return values == numbers[:, None, None]
 
 
 def _official_names(root: Path) -> list[str]:

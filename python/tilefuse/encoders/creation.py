@@ -179,6 +179,10 @@ def is_vit(name: str) -> bool:
     return timm.models.is_model_in_modules(resolve_name(name)[0], _RESIZABLE_VITS)
 
 
+def is_resnet(name: str) -> bool:
+    return timm.models.is_model_in_modules(resolve_name(name)[0], ["resnet"])
+
+
 def is_vit_model(model: Any) -> bool:
     return is_timm_model(model) and is_vit(model.pretrained_cfg["architecture"])
 

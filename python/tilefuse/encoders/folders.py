@@ -12,7 +12,8 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from tilefuse.encoders.hub import HubEncoder
-from tilefuse.utils.tensor_files import cpu_copy
+from tilefuse.utils.private_apis import unwrapped
+from tilefuse.utils.tensor_files import cpu_copy, writing_tensors
 
 CLASS_KEY = "tilefuse_class"  # in the config.json of a model that is neither timm's nor transformers'
 
@@ -43,7 +44,8 @@ def save_encoder(model: Any, folder: str | os.PathLike[str]) -> None:
         >>> sorted(os.listdir("encoder"))
         ['config.json', 'model.safetensors']
     """
-    write_model(model, Path(os.path.expanduser(folder)))
+    with writing_tensors(path := Path(os.path.expanduser(folder))):
+        write_model(unwrapped(model), path)
 
 
 def write_model(model: Any, folder: Path, **config: Any) -> None:
@@ -64,5 +66,6 @@ def write_model(model: Any, folder: Path, **config: Any) -> None:
 
 def write_state_dict(class_name: str, weights: dict[str, Tensor], folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
-    save_file({name: cpu_copy(x) for name, x in weights.items()}, folder / "model.safetensors")
+    with writing_tensors(folder):
+        save_file({name: cpu_copy(x) for name, x in weights.items()}, folder / "model.safetensors")
     (folder / "config.json").write_text(json.dumps({CLASS_KEY: class_name}) + "\n")

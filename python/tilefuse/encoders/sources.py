@@ -16,6 +16,7 @@ from torch import nn
 
 from tilefuse.encoders.folders import CLASS_KEY, is_timm_model
 from tilefuse.encoders.hub import is_transformers_model, load_hub_encoder, wrap_transformers_model
+from tilefuse.utils.private_apis import unwrapped
 
 Source = nn.Module | str | os.PathLike[str]
 
@@ -45,7 +46,7 @@ def load_encoder(source: Source) -> Any:
         torch.Size([2, 384])
     """
     if isinstance(source, nn.Module):
-        return as_encoder(copy.deepcopy(source)).eval()
+        return as_encoder(copy.deepcopy(unwrapped(source))).eval()
     name = os.path.expanduser(source)
     if not name:
         raise ValueError("the encoder's name is empty")

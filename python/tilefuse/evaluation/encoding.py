@@ -1,17 +1,19 @@
 """Extracts an encoder's features."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
-from tilefuse.data import Images
+from tilefuse.data import Images, open_data
 from tilefuse.encoders.inference import Preprocessing, check_features, encode_batches, explain_input_errors
-from tilefuse.encoders.sources import as_encoder
+from tilefuse.encoders.sources import Source, as_encoder, load_encoder
 from tilefuse.utils.private_apis import BATCH_NORM
 
 
 @torch.no_grad()
 def features(
-    encoder: nn.Module, images: Images, *, batch_size: int = 128, image_size: int | None = None
+    encoder: Source, images: Any, *, batch_size: int = 128, image_size: int | None = None
 ) -> tuple[Tensor, Tensor]:
     """Extracts an encoder's features for every readable image, in order.
 
@@ -19,8 +21,8 @@ def features(
     `pretrained_cfg` sets the input size, crop and normalisation. Without one, ImageNet's mean and std apply.
 
     Args:
-        encoder: A module that maps (B, 3, S, S) to (B, D).
-        images: N images, from `tilefuse.data.open_data`.
+        encoder: A module that maps (B, 3, S, S) to (B, D), or any other source of `load_encoder`.
+        images: N `Images`, or anything that `tilefuse.data.open_data` takes. Its training split is used.
         batch_size: The number of images per forward pass.
         image_size: S. Overrides `pretrained_cfg`, and is required without it.
 
@@ -39,11 +41,12 @@ def features(
         >>> embeddings.shape, indices
         (torch.Size([5, 16]), tensor([0, 1, 2, 3, 4]))
     """
-    encoder = as_encoder(encoder)
+    model = as_encoder(encoder) if isinstance(encoder, nn.Module) else load_encoder(encoder)
+    images = images if isinstance(images, Images) else open_data(images).train
     embeddings, count = torch.empty(0, 0), 0
     read_indices: list[Tensor] = []
-    preprocessing = Preprocessing.from_encoder(encoder, image_size)
-    for (output,), indices in encode_batches(encoder, images, preprocessing, batch_size):
+    preprocessing = Preprocessing.from_encoder(model, image_size)
+    for (output,), indices in encode_batches(model, images, preprocessing, batch_size):
         if not read_indices:  # preallocate: concatenating at the end would double the memory
             embeddings = torch.empty(len(images), output.shape[1])
         embeddings[count : count + len(output)] = output

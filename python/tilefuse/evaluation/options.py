@@ -13,7 +13,7 @@ from tilefuse.evaluation.sources import PathLike
 from tilefuse.utils.checks import check_choice, check_integer
 
 CLASSIFIERS = ("knn", "linear", "finetune", "layers")
-DENSE = ("segmentation", "detection")
+DENSE = ("segmentation", "detection", "instances", "multilabel")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,6 +60,6 @@ class Options:
                 return f"only the classifiers take {'test' if self.neighbours is None else 'neighbours'}"
         elif self.protocol != "finetune" and (self.epochs or self.freeze):
             return f"of the classifiers, only finetune takes {'epochs' if self.epochs else 'freeze'}"
-        elif self.predictions is not None:
-            return "only segmentation and detection draw predictions"
+        if self.predictions is not None and self.protocol not in ("segmentation", "detection", "instances"):
+            return "only segmentation, detection and instances draw predictions"
         return None

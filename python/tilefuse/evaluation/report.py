@@ -42,8 +42,8 @@ def evaluate(
 
     Args:
         encoder: Any source that `tilefuse.encoders.load_encoder` takes. A module is copied, not modified.
-        data: Labelled images: a path or a Dataset, as for `tilefuse.data.open_data`. For segmentation and
-            detection, a folder in Pascal VOC's or COCO's layout.
+        data: Labelled images: a path or a Dataset, as for `tilefuse.data.open_data`. For the last four
+            protocols, a folder in Pascal VOC's or COCO's layout.
         protocol: One of:
 
             - `"knn"`: a weighted nearest-neighbour vote (Wu et al., 2018, "Unsupervised Feature Learning
@@ -54,14 +54,16 @@ def evaluate(
             - `"segmentation"`: an FCN head (Long et al., 2015, "Fully Convolutional Networks for Semantic
               Segmentation") on a feature pyramid;
             - `"detection"`: Faster R-CNN (Ren et al., 2015, "Faster R-CNN: Towards Real-Time Object
-              Detection with Region Proposal Networks") on a feature pyramid.
-        test: The images to score, instead of `data`'s own test split. Not for segmentation or detection.
+              Detection with Region Proposal Networks") on a feature pyramid;
+            - `"instances"`: Mask R-CNN (He et al., 2017, "Mask R-CNN") on a feature pyramid;
+            - `"multilabel"`: training the encoder under a linear head with a sigmoid for each class.
+        test: The images to score, instead of `data`'s own test split. For the first four protocols.
         fraction: The fraction of each class's labels to use. Several fractions give a curve.
         validation: Score a fifth of the training images, and never read the test split.
         untrained: Whether to score the baseline, or a module to use as the baseline.
-        epochs: The training epochs, for finetune, segmentation and detection.
+        epochs: The training epochs, for the protocols that train the encoder.
         freeze: How many leading blocks of the encoder to freeze. An untrained baseline is never frozen.
-        image_size: S, required for a module without a `pretrained_cfg`. For segmentation and detection, the
+        image_size: S, required for a module without a `pretrained_cfg`. For the last four protocols, the
             length to which each image's longer side is scaled.
         neighbours: Where to save a figure of nearest neighbours.
         predictions: Where to save a figure of predicted masks or boxes.
@@ -73,8 +75,9 @@ def evaluate(
 
     Returns:
         The dict that `tilefuse eval --json` prints. Scores are in percent: `"top1"` and `"top5"` for
-        classification, `"miou"` for segmentation, and `"map"` and `"map50"` for detection. The baseline's
-        are under `"untrained"` or `"start"`, and `"curve"` has an entry for each fraction.
+        classification, `"miou"` for segmentation, and `"map"` and `"map50"` for detection. Instances add
+        `"box_map"`, and multilabel has `"map"` and `"map_voc07"`. The baseline's are under
+        `"untrained"` or `"start"`, and `"curve"` has an entry for each fraction.
 
     Example:
         >>> import torch

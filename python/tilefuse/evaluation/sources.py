@@ -3,7 +3,7 @@
 import copy
 import os
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
@@ -32,7 +32,7 @@ def open_encoders(
     elif baseline:
         record = run_record(source) or {}
         if record.get("settings", {}).get("init"):
-            encoders["start"] = load_encoder(Path(str(source), START))
+            encoders["start"] = load_encoder(Path(cast(PathLike, source), START))
         else:
             encoders["untrained"] = fresh_copy(encoders["trained"].float(), record.get("seed", seed))
     for model in encoders.values():

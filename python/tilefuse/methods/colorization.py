@@ -50,5 +50,7 @@ PRESETS = {
         output_size=8,
         decoder_width=64,
     ),
-    "paper": ColorizationSettings(),
+    "paper": ColorizationSettings(
+        learning_rate=3.16e-5, lr_schedule="step", lr_steps=(0.43, 0.43), lr_gamma=0.316
+    ),
 }

@@ -150,7 +150,7 @@ class ContextSettings(Settings):
 
     Attributes:
         crop_scale: The range of a crop's area, as a fraction of the image's.
-        patch_size: The side of a patch, in pixels. It does not scale with `image_size`.
+        patch_size: The side of a patch, in pixels.
         gap: The gap between adjacent patches, in pixels, so that edges do not continue across them.
         jitter: Each patch is shifted by up to this many pixels. At most `gap / 2`.
         color_drop: The probability that a patch keeps only one channel, to hide chromatic aberration.
@@ -226,5 +226,5 @@ PRESETS = {
         pixelation=0.0,
         hidden_width=256,
     ),
-    "paper": ContextSettings(),
+    "paper": ContextSettings(lr_schedule="constant"),
 }

@@ -18,6 +18,14 @@ FROM_TRAINED_WEIGHTS = {
     "calibrate_batch_norm": True,
 }
 _LOCAL_CROP = 3 / 7  # of the image's side, as in DINO: 96 pixels of 224
+_LENGTHS = {
+    "patch_size": 2,
+    "tile_size": 2,
+    "output_size": 1,
+    "gap": 0,
+    "jitter": 0,
+    "teacher_size": 1,
+}  # the least
 _SMALLEST_CROP = 18  # pixels on a side; smaller crops show too little
 _MIN_BLUR_SIZE = 96  # pixels; blurring smaller views destroys them
 _AT_IMAGES = 1_000_000  # get the preset's epochs; a tenth of them get about twice as many
@@ -26,7 +34,8 @@ _MOMENTUM_EPOCHS, _MIN_MOMENTUM_STEPS = 2, 20  # how far back a teacher's averag
 
 def with_overrides(preset: Settings, method: str, overrides: Mapping[str, Any], scales: bool) -> Settings:
     """`scales` is true for a `base` preset, whose values follow the batch size and the image size."""
-    follows_sizes = (scales or overrides.get("init") is not None) and "local_size" not in overrides
+    resized = "image_size" in overrides
+    follows_sizes = (scales or resized or overrides.get("init") is not None) and "local_size" not in overrides
     # The other values are checked first, as the local crops' size follows from them.
     placeholder = {"local_size": 1} if follows_sizes and hasattr(preset, "local_size") else {}
     settings = replace_settings(preset, method, placeholder | dict(overrides))
@@ -40,11 +49,12 @@ def with_overrides(preset: Settings, method: str, overrides: Mapping[str, Any], 
             patch = patch_size(source)
             size = size if "image_size" in overrides else nearest_multiple(size, patch)
             values |= {"encoder": training_name(source), "image_size": size}
-    elif scales and placeholder:
+    elif placeholder:
         patch = patch_size_of(settings.encoder)
     if placeholder:
         ratio = _LOCAL_CROP if scales else preset.local_size / preset.image_size  # type: ignore[attr-defined]
         values["local_size"] = nearest_multiple(ratio * size, patch)
+    values |= _lengths(preset, size, overrides)
     if scales:
         values |= _rates(preset, settings.batch_size) | _views(preset, size)
     return replace_settings(settings, method, _not_given(values, settings, overrides))
@@ -61,6 +71,22 @@ def for_data(preset: Settings, settings: Settings, given: Collection[str], count
     for name in ("key_momentum", "teacher_momentum"):
         values[name] = min(getattr(preset, name, 0), round(1 - 1 / steps, 4))
     return replace_settings(settings, "base", _not_given(values, settings, given))
+
+
+def _lengths(preset: Any, size: int, overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """The other lengths in pixels, in the preset's proportion to the image's side."""
+    values = {
+        name: max(getattr(preset, name) * size // preset.image_size, least)
+        for name, least in _LENGTHS.items()
+        if hasattr(preset, name)
+    }
+    if "jitter" in values:
+        values["jitter"] = min(values["jitter"], overrides.get("gap", values["gap"]) // 2)
+    elif "patch_size" in values and size % values["patch_size"]:  # inpainting's patches tile the image
+        del values["patch_size"]
+    if "teacher_size" in values:  # a smaller student is no reason for a worse teacher
+        values["teacher_size"] = max(preset.teacher_size, min(values["teacher_size"], max(size, 224)))
+    return values
 
 
 def _rates(preset: Settings, batch_size: int) -> dict[str, Any]:

@@ -195,5 +195,5 @@ PRESETS = {
         freeze_prototypes=0.01,
         calibrate_batch_norm=True,
     ),
-    "paper": DINOSettings(),
+    "paper": DINOSettings(crop_scale=(0.4, 1.0), local_scale=(0.05, 0.4), weight_decay_on="embeddings"),
 }

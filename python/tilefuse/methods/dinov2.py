@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -26,6 +26,7 @@ from tilefuse.encoders.tokens import image_and_patch_features
 from tilefuse.methods.base import Batch
 from tilefuse.methods.common import ema_copy
 from tilefuse.methods.frozen_teacher import FixedHead, FrozenTeacher
+from tilefuse.methods.rectangle_masks import rectangle_masks
 from tilefuse.methods.self_distillation import Head, SelfDistillation, SelfDistillationSettings
 from tilefuse.ops.prototypes import prototype_logits, worth_scaling_logits
 from tilefuse.pictures.grid import center_crops, eval_no_grad
@@ -71,7 +72,8 @@ class DINOv2(SelfDistillation):
     def __init__(self, encoder: Any, settings: "DINOv2Settings", teacher: Any = None) -> None:
         super().__init__(encoder, settings)
         width, self.grid = encoder.num_features, encoder.patch_embed.grid_size
-        self.heads = nn.ModuleList(Head(width, settings) for _ in ("images", "patches"))
+        ibot = replace(settings, projection_width=settings.ibot_projection_width or settings.projection_width)
+        self.heads = nn.ModuleList([Head(width, settings), Head(width, ibot)])
         if teacher is None:
             self.frozen_teacher, self.teacher_heads = None, ema_copy(self.heads)
             self.mask_token = nn.Parameter(torch.zeros(width))
@@ -92,8 +94,13 @@ class DINOv2(SelfDistillation):
             return self._last_mask, *crops
         sizes = torch.tensor(self._block_sizes(count), device="cpu").to(device, non_blocking=True)
         shuffle = torch.randperm(count, generator=generator, device=generator.device).to(device)
-        order, _ = random_masking(count, self.grid, 0, pattern="block", generator=generator, device=device)
-        self._last_mask = (order.flip(1).argsort(1) < sizes[shuffle, None]).unflatten(1, self.grid)
+        if self.settings.mask_pattern == "rectangles":
+            self._last_mask = rectangle_masks(sizes[shuffle], self.grid, generator)
+        else:
+            order, _ = random_masking(
+                count, self.grid, 0, pattern="block", generator=generator, device=device
+            )
+            self._last_mask = (order.flip(1).argsort(1) < sizes[shuffle, None]).unflatten(1, self.grid)
         return self._last_mask, *crops
 
     def _block_sizes(self, crops: int) -> list[int]:
@@ -151,7 +158,8 @@ class DINOv2(SelfDistillation):
         else:  # the same loss, without computing the teacher's logits again
             ibot = ibot_loss(prototype_logits(student, patch_head.weight), logits, center, mask, **options)
         # Per view, or an image's nearest neighbour would be its other view.
-        koleo_loss = sum(koleo(view, group=world) for view in images.chunk(2))
+        neighbours = world if self.settings.koleo_across_ranks else None
+        koleo_loss = sum(koleo(view, group=neighbours) for view in images.chunk(2))
         return dino + self.settings.ibot_weight * ibot + self.settings.koleo_weight * koleo_loss
 
     def backward(
@@ -210,6 +218,9 @@ class DINOv2Settings(SelfDistillationSettings):
         ibot_weight: The weight of the iBOT loss, relative to the DINO loss.
         koleo_weight: The weight of the KoLeo regulariser, relative to the DINO loss.
         teacher: An encoder to distil from, as for `tilefuse.encoders.load_encoder`. None uses the EMA.
+        mask_pattern: "block" masks one region, and "rectangles" several, of aspects from 0.3 to 3.3.
+        ibot_projection_width: The iBOT head's bottleneck dimension, or None for `projection_width`.
+        koleo_across_ranks: Whether KoLeo's neighbours come from all ranks, and not from each one's batch.
 
     Example:
         >>> from tilefuse.methods import settings_for
@@ -234,11 +245,16 @@ class DINOv2Settings(SelfDistillationSettings):
     ibot_weight: float = 1.0
     koleo_weight: float = 0.1
     teacher: str | nn.Module | None = None
+    mask_pattern: str = "block"
+    ibot_projection_width: int | None = None
+    koleo_across_ranks: bool = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self._check_fraction_range("mask_ratios")
         self._check_at_least(0, "ibot_weight", "koleo_weight")
+        self._check_positive("ibot_projection_width")
+        self._check_choice(("block", "rectangles"), "mask_pattern")
 
     def build(self) -> DINOv2:
         if (self.init is None and not is_vit(self.encoder)) or not is_vit_model(
@@ -288,5 +304,13 @@ PRESETS = {
         prototypes=16384,
         freeze_prototypes=0.01,
     ),
-    "paper": DINOv2Settings(),
+    "paper": DINOv2Settings(
+        drop_path_uniform=True,
+        patch_embed_lr_scale=0.2,
+        weight_decay_on="embeddings",
+        projection_width=384,
+        ibot_projection_width=256,
+        mask_pattern="rectangles",
+        koleo_across_ranks=False,
+    ),
 }

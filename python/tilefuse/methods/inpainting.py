@@ -245,5 +245,5 @@ PRESETS = {
         decoder_width=64,
         discriminator_width=16,
     ),
-    "paper": InpaintingSettings(),
+    "paper": InpaintingSettings(lr_schedule="constant"),
 }

@@ -212,5 +212,5 @@ PRESETS = {
         tile_width=64,
         hidden_width=256,
     ),
-    "paper": JigsawSettings(),
+    "paper": JigsawSettings(lr_schedule="step", lr_steps=(2 / 7, 2 / 7)),
 }

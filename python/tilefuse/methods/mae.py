@@ -60,6 +60,8 @@ class MAE(Method):
         mask_pattern: "random", "block" or "grid", as in `tilefuse.random_masking`.
         norm_pix: Whether each target patch is normalised by its own mean and standard deviation.
         keep_positions: Freeze the encoder's own position embeddings instead, as trained weights need.
+        xavier_decoder: The decoder starts with Xavier weights and zero biases, unlike PyTorch's layers.
+        encoder_mask_tokens: The encoder sees every position, with a mask token for a masked patch.
 
     Example:
         >>> import torch
@@ -73,6 +75,8 @@ class MAE(Method):
         torch.Size([])
     """
 
+    encoder_mask_tokens = False  # for a method that was pickled without it
+
     def __init__(
         self,
         encoder: Any,
@@ -85,6 +89,8 @@ class MAE(Method):
         mask_pattern: str = "random",
         norm_pix: bool = False,
         keep_positions: bool = False,
+        xavier_decoder: bool = False,
+        encoder_mask_tokens: bool = False,
     ) -> None:
         super().__init__()
         if not _is_plain_vit(encoder):
@@ -114,6 +120,13 @@ class MAE(Method):
         )
         avoid_slow_kernels(self.decoder)
         self.to_pixels = nn.Linear(decoder_width, self.patch_size**2 * encoder.in_chans)
+        for layer in (self.to_decoder, *self.decoder.modules(), self.to_pixels):
+            if xavier_decoder and isinstance(layer, nn.Linear):
+                nn.init.xavier_uniform_(layer.weight)
+                nn.init.zeros_(layer.bias)
+        self.encoder_mask_tokens = encoder_mask_tokens
+        if encoder_mask_tokens:  # it takes the place of the decoder's
+            self.mask_token = nn.Parameter(0.02 * torch.randn(encoder.num_features))
 
     def views(self, batch: Batch, generator: torch.Generator) -> Batch:
         """Returns images (B, C, H, W), the visible patches' indices (B, K), and the mask (B, L)."""
@@ -124,7 +137,11 @@ class MAE(Method):
         """Encodes the patches with indices `keep` (B, K). Class and register tokens come first."""
         vit, embedding = self.encoder, self.encoder.patch_embed.proj
         position = vit.pos_embed[0, -len(self.position) :]
-        visible = embed_visible(images, embedding.weight, embedding.bias, keep, position)
+        if self.encoder_mask_tokens:
+            visible = embed_visible(images, embedding.weight, embedding.bias, keep)
+            visible = scatter_tokens(visible, keep, self.mask_token, len(position), position)
+        else:
+            visible = embed_visible(images, embedding.weight, embedding.bias, keep, position)
         prefix_tokens = [
             x.expand(len(images), -1, -1) for x in (vit.cls_token, vit.reg_token) if x is not None
         ]
@@ -136,7 +153,10 @@ class MAE(Method):
         """Predicts every patch's pixels (B, L, P*P*C) from the patches with indices `keep` (B, K)."""
         prefix = self.encoder.num_prefix_tokens
         prefix_tokens, visible = self.to_decoder(self.encode(images, keep)).tensor_split([prefix], dim=1)
-        patches = scatter_tokens(visible, keep, self.mask_token, len(self.position), self.position)
+        if self.encoder_mask_tokens:
+            patches = visible + self.position
+        else:
+            patches = scatter_tokens(visible, keep, self.mask_token, len(self.position), self.position)
         return self.to_pixels(self.decoder(torch.cat([prefix_tokens, patches], dim=1))[:, prefix:])
 
     def forward(self, images: Tensor, keep: Tensor, mask: Tensor, masked_only: bool = False) -> Tensor:
@@ -145,6 +165,7 @@ class MAE(Method):
         With `masked_only`, the last decoder block and the head skip the visible patches. The loss is the
         same, provided that `mask` marks exactly the patches that are not in `keep`.
         """
+        masked_only = masked_only and not self.encoder_mask_tokens
         pixels = self._predict_masked(images, keep, mask) if masked_only else self.predict(images, keep)
         return masked_mse(pixels, images, mask, patch_size=self.patch_size, norm_pix=self.norm_pix)
 
@@ -227,6 +248,9 @@ class MAESettings(Settings):
         decoder_width: The decoder's dimension, a multiple of 4 and of `decoder_heads`.
         decoder_depth: The number of decoder blocks.
         decoder_heads: The number of attention heads in a decoder block.
+        xavier_init: Whether the decoder starts with Xavier weights and zero biases, and a new encoder's class
+            token with a deviation of 0.02.
+        encoder_mask_tokens: Whether the encoder sees mask tokens too, as in the paper's ablation.
 
     Example:
         >>> from tilefuse.methods import settings_for
@@ -249,6 +273,8 @@ class MAESettings(Settings):
     decoder_width: int = 512
     decoder_depth: int = 8
     decoder_heads: int = 16
+    xavier_init: bool = False
+    encoder_mask_tokens: bool = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -262,6 +288,8 @@ class MAESettings(Settings):
             raise ValueError(f"{_WRONG_ENCODER}; got {self.encoder!r}")
         # No loss trains the class token directly, so a new encoder averages the patch tokens.
         encoder = self._encoder(weight_init="jax", global_pool="avg", fc_norm=False)  # Xavier init
+        if self.xavier_init and self.init is None and encoder.cls_token is not None:
+            nn.init.normal_(encoder.cls_token, std=0.02)
         return MAE(
             encoder,
             View(self.image_size, scale=self.crop_scale, interpolation="bicubic", **normalization(encoder)),
@@ -272,6 +300,8 @@ class MAESettings(Settings):
             mask_pattern=self.mask_pattern,
             norm_pix=self.norm_pix,
             keep_positions=self.init is not None,
+            xavier_decoder=self.xavier_init,
+            encoder_mask_tokens=self.encoder_mask_tokens,
         )
 
 
@@ -290,5 +320,5 @@ PRESETS = {
     "base": MAESettings(
         encoder="vit_base_patch16_224", batch_size=128, epochs=100, learning_rate=3e-4, decoder_depth=4
     ),
-    "paper": MAESettings(),
+    "paper": MAESettings(xavier_init=True, weight_decay_on="embeddings"),
 }

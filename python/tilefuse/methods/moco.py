@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 import torch.nn.functional as F
@@ -10,13 +10,16 @@ from torch import Tensor, nn
 
 from tilefuse import ema_update_, info_nce
 from tilefuse.data.images import log
-from tilefuse.encoders.creation import output_width
+from tilefuse.encoders.creation import is_resnet, output_width
 from tilefuse.methods.base import Batch, Method
 from tilefuse.methods.common import augment_batch, ema_copy, input_dtype, jittered_crop
 from tilefuse.methods.settings import Settings
 from tilefuse.nn import Queue
+from tilefuse.utils.checks import check_choice
 from tilefuse.utils.distributed import gather_rows, group_or_world
 from tilefuse.views import Augmentation
+
+HEADS = ("linear", "mlp")
 
 
 class MoCo(Method):
@@ -37,6 +40,7 @@ class MoCo(Method):
         queue_size: The number of past keys kept as negatives.
         key_momentum: m in the update `key = m * key + (1 - m) * query` of the key network's weights.
         batch_norm_groups: The number of groups, rounded up to a multiple of the world size.
+        head: The projection head: "mlp", or "linear" as in MoCo v1.
 
     Example:
         >>> import torch
@@ -64,11 +68,14 @@ class MoCo(Method):
         queue_size: int = 65536,
         key_momentum: float = 0.999,
         batch_norm_groups: int = 8,
+        head: str = "mlp",
     ) -> None:
         super().__init__()
         self.encoder, self.augment = encoder, augment
         self.temperature, self.key_momentum = temperature, key_momentum
-        self.head = nn.Sequential(nn.Linear(width, width), nn.ReLU(), nn.Linear(width, projection_width))
+        check_choice("head", head, HEADS)
+        hidden = [nn.Linear(width, width), nn.ReLU()] if head == "mlp" else []
+        self.head = nn.Sequential(*hidden, nn.Linear(width, projection_width))
         self.key_encoder, self.key_head = ema_copy(encoder), ema_copy(self.head)
         self.queue = Queue(queue_size, projection_width, gather_distributed=True)
         has_batch_norm = any(isinstance(module, nn.BatchNorm2d) for module in encoder.modules())
@@ -158,6 +165,9 @@ class MoCoSettings(Settings):
         queue_size: The number of past keys kept as negatives. Keep it well below the number of images.
         key_momentum: The EMA momentum of the key network.
         batch_norm_groups: Groups for shuffling BN, rounded up to a multiple of the world size.
+        head: The projection head: "mlp", or "linear" as in v1.
+        augmentation: "v2", or "v1": no blur, and colour jitter in every view, with a stronger hue.
+        zero_init_last: Whether the last gain of a ResNet's block starts at 0, as in timm, and not at 1.
 
     Example:
         >>> from tilefuse.methods import settings_for
@@ -181,6 +191,9 @@ class MoCoSettings(Settings):
     queue_size: int = 65536
     key_momentum: float = 0.999
     batch_norm_groups: int = 8
+    head: str = "mlp"
+    augmentation: str = "v2"
+    zero_init_last: bool = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -189,6 +202,8 @@ class MoCoSettings(Settings):
         self._check_fraction("blur", "key_momentum")
         self._check_positive("projection_width", "temperature", "queue_size")
         self._check_at_least(2, "batch_norm_groups")
+        self._check_choice(HEADS, "head")
+        self._check_choice(("v1", "v2"), "augmentation")
 
     def _warn_about_data(self, count: int) -> None:
         if self.queue_size >= count:
@@ -199,13 +214,18 @@ class MoCoSettings(Settings):
             )
 
     def build(self) -> MoCo:
-        encoder = self._encoder()
+        unit_gains = not self.zero_init_last and self.init is None and is_resnet(self.encoder)
+        encoder = self._encoder(zero_init_last=False) if unit_gains else self._encoder()
+        view = jittered_crop(
+            self.image_size, self.crop_scale, (0.4, 0.4, 0.4, 0.1), self.color, self.blur, encoder
+        )
+        if self.augmentation == "v1":
+            view = replace(view, jitter=1.0, hue=min(0.4 * self.color, 0.5), blur=0.0)
         method = MoCo(
             encoder,
             output_width(encoder),
-            jittered_crop(
-                self.image_size, self.crop_scale, (0.4, 0.4, 0.4, 0.1), self.color, self.blur, encoder
-            ),
+            view,
+            head=self.head,
             projection_width=self.projection_width,
             temperature=self.temperature,
             queue_size=self.queue_size,
@@ -247,5 +267,5 @@ PRESETS = {
         batch_norm_groups=4,
         calibrate_batch_norm=True,
     ),
-    "paper": MoCoSettings(),
+    "paper": MoCoSettings(weight_decay_on="all", zero_init_last=False),
 }

@@ -131,5 +131,5 @@ PRESETS = {
         crop_scale=(0.6, 1.0),
         hidden_width=256,
     ),
-    "paper": RotationSettings(),
+    "paper": RotationSettings(lr_schedule="step", lr_steps=(0.3, 0.3), nesterov=True, weight_decay_on="all"),
 }

@@ -40,7 +40,7 @@ class SelfDistillationSettings(Settings):
         drop_path_uniform: Whether every block has that rate instead, as in the recipe of DINOv2's authors.
         crop_scale: The range of a global crop's area, as a fraction of the image's.
         local_crops: The number of local crops per image.
-        local_size: The side of the local crops, in pixels. In `base`, it follows `image_size`.
+        local_size: The side of the local crops, in pixels. Unless it is given, it follows `image_size`.
         local_scale: The range of a local crop's area, as a fraction of the image's.
         color: Multiplies the paper's colour jitter strengths. From 0 to 2.
         blur: Multiplies the paper's probabilities of blur and solarisation. From 0 to 1.

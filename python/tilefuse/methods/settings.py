@@ -6,7 +6,7 @@ import os
 import types
 import typing
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import MISSING, dataclass, fields, replace
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from torch import nn
@@ -24,6 +24,8 @@ if TYPE_CHECKING:
     from tilefuse.data import Images
 
 OPTIMIZERS = ("adamw", "lars", "sgd")
+LR_SCHEDULES = ("cosine", "step", "constant")
+DECAYED = ("matrices", "embeddings", "all")
 _PAIR = tuple[float, float]
 _TYPE_NAMES: dict[Any, str] = {
     bool: "true or false",
@@ -40,7 +42,7 @@ _TYPE_NAMES: dict[Any, str] = {
 class Settings:
     """The hyperparameters that every method has.
 
-    Each method's subclass adds its own, and its defaults are those of the method's paper. Values are
+    Each method's subclass adds its own. `settings_for(method, "paper")` has the authors' values. Values are
     type-checked and validated on construction.
 
     Attributes:
@@ -51,10 +53,16 @@ class Settings:
         epochs: The length of the run, unless it is given in steps or minutes.
         optimizer: "adamw", "lars" or "sgd".
         learning_rate: The learning rate at the end of the warm-up. It is used as it is given.
+        lr_schedule: What follows the warm-up: "cosine", "step" or "constant".
         final_learning_rate: The learning rate at the end of the cosine decay.
+        lr_steps: For "step": when the rate first drops, and the time between drops, as fractions of the run.
+        lr_gamma: For "step": each drop multiplies the rate by this.
+        patch_embed_lr_scale: Multiplies the learning rate of a ViT's patch embedding.
         betas: AdamW's betas.
         momentum: The momentum of LARS and SGD.
-        weight_decay: The initial weight decay. It applies to weight matrices only.
+        nesterov: Whether SGD's momentum is Nesterov's.
+        weight_decay: The initial weight decay.
+        weight_decay_on: "matrices"; "embeddings", which adds tokens and positions; or "all".
         final_weight_decay: The weight decay at the end of the run. None keeps it constant.
         warmup: The fraction of the run over which the learning rate rises linearly.
         max_gradient_norm: Gradients are clipped to this global norm. None disables clipping.
@@ -100,6 +108,13 @@ class Settings:
     layer_decay: float = 1.0
     freeze_batch_norm: bool = False
     calibrate_batch_norm: bool = False
+    # In every class, a new field's default is what runs did before it existed: see `stored_settings`.
+    lr_schedule: str = "cosine"
+    lr_steps: tuple[float, float] = (0.6, 0.2)
+    lr_gamma: float = 0.1
+    patch_embed_lr_scale: float = 1.0
+    nesterov: bool = False
+    weight_decay_on: str = "matrices"
 
     def __post_init__(self) -> None:
         hints = typing.get_type_hints(type(self))  # a subclass's annotations may be strings
@@ -110,6 +125,12 @@ class Settings:
         self._check_positive("learning_rate", "max_gradient_norm", "encoder_lr_scale", "layer_decay")
         self._check_at_least(0, "final_learning_rate", "weight_decay", "final_weight_decay")
         self._check_fraction("warmup", "momentum", "freeze_encoder", "layer_decay")
+        self._check_choice(LR_SCHEDULES, "lr_schedule")
+        self._check_choice(DECAYED, "weight_decay_on")
+        self._check_fraction("lr_gamma")
+        self._check_positive("patch_embed_lr_scale")
+        if not all(0 < fraction <= 1 for fraction in self.lr_steps):
+            raise ValueError(f"lr_steps must be two fractions in (0, 1]; got {self.lr_steps}")
         if not all(0 <= beta < 1 for beta in self.betas):
             raise ValueError(f"betas must be from 0 to below 1; got {self.betas}")
 
@@ -192,6 +213,11 @@ class Settings:
 
     def _check_choice(self, choices: Collection[str], name: str) -> None:
         check_choice(name, getattr(self, name), choices)
+
+
+def stored_settings(kind: type[Settings], stored: Mapping[str, Any]) -> dict[str, Any]:
+    """A run's settings. Those that its release lacked take the class's defaults, and not the preset's."""
+    return {x.name: x.default for x in fields(kind) if x.default is not MISSING} | dict(stored)
 
 
 def replace_settings(settings: Settings, method: str, overrides: Mapping[str, Any]) -> Settings:

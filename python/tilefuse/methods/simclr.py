@@ -1,7 +1,8 @@
 """SimCLR: contrastive learning with in-batch negatives."""
 
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -13,7 +14,7 @@ from tilefuse.methods.common import augment_batch, input_dtype, jittered_crop, w
 from tilefuse.methods.settings import Settings
 from tilefuse.utils.checks import check_choice
 from tilefuse.utils.distributed import group_or_world
-from tilefuse.views import Augmentation
+from tilefuse.views import Augmentation, Cutout, Sobel, compose
 
 HEADS = ("none", "linear", "mlp")
 
@@ -32,6 +33,8 @@ class SimCLR(Method):
         temperature: The temperature of the NT-Xent loss.
         chunk_size: If set, activations are kept for at most this many views at a time, by gradient caching.
             See `tilefuse.cached_backward`.
+        head_batch_norm: The head's last layer has no bias, and is followed by BatchNorm with no shift.
+        sum_directions: The loss is the sum of its two directions, and so twice their mean.
 
     Example:
         >>> import torch
@@ -46,6 +49,8 @@ class SimCLR(Method):
         (torch.Size([8, 3, 32, 32]), torch.Size([]))
     """
 
+    sum_directions = False  # for a method that was pickled without it
+
     def __init__(
         self,
         encoder: nn.Module,
@@ -56,16 +61,21 @@ class SimCLR(Method):
         projection_width: int = 128,
         temperature: float = 0.5,
         chunk_size: int | None = None,
+        head_batch_norm: bool = False,
+        sum_directions: bool = False,
     ) -> None:
         super().__init__()
         check_choice("head", head, HEADS)
         self.encoder, self.augment = encoder, augment
         self.temperature, self.chunk_size = temperature, chunk_size
-        self.head = nn.Sequential()
+        self.head, self.sum_directions = nn.Sequential(), sum_directions
         if head == "mlp":
             self.head.extend([nn.Linear(width, width, bias=False), nn.BatchNorm1d(width), nn.ReLU()])
         if head != "none":
-            self.head.append(nn.Linear(width, projection_width))
+            self.head.append(nn.Linear(width, projection_width, bias=not head_batch_norm))
+        if head != "none" and head_batch_norm:
+            self.head.append(norm := nn.BatchNorm1d(projection_width))
+            norm.bias.requires_grad_(False)
 
     def views(self, batch: Batch, generator: torch.Generator) -> Batch:
         return (augment_batch(self.augment, batch, generator, copies=2, dtype=input_dtype(self)),)
@@ -81,7 +91,8 @@ class SimCLR(Method):
     def contrast(self, projections: Tensor) -> Tensor:
         """The NT-Xent loss of projections (2B, D), with negatives from all processes."""
         first, second = projections.chunk(2)
-        return nt_xent(first, second, temperature=self.temperature, group=group_or_world(None))
+        loss = nt_xent(first, second, temperature=self.temperature, group=group_or_world(None))
+        return 2 * loss if self.sum_directions else loss
 
     def use_micro_batches(self, size: int, count: int) -> bool:
         self.chunk_size = 2 * size  # two views of each image
@@ -112,6 +123,11 @@ class SimCLRSettings(Settings):
         projection_width: The head's output dimension.
         temperature: The temperature of the NT-Xent loss.
         chunk_size: Views per chunk for gradient caching, or None. BatchNorm sees one chunk at a time.
+        cutout: The probability that a square of half the view's side is painted grey.
+        sobel: The probability that a view is replaced by its edges.
+        interpolation: How crops are resized: "bilinear" or "bicubic".
+        head_batch_norm: Whether the head's last layer has no bias, and is followed by BatchNorm.
+        sum_directions: Whether the loss is the sum of its two directions, and not their mean.
 
     Example:
         >>> from tilefuse.methods import settings_for
@@ -134,28 +150,39 @@ class SimCLRSettings(Settings):
     projection_width: int = 128
     temperature: float = 0.1
     chunk_size: int | None = None
+    cutout: float = 0.0
+    sobel: float = 0.0
+    interpolation: str = "bilinear"
+    head_batch_norm: bool = False
+    sum_directions: bool = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self._check_fraction_range("crop_scale")
         self._check_up_to(2, "color")
-        self._check_fraction("blur")
+        self._check_fraction("blur", "cutout", "sobel")
+        self._check_choice(("bilinear", "bicubic"), "interpolation")
         self._check_choice(HEADS, "head")
         self._check_positive("projection_width", "temperature")
         self._check_at_least(2, "batch_size", "chunk_size")
 
     def build(self) -> SimCLR:
         encoder = self._encoder()
+        view = jittered_crop(
+            self.image_size, self.crop_scale, (0.8, 0.8, 0.8, 0.2), self.color, self.blur, encoder
+        )
+        view = replace(view, interpolation=self.interpolation)
+        extras: list[Any] = [x for x in (Sobel(self.sobel), Cutout(self.cutout)) if x.probability]
         method = SimCLR(
             encoder,
             output_width(encoder),
-            jittered_crop(
-                self.image_size, self.crop_scale, (0.8, 0.8, 0.8, 0.2), self.color, self.blur, encoder
-            ),
+            compose(view, *extras) if extras else view,
             head=self.head,
             projection_width=self.projection_width,
             temperature=self.temperature,
             chunk_size=self.chunk_size,
+            head_batch_norm=self.head_batch_norm,
+            sum_directions=self.sum_directions,
         )
         return with_sync_batch_norm(method)
 
@@ -185,5 +212,5 @@ PRESETS = {
         temperature=0.2,
         calibrate_batch_norm=True,
     ),
-    "paper": SimCLRSettings(),
+    "paper": SimCLRSettings(interpolation="bicubic", head_batch_norm=True, sum_directions=True),
 }

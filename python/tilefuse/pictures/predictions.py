@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch, Rectangle
 from PIL import Image
-from torch import Tensor
+from pycocotools import mask as rle
 
 from tilefuse.data.annotations import VOID, AnnotatedImage
 from tilefuse.pictures.labels import drawable_names
@@ -21,7 +21,7 @@ _COLORS = colormaps["tab20"]([*range(2, 20, 2), 0, *range(1, 20, 2)])[:, :3]
 
 
 def predictions_figure(
-    samples: list[AnnotatedImage], found: dict[str, list[Tensor]], classes: list[str]
+    samples: list[AnnotatedImage], found: dict[str, list[Any]], classes: list[str]
 ) -> Figure:
     """Draws a row for each image. `found[encoder][i]` is `Task.predict`'s output for `samples[i]`."""
     masks = samples[0].mask is not None
@@ -37,7 +37,21 @@ def predictions_figure(
             axes.imshow(picture, extent=(0, sample.size[1], sample.size[0], 0))
             axes.set_axis_off()
             axes.autoscale(False)
-        predicted = [outputs[index].numpy() for outputs in found.values()]
+        predicted = [outputs[index] for outputs in found.values()]
+        if sample.instances is not None:
+            numbers = [1 + classes.index(box.name) for box in sample.boxes]
+            _draw_instances(
+                row[0], list(zip(sample.instances(), numbers, strict=True)), sample.size, picture.size
+            )
+            for axes, (rows, runs) in zip(row[1:], predicted, strict=True):
+                confident = [
+                    (rle.decode(x) > 0, int(y[4]))
+                    for x, y in zip(runs, rows, strict=True)
+                    if y[5] >= _MIN_SCORE
+                ]
+                _draw_instances(axes, confident, sample.size, picture.size)
+            predicted = [rows for rows, _ in predicted]
+        predicted = [x.numpy() for x in predicted]
         if sample.mask is not None:
             for axes, mask in zip(row, [sample.mask(), *predicted], strict=True):
                 drawn_classes |= _draw_mask(axes, mask, picture.size)
@@ -79,6 +93,16 @@ def _draw_mask(axes: Axes, mask: np.ndarray, size: tuple[int, int]) -> set[int]:
     colors[small == 0], colors[small == VOID] = (0, 0, 0, 0.3), (1, 1, 1, 0.7)
     axes.imshow(colors, extent=(0, mask.shape[1], mask.shape[0], 0), interpolation="nearest")
     return set(np.unique(small[small > 0]).tolist())
+
+
+def _draw_instances(
+    axes: Axes, objects: list[tuple[np.ndarray, int]], shape: tuple[int, int], size: tuple[int, int]
+) -> None:
+    """Paints each mask in its class's colour. The boxes tell the objects apart."""
+    class_ids = np.zeros(shape, np.int32)
+    for mask, number in reversed(objects):
+        class_ids[mask] = number
+    _draw_mask(axes, class_ids, size)
 
 
 def _draw_box(

@@ -2,7 +2,7 @@
 
 import colorsys
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from fractions import Fraction
 from pathlib import Path
 
@@ -13,24 +13,33 @@ from PIL import Image, ImageDraw
 from scipy import ndimage
 
 _FOLDER_FPS = 24  # DAVIS's
+_TICK = Fraction(1, 90000)  # seconds, as in MPEG
 
 
 @contextlib.contextmanager
 def video_writer(
-    path: Path, size: tuple[int, int], fps: float | None
+    path: Path, size: tuple[int, int], fps: float | None, seconds: Sequence[float] | None = None
 ) -> Iterator[Callable[[Image.Image], None]]:
-    """Yields a function that appends a frame. H.264 in yuv420p needs even sides, so odd ones are padded."""
+    """Yields a function that appends a frame. H.264 in yuv420p needs even sides, so odd ones are padded.
+
+    `seconds` gives each frame's time, for a source whose rate varies.
+    """
     width, height = size
     with av.open(f"file:{path.absolute()}", "w") as container:
         rate = Fraction(fps or _FOLDER_FPS).limit_denominator(1001)
         stream = container.add_stream("h264", rate, options={"crf": "20", "preset": "veryfast"})
         stream.width, stream.height, stream.pix_fmt = width + width % 2, height + height % 2, "yuv420p"
         stream.codec_context.colorspace = Colorspace.ITU709  # without this tag, players guess from the size
+        ticks = iter(() if seconds is None else [round(x / _TICK) for x in seconds])
+        if seconds is not None:
+            stream.time_base = stream.codec_context.time_base = _TICK
 
         def write(image: Image.Image) -> None:
             pixels = np.pad(np.asarray(image), ((0, height % 2), (0, width % 2), (0, 0)), mode="edge")
             frame = av.VideoFrame.from_ndarray(pixels, "rgb24")
             frame = frame.reformat(format="yuv420p", dst_colorspace="ITU709", dst_color_range="MPEG")
+            if seconds is not None:
+                frame.pts, frame.time_base = next(ticks), _TICK
             container.mux(stream.encode(frame))
 
         yield write

@@ -1,6 +1,7 @@
 """`track`: validates the inputs, runs a `Tracker` over a clip, and writes and scores the result."""
 
 import os
+import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from tilefuse.data.video import open_clip
 from tilefuse.data.video_folder import FrameFolder
 from tilefuse.encoders.sources import Source, load_encoder, run_record
 from tilefuse.evaluation.sources import fresh_copy
+from tilefuse.tracking.arrays import as_file, is_in_memory
 from tilefuse.tracking.features import FeatureMaps
 from tilefuse.tracking.masks import Mask
 from tilefuse.tracking.output import check_output, replacing
@@ -21,6 +23,7 @@ from tilefuse.tracking.tracker import Tracked, Tracker, check_settings
 from tilefuse.tracking.truth import open_scorers
 from tilefuse.tracking.writing import file_names, frame_writer
 from tilefuse.utils.devices import find_device
+from tilefuse.utils.files import writing
 
 _CALIBRATION_FRAMES = 8
 _Path = str | os.PathLike[str]
@@ -28,12 +31,12 @@ _Path = str | os.PathLike[str]
 
 def track(
     encoder: Source,
-    frames: _Path,
+    frames: _Path | np.ndarray | Sequence[np.ndarray],
     out: _Path,
     *,
-    mask: _Path | None = None,
-    keypoints: _Path | None = None,
-    truth: _Path | Sequence[_Path] | None = None,
+    mask: _Path | np.ndarray | None = None,
+    keypoints: _Path | np.ndarray | None = None,
+    truth: _Path | Sequence[_Path] | np.ndarray | None = None,
     untrained: bool = False,
     overlay: bool = True,
     layer: int | None = None,
@@ -52,12 +55,13 @@ def track(
 
     Args:
         encoder: As for `Tracker`.
-        frames: A video file, or a folder of frames.
+        frames: A video file, a folder of frames, or RGB arrays (T, H, W, 3).
         out: The output folder. It gets a PNG mask per frame, `keypoints.csv` and `overlay.mp4`, as they
             apply. These replace an earlier result there.
-        mask: An image of the first frame's objects, of the frame's size.
-        keypoints: The first frame's keypoints: a CSV file with columns x and y, or JHMDB's .mat file.
-        truth: The ground truth to score against: a folder of masks, a file of keypoints, or both.
+        mask: An image of the first frame's objects, of the frame's size, or their ids (H, W).
+        keypoints: The first frame's keypoints: a CSV file of x and y, JHMDB's .mat file, or an array (K, 2).
+        truth: The ground truth to score against: a folder of masks, a file of keypoints, or both;
+            or the masks' ids (T, H, W).
         untrained: Also score the same encoder untrained. Requires `truth`.
         overlay: Whether to write `overlay.mp4`.
         layer: As for `Tracker`.
@@ -96,31 +100,55 @@ def track(
         >>> sorted(path.name for path in Path("out").glob("[!.]*"))
         ['0.png', '1.png', '2.png', 'overlay.mp4']
     """
-    given = {"frames": frames, "mask": mask, "keypoints": keypoints, "truth": truth}
-    inputs = {argument: _paths(value) for argument, value in given.items()}
-    (folder,) = _paths(out)
-    if mask is None and keypoints is None:
-        raise ValueError("there is nothing to track: give a mask, keypoints or both")
-    if untrained and not inputs["truth"]:
-        raise ValueError("the untrained encoder is only scored, so it needs the truth")
-    check_settings(context, temperature, top_k, radius)
-    device = find_device(device)
-    clip = open_clip(frames, exclude=inputs["mask"])
-    if isinstance(clip, FrameFolder):
-        clip.check_sizes()
-    initial_mask = None if mask is None else first_mask(inputs["mask"][0], clip)
-    points = None if keypoints is None else first_keypoints(inputs["keypoints"][0], clip)
-    scorers = open_scorers(inputs["truth"], initial_mask, points, clip)
-    check_output(folder, file_names(clip, initial_mask, points, overlay), inputs)
-
-    start = Tracked(initial_mask.ids if initial_mask else None, points.xy if points else None)
+    given: dict[str, Any] = {"frames": frames, "mask": mask, "keypoints": keypoints, "truth": truth}
     settings: dict[str, Any] = {
         "context": context,
         "temperature": temperature,
         "top_k": top_k,
         "radius": radius,
     }
-    with replacing(folder) as stage, frame_writer(stage, clip, initial_mask, points, overlay) as write:
+    with tempfile.TemporaryDirectory() as scratch:
+        inputs = {
+            argument: [as_file(argument, value, Path(scratch))] if is_in_memory(value) else _paths(value)
+            for argument, value in given.items()
+        }
+        return _track(
+            encoder, inputs, _paths(out)[0], untrained, overlay, layer, size, settings, device, on_frame
+        )
+
+
+def _track(
+    encoder: Source,
+    inputs: dict[str, list[Path]],
+    folder: Path,
+    untrained: bool,
+    overlay: bool,
+    layer: int | None,
+    size: int | None,
+    settings: dict[str, Any],
+    device: str | torch.device,
+    on_frame: Callable[[int, int], None] | None,
+) -> dict[str, Any]:
+    if not inputs["mask"] and not inputs["keypoints"]:
+        raise ValueError("there is nothing to track: give a mask, keypoints or both")
+    if untrained and not inputs["truth"]:
+        raise ValueError("the untrained encoder is only scored, so it needs the truth")
+    check_settings(**settings)
+    device = find_device(device)
+    clip = open_clip(inputs["frames"][0], exclude=inputs["mask"])
+    if isinstance(clip, FrameFolder):
+        clip.check_sizes()
+    initial_mask = first_mask(inputs["mask"][0], clip) if inputs["mask"] else None
+    points = first_keypoints(inputs["keypoints"][0], clip) if inputs["keypoints"] else None
+    scorers = open_scorers(inputs["truth"], initial_mask, points, clip)
+    check_output(folder, file_names(clip, initial_mask, points, overlay), inputs)
+
+    start = Tracked(initial_mask.ids if initial_mask else None, points.xy if points else None)
+    with (
+        writing(folder),
+        replacing(folder) as stage,
+        frame_writer(stage, clip, initial_mask, points, overlay) as write,
+    ):
         model, seed = load_encoder(encoder), (run_record(encoder) or {}).get("seed", 0)
         models = {"tracked": model} | ({"untrained": fresh_copy(model, seed)} if untrained else {})
         maps = {name: FeatureMaps(x, clip.size, layer, size, device) for name, x in models.items()}

@@ -12,6 +12,7 @@ from torch import Tensor
 from tilefuse import propagate_labels
 from tilefuse.encoders.sources import Source, load_encoder
 from tilefuse.ops import checks
+from tilefuse.tracking.arrays import as_ids, as_image
 from tilefuse.tracking.features import FeatureMaps
 from tilefuse.tracking.labels import (
     keypoints_to_votes,
@@ -42,7 +43,7 @@ class Tracker:
     Args:
         encoder: A run folder, an encoder folder, a timm or transformers name, or a module with timm's
             `forward_intermediates`. A module is copied, not modified.
-        first_frame: A PIL image of W×H pixels. All later frames must have its size.
+        first_frame: A PIL image, or an array (H, W, 3) in RGB order. All later frames must have its size.
         mask: Integer object ids (H, W), from 0 to 255.
         keypoints: x and y in pixels (K, 2), with the centre of the top left pixel at (0, 0).
         layer: Which of the encoder's blocks to use, from 1, or negative to count from the end. By default
@@ -75,7 +76,7 @@ class Tracker:
     def __init__(
         self,
         encoder: Source | FeatureMaps,
-        first_frame: Image.Image,
+        first_frame: Image.Image | np.ndarray,
         *,
         mask: np.ndarray | None = None,
         keypoints: np.ndarray | None = None,
@@ -88,6 +89,7 @@ class Tracker:
         device: str | torch.device = "auto",
     ) -> None:
         check_settings(context, temperature, top_k, radius)
+        first_frame = as_image(first_frame)
         self._frame_size = first_frame.size
         mask, keypoints = _validated(mask, keypoints, first_frame.size)
         self._propagate = functools.partial(
@@ -121,13 +123,14 @@ class Tracker:
         self._features[0], self._labels[0] = self._normalize(first), first_labels
         self._steps = 0
 
-    def step(self, frame: Image.Image) -> Tracked:
+    def step(self, frame: Image.Image | np.ndarray) -> Tracked:
         """Tracks into the next frame.
 
         Returns:
             A named tuple `(mask, keypoints)`: uint8 ids (H, W), and x and y in pixels (K, 2). What is not
             being tracked is None.
         """
+        frame = as_image(frame)
         if frame.size != self._frame_size:
             raise ValueError(f"frame has the size {frame.size}, and the first had {self._frame_size}")
         features, filled = self._normalize(self._maps(frame)), 1 + self._steps
@@ -166,9 +169,7 @@ def _validated(mask: np.ndarray | None, keypoints: np.ndarray | None, size: tupl
         mask = np.asarray(mask)
         if mask.shape != size[::-1]:
             raise ValueError(f"mask must have the frame's shape {size[::-1]}; got {mask.shape}")
-        if mask.dtype.kind not in "biu" or mask.min() < 0 or mask.max() > 255:
-            raise ValueError("mask must hold whole numbers from 0 to 255")
-        mask = mask.astype(np.uint8)
+        mask = as_ids(mask)
     if keypoints is not None:
         keypoints = np.asarray(keypoints, np.float64)
         if keypoints.shape[1:] != (2,) or not keypoints.size or not np.isfinite(keypoints).all():

@@ -9,7 +9,7 @@ import numpy as np
 from tilefuse.data.video_base import Clip
 from tilefuse.data.video_folder import FrameFolder, list_frames
 from tilefuse.tracking.keypoints import read_keypoints
-from tilefuse.tracking.masks import VOID, Mask, read_mask
+from tilefuse.tracking.masks import Mask, read_mask
 from tilefuse.tracking.scores import PCK_THRESHOLDS, boundary_accuracy, keypoint_errors, region_similarity
 from tilefuse.tracking.start import InitialKeypoints, require_size
 from tilefuse.tracking.tracker import Tracked
@@ -24,7 +24,6 @@ class MaskScorer:
         self.first = read_mask(files[0])
         require_size(files[0], self.first.size, clip)
         self.pairs = _pair_objects(mask, self.first, files[0])
-        self.has_void = VOID not in self.first.objects
         self.files = {index: file for index, file in files.items() if 0 < index < len(clip) - 1}
         if not self.files:
             raise ValueError(
@@ -38,11 +37,10 @@ class MaskScorer:
         if index not in self.files:
             return
         true = read_mask(self.files[index], self.first).ids
-        counted = (true != VOID) | (not self.has_void)
         for name, prediction in predictions.items():
             sums = self.sums.setdefault(name, np.zeros((len(self.pairs), 2)))
             for position, (tracked_id, true_id) in enumerate(self.pairs.items()):
-                masks = (prediction.mask == tracked_id) & counted, true == true_id
+                masks = np.equal(prediction.mask, tracked_id), true == true_id  # void is background
                 sums[position] += region_similarity(*masks), boundary_accuracy(*masks)
 
     def scores(self, name: str) -> dict[str, Any]:

@@ -30,7 +30,9 @@ def frame_writer(
     names, objects = clip.names, mask.objects if mask else []
     with contextlib.ExitStack() as files:
         write_overlay = (
-            files.enter_context(video_writer(folder / OVERLAY, clip.size, clip.fps)) if overlay else None
+            files.enter_context(video_writer(folder / OVERLAY, clip.size, clip.fps, clip.seconds))
+            if overlay
+            else None
         )
         if points:
             table = csv.writer(

@@ -38,7 +38,10 @@ class Checkpointer:
         logger: Logger,
         distributed: DistributedContext,
         interval: float | None,
+        run: dict[str, Any],
     ) -> None:
+        """`run` is what decides the weights. It is stored, so that another run's checkpoint is refused."""
+        self.run = run
         self.path, self.train_step, self.state, self.data = path, train_step, state, data
         self.logger, self.distributed, self.interval = logger, distributed, interval
         self.step = 0  # of the checkpoint on disk
@@ -57,6 +60,7 @@ class Checkpointer:
             "loss": state.loss,
             "unreadable": self.data.unreadable,
             "scaler": scaler.state_dict() if scaler else None,
+            "run": self.run,
         }
         tensors = _collect_tensors(self.train_step, self.distributed)
         self.logger.sync()
@@ -78,6 +82,8 @@ class Checkpointer:
         if stored is None:
             return
         header, tensors = stored
+        if others := [name for name, x in header.get("run", {}).items() if self.run.get(name, x) != x]:
+            raise ValueError(f"cannot resume: {self.path} is of a run with another {', '.join(others)}")
         tensors |= on_main
         if self.distributed.world_size > 1:
             _broadcast_tensors(tensors, self.train_step.method, self.distributed.device)
@@ -149,19 +155,31 @@ def _broadcast_tensors(tensors: dict[str, Tensor], method: nn.Module, device: to
             tensors[entry] = whole.cpu()
 
 
+def load_method(method: nn.Module, tensors: dict[str, Tensor]) -> None:
+    # The checksum covers the bytes and not their dtype, and `load_state_dict` would cast them.
+    for name, own in method.state_dict().items():
+        if name in tensors and tensors[name].dtype != own.dtype:
+            raise ValueError(f"the checkpoint is damaged: {name} is {tensors[name].dtype}, not {own.dtype}")
+    try:
+        method.load_state_dict(tensors)
+    except RuntimeError as error:
+        cause = str(error).splitlines()[1].strip()[:200]
+        raise ValueError(f"the checkpoint does not fit the run's settings: {cause}") from error
+
+
 def _load_tensors(train_step: TrainStep, tensors: dict[str, Tensor], rank: int) -> None:
     def under(prefix: str) -> dict[str, Tensor]:
         return {name.removeprefix(prefix): x for name, x in tensors.items() if name.startswith(prefix)}
 
-    try:
-        train_step.method.load_state_dict(under("method/") | under(f"rank{rank}/"))
-    except RuntimeError as error:
-        cause = str(error).splitlines()[1].strip()[:200]
-        raise ValueError(f"the checkpoint does not fit the run's settings: {cause}") from error
+    load_method(train_step.method, under("method/") | under(f"rank{rank}/"))
     parameters = dict(train_step.method.named_parameters())
     for entry, saved in under("optimizer/").items():
         name, _, key = entry.rpartition("/")
         parameter = parameters[name]
+        if saved.dtype != (torch.float32 if key == "step" else parameter.dtype):
+            raise ValueError(f"the checkpoint is damaged: {entry} is {saved.dtype}")
+        if saved.shape != (() if key == "step" else parameter.shape):
+            raise ValueError(f"the checkpoint is damaged: {entry} has the shape {tuple(saved.shape)}")
         # Fused optimizers ignore strides, so a moment must have its parameter's memory layout.
         value = saved.to(parameter.device) if key == "step" else torch.empty_like(parameter).copy_(saved)
         train_step.optimizer.state[parameter][key] = value

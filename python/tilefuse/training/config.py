@@ -15,7 +15,7 @@ from torch import nn
 from tilefuse.methods.base import Method
 from tilefuse.methods.defaults import for_data, with_overrides
 from tilefuse.methods.presets import METHODS, settings_for
-from tilefuse.methods.settings import Settings, replace_settings
+from tilefuse.methods.settings import Settings, replace_settings, stored_settings
 from tilefuse.utils.checks import check_integer
 
 CUSTOM = "custom"  # the preset of a user's own Settings or Method
@@ -86,8 +86,13 @@ def resolve_config(
         _refuse_changes({"method": name, "preset": preset or stored["preset"]}, stored)
         preset, length = stored["preset"], length or stored["length"]
         seed = stored["seed"] if seed is None else seed
-        if not isinstance(method, Settings):  # a Settings object gives every value itself
-            overrides = stored["settings"] | dict(overrides)
+        kind = (
+            type(method) if isinstance(method, Settings) else Settings if custom else type(settings_for(name))
+        )
+        before = stored_settings(kind, stored["settings"])
+        # A Settings object gives every value itself, but for those that the run's release lacked.
+        given = stored["settings"] if isinstance(method, Settings) else ()
+        overrides = {key: x for key, x in before.items() if key not in given} | dict(overrides)
     if preset is None:
         preset = CUSTOM if custom else "tiny"
     if isinstance(method, Settings):
@@ -110,7 +115,7 @@ def resolve_config(
             del asked["settings"]["epochs"]
         else:
             _refuse_changes({"length": asked["length"]}, stored)
-        _refuse_changes(asked["settings"], stored["settings"])
+        _refuse_changes(asked["settings"], json.loads(json.dumps(before, default=_json_value)))
     return config
 
 
@@ -128,7 +133,7 @@ def extension_start(config: RunConfig, max_steps: int | None, stored: dict[str, 
 
 def build_method(method: str | Settings | Method, config: RunConfig, start: Path | None = None) -> Method:
     """The method before training, or the user's own instance as it is. `start` stands in for `init`."""
-    torch.manual_seed(config.seed)
+    torch.default_generator.manual_seed(config.seed)
     if isinstance(method, nn.Module):
         return method
     return (dataclasses.replace(config.settings, init=str(start)) if start else config.settings).build()
@@ -159,7 +164,7 @@ def _refuse_changes(asked: dict[str, Any], stored: dict[str, Any]) -> None:
     changes = [
         f"{name} {_format(stored[name])}, not {_format(value)}"
         for name, value in asked.items()
-        if stored.get(name, value) != value  # a later release may have more settings
+        if stored.get(name, value) != value
     ]
     if changes:
         raise ValueError(f"cannot resume: the run has {'; '.join(changes)}")

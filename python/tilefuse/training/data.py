@@ -8,13 +8,17 @@ from typing import Any
 import numpy as np
 import torch
 
-from tilefuse.data import Images, steps_per_epoch, training_batches
+from tilefuse.data import Images, ordered_batches, steps_per_epoch, training_batches
 from tilefuse.data.cache import with_cache
+from tilefuse.data.images import random_indices
 from tilefuse.data.opening import source_name
 from tilefuse.methods.base import Batch
 from tilefuse.training.config import RunConfig
 from tilefuse.training.distributed import DistributedContext
+from tilefuse.utils.errors import WorkerDiedError
+from tilefuse.utils.printing import printable
 
+_READABILITY_SAMPLE = 256
 DECODE_SCALE = 1.5  # files are decoded at this multiple of image_size, so that crops keep their detail
 
 
@@ -26,6 +30,8 @@ class TrainingData:
         self.seed, self.distributed = config.seed, distributed
         self.images = distributed.on_all(lambda: config.settings.open(data))
         self.record = distributed.on_all(lambda: _describe(data, self.images, config.settings.image_size))
+        if not stored:
+            distributed.on_all(lambda: _check_readable(self.images))
         if len(set(distributed.all_gather(self.record["fingerprint"]))) > 1:
             raise ValueError("the ranks have different data: every machine needs the same files")
         if stored:
@@ -35,6 +41,7 @@ class TrainingData:
         self.steps_per_epoch = steps_per_epoch(self.images, self.batch_size)
         self.unreadable: dict[str, str] = {}  # name -> reason, over all ranks and resumes
         self.targets: torch.Tensor | None = None  # (N, D), from `Method.precompute`
+        self.worker_died = False
 
     def use_cache(self, folder: Path, say: Callable[[str], None]) -> None:
         """Keeps the decoded pixels in `folder`. Raises ValueError if there is no room for them."""
@@ -45,25 +52,30 @@ class TrainingData:
     ) -> Generator[tuple[Batch, torch.Generator], None, None]:
         """This rank's batches from step `start` on, on its device. Seeds the generators for each step."""
         distributed = self.distributed
-        generator = torch.Generator(distributed.device)
-        batches: Any = training_batches(
-            self.images,
-            self.batch_size,
-            side=self.record["side"],
-            seed=self.seed,
-            start=start,
-            rank=distributed.rank,
-            ranks=distributed.world_size,
-            workers=workers,
-            device=distributed.device,
-            with_indices=True,
-        )
-        with contextlib.closing(batches):
-            for step, (*batch, indices) in enumerate(batches, start):
-                self._seed_step(step, generator)
-                if self.targets is not None:
-                    batch.append(self._to_device(self.targets[indices]))
-                yield tuple(batch), generator
+        generator, step = torch.Generator(distributed.device), start
+        while True:
+            batches: Any = training_batches(
+                self.images,
+                self.batch_size,
+                side=self.record["side"],
+                seed=self.seed,
+                start=step,
+                rank=distributed.rank,
+                ranks=distributed.world_size,
+                workers=0 if self.worker_died else workers,
+                device=distributed.device,
+                with_indices=True,
+            )
+            # Without its workers this rank reads by itself, until all the ranks can stop at one step.
+            with contextlib.suppress(WorkerDiedError), contextlib.closing(batches):
+                for *batch, indices in batches:
+                    self._seed_step(step, generator)
+                    if self.targets is not None:
+                        batch.append(self._to_device(self.targets[indices]))
+                    yield tuple(batch), generator
+                    step += 1
+                return
+            self.worker_died = True
 
     def sample(self, count: int) -> tuple[Batch, torch.Generator]:
         """One batch for the method's pictures."""
@@ -100,6 +112,20 @@ def _describe(data: Any, images: Images, image_size: int) -> dict[str, Any]:
         "fingerprint": images.fingerprint(),
         "side": _decoded_side(images, image_size),
     }
+
+
+def _check_readable(images: Images) -> None:
+    """Refuses data that is mostly unreadable. `_decoded_side` has read 16 images, and would have met one."""
+    if not images.unreadable:
+        return
+    sample = images.subset(random_indices(len(images), _READABILITY_SAMPLE, seed=0))
+    readable = sum(len(indices) for *_, indices in ordered_batches(sample, 64, side=1, workers=0))
+    if 2 * readable < len(sample):
+        name, reason = next(iter(images.unreadable.items()))
+        raise ValueError(
+            f"most of the images are unreadable: {len(sample) - readable} of the {len(sample)} tried, "
+            + printable(f"such as {name} ({reason})")
+        )
 
 
 def _check_same_data(before: dict[str, Any], now: dict[str, Any]) -> None:

@@ -10,9 +10,7 @@ from typing import Self
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
-from tilefuse.utils.printing import printable
-
-SECONDS_BETWEEN_LINES = 15
+from tilefuse.utils.printing import SECONDS_BETWEEN_LINES, printable
 
 
 class Display:

@@ -13,7 +13,8 @@ from tilefuse.encoders.batch_norm import calibrate_batch_norm
 from tilefuse.encoders.folders import write_state_dict
 from tilefuse.methods.base import Batch, Method
 from tilefuse.methods.presets import METHODS, settings_for
-from tilefuse.training.checkpoint import read_checkpoint, whole_tensors
+from tilefuse.methods.settings import stored_settings
+from tilefuse.training.checkpoint import load_method, read_checkpoint, whole_tensors
 from tilefuse.training.folder import START
 from tilefuse.utils.files import staged
 
@@ -95,7 +96,8 @@ def encoder_in_checkpoint(folder: Path, record: dict[str, Any]) -> nn.Module:
     checkpoint = folder / "checkpoint.safetensors"
     if not checkpoint.exists() or record.get("method") not in METHODS:
         raise ValueError(f"the run {folder} has no encoder yet; go on with train --resume")
-    method = settings_for(record["method"], record["preset"], **record["settings"]).build()
+    settings = stored_settings(type(settings_for(record["method"])), record["settings"])
+    method = settings_for(record["method"], record["preset"], **settings).build()
     tensors = read_checkpoint(checkpoint)[1]
-    method.load_state_dict({name: tensors[f"method/{name}"] for name in method.state_dict()})
+    load_method(method, {name: tensors[f"method/{name}"] for name in method.state_dict()})
     return method.trained_encoder()

@@ -19,6 +19,7 @@ from tilefuse.training.folder import RunFolder
 from tilefuse.training.state import TrainerState
 from tilefuse.training.step import TrainStep
 from tilefuse.training.trackers import Trackers
+from tilefuse.utils.files import writing
 
 LOG_INTERVAL = 10  # steps between a method's metrics, and between waits for a GPU
 MIN_LOSS_SCALE = 1e-4  # fp16 skips a step that overflows; below this scale, overflow is not the cause
@@ -161,7 +162,7 @@ class LogFiles:
     """log.jsonl and the TensorBoard events. Entries after `step`, from a killed run, are dropped."""
 
     def __init__(self, folder: RunFolder, step: int, trackers: Trackers) -> None:
-        self.trackers = trackers
+        self.trackers, self.path, self.events = trackers, folder.log, folder.tensorboard
         self.file = folder.log.open("a+b")
         self.file.seek(0)
         size = 0
@@ -177,21 +178,26 @@ class LogFiles:
         self.tensorboard.start()
 
     def write(self, entries: list[Entry], plot_last: bool) -> None:
-        for entry in entries:
-            finite = {name: value if math.isfinite(value) else None for name, value in entry.items()}
-            self.file.write(json.dumps(finite).encode() + b"\n")
-        self.file.flush()
+        with writing(self.path):
+            for entry in entries:
+                finite = {name: value if math.isfinite(value) else None for name, value in entry.items()}
+                self.file.write(json.dumps(finite).encode() + b"\n")
+            self.file.flush()
         if plot_last:
             values = {name: float(value) for name, value in entries[-1].items() if name != "step"}
-            for tracker in (self.tensorboard, self.trackers):
-                tracker.log(values, int(entries[-1]["step"]))
+            with writing(self.events):
+                for tracker in (self.tensorboard, self.trackers):
+                    tracker.log(values, int(entries[-1]["step"]))
 
     def sync(self) -> None:
-        os.fsync(self.file.fileno())
+        with writing(self.path):
+            os.fsync(self.file.fileno())
 
     def close(self) -> None:
-        self.file.close()
-        self.tensorboard.finish()
+        with writing(self.events), contextlib.ExitStack() as stack:
+            stack.callback(self.tensorboard.finish)
+            with writing(self.path):
+                self.file.close()
 
 
 def _is_valid(line: bytes, last_step: int) -> bool:

@@ -4,16 +4,16 @@ import math
 from dataclasses import KW_ONLY, dataclass, fields
 from typing import Self
 
-from tilefuse.methods.settings import OPTIMIZERS, Settings
+from tilefuse.methods.settings import DECAYED, LR_SCHEDULES, OPTIMIZERS, Settings
 from tilefuse.utils.checks import check_choice, check_integer
 
 
 @dataclass(frozen=True)
 class Recipe:
-    """An optimizer and its schedules: a linear warm-up of the learning rate, then a cosine decay.
+    """An optimizer and its schedules: a linear warm-up of the learning rate, then its decay.
 
-    Weight decay, and the trust ratio of LARS (You et al., 2017, "Large Batch Training of Convolutional
-    Networks"), apply to weight matrices alone.
+    The trust ratio of LARS (You et al., 2017, "Large Batch Training of Convolutional Networks") applies to
+    the parameters that get weight decay.
 
     Attributes:
         steps: the run's length. None in a run of so many minutes, whose schedules follow the clock.
@@ -30,6 +30,12 @@ class Recipe:
         encoder_lr_scale: the learning rate of the encoder's last block, relative to the other parameters'.
         layer_decay: the learning rate of each of the encoder's blocks, relative to the next one's.
         extended_at: the fraction of the run that was done when it was extended. A warm-up begins there.
+        lr_schedule: what follows the warm-up: "cosine", "step" or "constant".
+        lr_steps: for "step": when the rate first drops, and the time between drops, as fractions of the run.
+        lr_gamma: for "step": each drop multiplies the rate by this.
+        patch_embed_lr_scale: multiplies the learning rate of a ViT's patch embedding.
+        nesterov: whether SGD's momentum is Nesterov's.
+        weight_decay_on: "matrices"; "embeddings", which adds tokens and positions; or "all".
 
     Example:
         >>> from tilefuse.training import Recipe
@@ -53,11 +59,19 @@ class Recipe:
     encoder_lr_scale: float = 1.0
     layer_decay: float = 1.0
     extended_at: float = 0.0
+    lr_schedule: str = "cosine"
+    lr_steps: tuple[float, float] = (0.6, 0.2)
+    lr_gamma: float = 0.1
+    patch_embed_lr_scale: float = 1.0
+    nesterov: bool = False
+    weight_decay_on: str = "matrices"
 
     def __post_init__(self) -> None:
         if self.steps is not None:
             check_integer("steps", self.steps, least=1)
         check_choice("optimizer", self.optimizer, OPTIMIZERS)
+        check_choice("lr_schedule", self.lr_schedule, LR_SCHEDULES)
+        check_choice("weight_decay_on", self.weight_decay_on, DECAYED)
         if not 0 <= self.warmup <= 1:
             raise ValueError(f"warmup must be a fraction of the steps, from 0 to 1; got {self.warmup}")
         if self.max_gradient_norm is not None and not self.max_gradient_norm > 0:
@@ -85,8 +99,14 @@ class Recipe:
             now, warmup, end, increment = step, math.ceil(self.warmup * self.steps), self.steps, 1
         if now < warmup:
             rate = self.learning_rate * (now + increment) / warmup
-        else:
+        elif self.lr_schedule == "cosine":
             rate = _cosine(self.learning_rate, self.final_learning_rate, now - warmup, end - warmup)
+        elif self.lr_schedule == "step":
+            first, interval = self.lr_steps
+            drops = 1 + math.floor(round((now / end - first) / interval, 9))
+            rate = self.learning_rate * self.lr_gamma ** max(drops, 0)
+        else:
+            rate = self.learning_rate
         if self.extended_at:
             rate *= _ramp((now + increment) / end - self.extended_at, self.warmup * (1 - self.extended_at))
         if self.final_weight_decay is None:

@@ -10,7 +10,9 @@ from typing import Any
 
 import torch
 
+from tilefuse.data.images import log
 from tilefuse.encoders.folders import is_loadable
+from tilefuse.encoders.pretrained import patch_size
 from tilefuse.methods.base import Batch, Method
 from tilefuse.training.checkpoint import Checkpointer
 from tilefuse.training.config import CUSTOM, RunConfig, extension_start
@@ -30,8 +32,11 @@ from tilefuse.training.step import TrainStep
 from tilefuse.training.targets import find_targets, save_targets
 from tilefuse.training.throughput import options_applied
 from tilefuse.training.trackers import Trackers
+from tilefuse.utils.errors import WorkerDiedError
 from tilefuse.utils.files import staged
 from tilefuse.utils.printing import first_line
+
+_MIN_PATCHES = 4  # along a side
 
 
 class Run:
@@ -85,6 +90,7 @@ class Run:
         # The data may have fewer images than the batch size, and then too few for the method.
         with self._explained():
             dataclasses.replace(config.settings, batch_size=self.data.batch_size)
+        self._warn_about_patches(method)
         if (cache := options.cache) is not None:
             distributed.on_all(lambda: self.data.use_cache(cache, self.display.say))
         if options.workers is not None:  # for the kNN score, the teacher and BatchNorm's statistics too
@@ -105,6 +111,7 @@ class Run:
             self.logger,
             distributed,
             options.checkpoint_seconds,
+            self._identity(),
         )
         if self.stored:
             self.checkpointer.restore()
@@ -151,19 +158,29 @@ class Run:
         return self._score(f"after step {step}")
 
     def poll(self) -> tuple[float, int]:
-        """The training time, and the number of a signal that any rank has received, or 0."""
+        """The training time, and the number of a signal that any rank has received, or 0.
+
+        A data worker's death counts as SIGCHLD.
+        """
         elapsed = time.monotonic() - self._clock_zero
-        seconds, number = self.distributed.max(elapsed, max(self._signals, default=0))
+        seconds, number = self.distributed.max(
+            elapsed, max(self._signals, default=signal.SIGCHLD * self.data.worker_died)
+        )
         return seconds, int(number)
 
-    def interrupted(self, number: int) -> Interrupted:
+    def interrupted(self, number: int) -> BaseException:
         name, saved = signal.Signals(number).name, self.checkpointer.describe()
+        if number == signal.SIGCHLD:
+            return WorkerDiedError(
+                f"{WorkerDiedError.CAUSE}; {saved}. Add --resume to go on, with fewer --workers"
+            )
         return Interrupted(number, f"stopped by {name}; {saved}. Add --resume to go on")
 
     def export(self, changed: bool) -> None:
         """Writes the encoder, the pictures and the result. `changed` if the last export may be stale."""
         self.distributed.unshard(self.method)
         self.exporter.save(self.state.step, again=changed)
+        self.data.gather_unreadable()
         self.record = self.distributed.on_main(self._export)
 
     def summarize(self) -> Summary:
@@ -180,6 +197,27 @@ class Run:
         )
         self.display.say(f"Saved {', '.join(map(str, [summary.encoder, *summary.pictures]))}")
         return summary
+
+    def _identity(self) -> dict[str, Any]:
+        """Without the length, which may be extended."""
+        settings = {name: x for name, x in self.record["settings"].items() if name != "epochs"}
+        return (
+            settings
+            | {key: self.record[key] for key in ("method", "seed")}
+            | {"data": self.data.record["fingerprint"]}
+        )
+
+    def _warn_about_patches(self, method: Method) -> None:
+        size, patch = self.config.settings.image_size, patch_size(method.trained_encoder())
+        if self.distributed.rank == 0 and size < _MIN_PATCHES * patch and patch > 1:
+            advice = f"set image_size to {_MIN_PATCHES * patch} or more, or use the base preset"
+            log.warning(
+                "the encoder sees only %d×%d patches of %d pixels: %s",
+                size // patch,
+                size // patch,
+                patch,
+                advice,
+            )
 
     def _extend(self, stored: dict[str, Any]) -> None:
         done = extension_start(self.config, self.config.max_steps(self.data.steps_per_epoch), stored)
@@ -275,7 +313,7 @@ class Run:
             "seconds": state.seconds,
             "loss": state.loss,
             "images_per_second": state.step * self.data.batch_size / state.seconds,
-            "unreadable": len(self.data.unreadable),
+            "unreadable": len(self.data.unreadable | self.data.images.unreadable),
             "pictures": pictures,
         }
         record = self.record | {"result": result}

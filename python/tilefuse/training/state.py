@@ -42,7 +42,7 @@ class TrainerState:
 
 @dataclass(frozen=True)
 class Summary:
-    """A finished run.
+    """A finished run. As a path it is the run's folder, so `evaluate` and `load_encoder` take it.
 
     Attributes:
         encoder: the exported encoder's folder, for `tilefuse.encoders.load_encoder` or timm.
@@ -70,3 +70,6 @@ class Summary:
     images_per_second: float
     unreadable: int
     classes: list[str] | None = None
+
+    def __fspath__(self) -> str:
+        return str(self.encoder.parent)

@@ -20,6 +20,7 @@ from tilefuse.training.recipe import Recipe
 from tilefuse.training.state import Summary, TrainerState
 from tilefuse.training.step import TrainStep
 from tilefuse.utils.extras import train_extra
+from tilefuse.utils.snapshots import RandomSnapshot
 
 if TYPE_CHECKING:
     from tilefuse.training.run import Run
@@ -152,6 +153,8 @@ class Trainer:
     ) -> Summary:
         """Trains into a run folder, with logs and checkpoints, and exports the encoder.
 
+        The caller's random generators are left as they were.
+
         Args:
             data: a path or several, a torch Dataset, or a tensor of images (N, 3, H, W).
             out: the run folder. It is neither made nor cleared until the first step has succeeded.
@@ -162,6 +165,7 @@ class Trainer:
             ValueError: an argument, the data or the folder is invalid. `out` is unchanged.
             FloatingPointError: the run diverged. Its last good checkpoint is kept.
             KeyboardInterrupt: after Ctrl-C or SIGTERM, once the run is saved.
+            RuntimeError: a data worker was killed, once the run is saved.
         """
         with train_extra():  # these take seconds to import, and `iterate` needs none of them
             from tilefuse.training.distributed import distributed_context
@@ -170,7 +174,11 @@ class Trainer:
         folder = RunFolder(Path(out).expanduser(), resume=resume, overwrite=overwrite)
         if (cache := self._options.cache) and cache.resolve().is_relative_to(folder.path.resolve()):
             raise ValueError(f"the cache must lie outside the run folder, {folder.path}; got {cache}")
-        with distributed_context(self._options.device) as distributed, folder:
+        with (
+            distributed_context(self._options.device) as distributed,
+            folder,
+            RandomSnapshot([distributed.device]),
+        ):
             stored = distributed.on_main(folder.inspect)
             config = distributed.on_all(lambda: self._config(stored))
             run = Run(config, data, folder, stored, distributed, self._options)
@@ -200,7 +208,8 @@ class Trainer:
         if recipe.steps is None:
             raise ValueError("the recipe must have a number of steps")
         source = self._source
-        method = source if isinstance(source, nn.Module) else build_method(source, self._config(None))
+        with RandomSnapshot([]):
+            method = source if isinstance(source, nn.Module) else build_method(source, self._config(None))
         self.train_step, self.state = TrainStep(method, recipe), TrainerState(max_steps=recipe.steps)
         yield from self._loop(((batch, generator) for batch in batches), run=None)
 

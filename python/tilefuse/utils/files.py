@@ -11,13 +11,25 @@ STAGE = ".tilefuse-partial"
 
 
 @contextlib.contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Names `path` in an OSError that names no file, as that of a full disk does not."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno is not None and error.filename is None:
+            error.filename = str(path)
+        raise
+
+
+@contextlib.contextmanager
 def staged(folder: Path) -> Iterator[Path]:
     """Yields an empty folder. Each file written there then replaces the one of that name in `folder`."""
     stage = folder / STAGE
     shutil.rmtree(stage, ignore_errors=True)  # left by a killed writer
     stage.mkdir()
     try:
-        yield stage
+        with writing(folder):
+            yield stage
         for file in sorted(x for x in stage.rglob("*") if x.is_file()):
             target = folder / file.relative_to(stage)
             target.parent.mkdir(exist_ok=True)
@@ -33,7 +45,7 @@ def staged(folder: Path) -> Iterator[Path]:
 def replacing(path: Path) -> Iterator[Path]:
     """Yields a temporary path to write, which then replaces `path`."""
     path = path.resolve()
-    with tempfile.TemporaryDirectory(prefix=f"{STAGE}-", dir=path.parent) as folder:
+    with tempfile.TemporaryDirectory(prefix=f"{STAGE}-", dir=path.parent) as folder, writing(path):
         yield (partial := Path(folder, path.name))
         _sync(partial)
         os.replace(partial, path)
@@ -42,6 +54,7 @@ def replacing(path: Path) -> Iterator[Path]:
 def _sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
-        os.fsync(descriptor)
+        with writing(path):
+            os.fsync(descriptor)
     finally:
         os.close(descriptor)

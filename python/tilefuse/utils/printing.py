@@ -1,6 +1,15 @@
 """Text for messages, tables and figures."""
 
-MEASURES = {"top1": "top-1", "top5": "top-5", "miou": "mIoU", "map": "mAP", "map50": "mAP50"}  # by JSON key
+MEASURES = {
+    "top1": "top-1",
+    "top5": "top-5",
+    "miou": "mIoU",
+    "map": "mAP",
+    "map50": "mAP50",
+    "box_map": "box mAP",
+    "map_voc07": "11-point mAP",
+}  # by JSON key
+SECONDS_BETWEEN_LINES = 15  # of progress, where the output is no terminal
 
 
 def printable(text: object) -> str:

@@ -5,6 +5,7 @@ public interfaces. They give the same results, and may be slower.
 """
 
 import contextlib
+import copy
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -226,3 +227,20 @@ def fresh_accelerate_state() -> Iterator[None]:
         for state, old in zip(states, before, strict=True):
             state.clear()
             state.update(old)
+
+
+def unwrapped(model: nn.Module) -> Any:
+    """The model without torch.compile's and DDP's wrappers. It is copied if a part of it has one."""
+
+    def inside(module: nn.Module) -> Any:
+        if isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel):
+            return module.module
+        return dict(module.named_children()).get("_orig_mod")
+
+    if (inner := inside(model)) is not None:
+        return unwrapped(inner)
+    if any(inside(x) is not None for x in model.modules()):
+        model = copy.deepcopy(model)
+        for name, child in model.named_children():
+            setattr(model, name, unwrapped(child))
+    return model

@@ -7,7 +7,7 @@ from torch import nn
 
 
 class RandomSnapshot:
-    """A snapshot of the default generators of the CPU and of these devices."""
+    """A snapshot of the default generators of the CPU and of these devices. A `with` block restores it."""
 
     def __init__(self, devices: Iterable[torch.device]) -> None:
         self.cpu_state = torch.get_rng_state()
@@ -18,6 +18,12 @@ class RandomSnapshot:
         torch.set_rng_state(self.cpu_state)
         for device, state in self.states.items():
             torch.get_device_module(device).set_rng_state(state, device)
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, *_: object) -> None:
+        self.restore()
 
 
 class BufferSnapshot:

@@ -1,7 +1,8 @@
 """Versioned, checksummed safetensors files with a JSON header. Reading one runs no code."""
 
+import contextlib
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -47,10 +48,8 @@ class TensorFormat:
         }
         path.touch()
         mode = path.stat().st_mode  # from the umask; safetensors writes 0600
-        try:
+        with writing_tensors(path):
             save_file(tensors, path, metadata)
-        except SafetensorError as error:  # a full disk
-            raise OSError(f"cannot write {path.name}: {error}") from error
         path.chmod(mode)
 
     def read(self, path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
@@ -69,6 +68,15 @@ class TensorFormat:
         if metadata.get(self.checksum_key) != self.checksum(text, tensors):
             raise ChecksumError("its checksum is wrong")
         return json.loads(text), tensors
+
+
+@contextlib.contextmanager
+def writing_tensors(path: Path) -> Iterator[None]:
+    """safetensors reports a full disk with an error of its own, which names no file."""
+    try:
+        yield
+    except SafetensorError as error:
+        raise OSError(f"cannot write {path.name}: {error}") from error
 
 
 def cpu_copy(tensor: Tensor) -> Tensor:

@@ -4,10 +4,11 @@ import contextlib
 import io
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
+from pycocotools import mask as rle
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 from torch import Tensor, nn
@@ -27,7 +28,7 @@ _ROI_SIZE = 7
 class Detection(Task):
     """Faster R-CNN. Anchors and proposal counts scale with the image size, and the head with the encoder."""
 
-    score_keys = ("map", "map50")
+    score_keys: ClassVar[tuple[str, ...]] = ("map", "map50")
 
     def __init__(self, pyramid: Pyramid, letterbox: Letterbox, classes: list[str]) -> None:
         super().__init__(pyramid, letterbox, classes)
@@ -35,7 +36,7 @@ class Detection(Task):
         levels, side, width = len(pyramid.levels), letterbox.side, pyramid.out_channels
         sizes = np.geomspace(side / 24, side * 0.75, levels * math.ceil(_ANCHOR_SIZES / levels)).clip(min=2)
         proposals = min(max(side, 64), 1000)
-        self.detector = FasterRCNN(
+        self.detector = self._detector(
             pyramid,
             # The images are already normalised and resized.
             image_mean=(0, 0, 0),
@@ -52,6 +53,9 @@ class Detection(Task):
             box_batch_size_per_image=proposals // 2,
         )
 
+    def _detector(self, pyramid: Pyramid, **options: Any) -> Any:
+        return FasterRCNN(pyramid, **options)
+
     def target(self, sample: AnnotatedImage, placement: Placement) -> Tensor:
         """(N, 5): x1, y1, x2, y2 and class id. Crowds are left out."""
         objects = [(*box.corners, self.class_ids[box.name]) for box in sample.boxes if not box.crowd]
@@ -66,8 +70,14 @@ class Detection(Task):
         targets = [{"boxes": rows[:, :4], "labels": rows[:, 4].long()} for rows in objects]
         return torch.stack(list(self.detector(list(images), targets).values())).sum()
 
-    def predict(self, images: Tensor, samples: list[AnnotatedImage]) -> Iterator[Tensor]:
+    def predict(self, images: Tensor, samples: list[AnnotatedImage]) -> Iterator[Any]:
         """(N, 6) for each image: x1, y1, x2, y2, class id from 1, and confidence."""
+        return (rows for rows, _ in self._detect(images, samples))
+
+    def _detect(
+        self, images: Tensor, samples: list[AnnotatedImage]
+    ) -> Iterator[tuple[Tensor, Tensor | None]]:
+        """Those rows and, from Mask R-CNN, their masks' probabilities (N, 1, H, W) in input coordinates."""
         # torchvision silently drops non-finite boxes, so a diverged model would just score badly.
         with self.detector.roi_heads.box_predictor.register_forward_hook(_require_finite):
             detections = self.detector(list(images))
@@ -77,9 +87,10 @@ class Detection(Task):
             )
             corners = (output["boxes"].cpu() * limits / placed).minimum(limits)
             rows = torch.column_stack([corners, output["labels"].cpu(), output["scores"].cpu()])
-            yield rows[(corners[:, 2:] > corners[:, :2]).all(1)]
+            kept = (corners[:, 2:] > corners[:, :2]).all(1)
+            yield rows[kept], output["masks"].cpu()[kept] if "masks" in output else None
 
-    def score(self, predictions: Iterable[tuple[AnnotatedImage, Tensor]]) -> dict[str, Any]:
+    def score(self, predictions: Iterable[tuple[AnnotatedImage, Any]]) -> dict[str, Any]:
         return mean_average_precision(predictions, self.classes)
 
 
@@ -89,20 +100,33 @@ def _require_finite(_: nn.Module, __: object, outputs: tuple[Tensor, Tensor]) ->
 
 
 def mean_average_precision(
-    predictions: Iterable[tuple[AnnotatedImage, Tensor]], classes: list[str]
+    predictions: Iterable[tuple[AnnotatedImage, Any]], classes: list[str], masks: bool = False
 ) -> dict[str, Any]:
-    """COCO mAP with up to 100 detections per image, over the classes that have ground truth."""
+    """COCO mAP with up to 100 detections per image, over the classes that have ground truth.
+
+    With `masks`, a prediction is the rows and each one's RLE, and the overlaps are those of the masks.
+    """
     class_ids = {name: number for number, name in enumerate(classes, 1)}
     images, ground_truth, detections = [], [], []
-    for image, (sample, rows) in enumerate(predictions):
-        images.append({"id": image})
-        for box in sample.boxes:
+    for image, (sample, prediction) in enumerate(predictions):
+        images.append({"id": image, "height": sample.size[0], "width": sample.size[1]})
+        rows, runs = prediction if masks else (prediction, [None] * len(prediction))
+        true_runs = (
+            list(map(to_runs, sample.instances()))
+            if masks and sample.instances
+            else [None] * len(sample.boxes)
+        )
+        for box, shape in zip(sample.boxes, true_runs, strict=True):
             # COCOeval ignores objects whose area is out of range, which implements VOC's `difficult`.
             flags = {"iscrowd": int(box.crowd)} | ({"area": -1} if box.difficult else {})
-            ground_truth.append(_annotation(image, box.corners, class_ids[box.name]) | flags)
-        detections += [_annotation(image, row[:4], int(row[4])) | {"score": row[5]} for row in rows.tolist()]
+            ground_truth.append(_annotation(image, box.corners, class_ids[box.name], shape) | flags)
+        for row, shape in zip(rows.tolist(), runs, strict=True):
+            detections.append(_annotation(image, row[:4], int(row[4]), shape) | {"score": row[5]})
     with contextlib.redirect_stdout(io.StringIO()):
-        scorer = COCOeval(*(_to_coco(images, x, len(classes)) for x in (ground_truth, detections)), "bbox")
+        scorer = COCOeval(
+            *(_to_coco(images, x, len(classes)) for x in (ground_truth, detections)),
+            "segm" if masks else "bbox",
+        )
         scorer.params.areaRng, scorer.params.maxDets = [[0, math.inf]], [100]
         scorer.evaluate()
         scorer.accumulate()
@@ -115,10 +139,21 @@ def mean_average_precision(
     }
 
 
-def _annotation(image: int, corners: Sequence[float], number: int) -> dict[str, Any]:
+def to_runs(mask: np.ndarray) -> dict[str, Any]:
+    """A mask (H, W) as pycocotools' RLE."""
+    return rle.encode(np.asfortranarray(mask, np.uint8))
+
+
+def _annotation(image: int, corners: Sequence[float], number: int, runs: Any) -> dict[str, Any]:
     left, top, right, bottom = corners
     box = [left, top, right - left, bottom - top]
-    return {"image_id": image, "category_id": number, "bbox": box, "area": box[2] * box[3]}
+    return {
+        "image_id": image,
+        "category_id": number,
+        "bbox": box,
+        "area": box[2] * box[3],
+        "segmentation": runs,
+    }
 
 
 def _to_coco(images: list[dict[str, int]], annotations: list[dict[str, Any]], classes: int) -> Any:

@@ -1,4 +1,4 @@
-"""Trains an encoder with a segmentation or detection head, at a learning rate chosen on validation."""
+"""Trains an encoder with a task's head, at a learning rate chosen on validation."""
 
 import copy
 import itertools

@@ -69,8 +69,12 @@ class Letterbox:
     def mask(self, sample: AnnotatedImage, placement: Placement) -> Tensor:
         """int64 class ids (H, W), padded with VOID."""
         assert sample.mask is not None
-        scaled = Image.fromarray(sample.mask()).resize(placement.size[::-1], Image.Resampling.NEAREST)
-        return self._pad(torch.from_numpy(np.array(scaled)).long(), placement, VOID)
+        return self.place(sample.mask(), placement, VOID).long()
+
+    def place(self, values: np.ndarray, placement: Placement, fill: int) -> Tensor:
+        """Scales and pads a map (H, W) of integers, with no interpolation."""
+        scaled = Image.fromarray(values).resize(placement.size[::-1], Image.Resampling.NEAREST)
+        return self._pad(torch.from_numpy(np.array(scaled)), placement, fill)
 
     def boxes(self, corners: Tensor, sample: AnnotatedImage, placement: Placement) -> tuple[Tensor, Tensor]:
         """Maps boxes (N, 4) to input coordinates. Also returns a mask (N,) of those still visible."""

@@ -1,4 +1,4 @@
-"""Wraps a convnet or a ViT in a feature pyramid network (FPN), for both dense heads."""
+"""Wraps a convnet or a ViT in a feature pyramid network (FPN)."""
 
 import math
 from typing import Any
@@ -56,11 +56,14 @@ class Pyramid(nn.Module):
         widths = [block.shape[0] for block in self.levels.values()]
         self.fpn = FeaturePyramidNetwork(widths, self.out_channels, norm_layer=nn.BatchNorm2d)
 
-    def forward(self, images: Tensor) -> dict[str, Tensor]:
+    def encode(self, images: Tensor) -> list[Tensor]:
+        """The encoder's own maps, finest first."""
         images = _resized(images, self.inner_size).contiguous(memory_format=torch.channels_last)
         with torch.autocast(images.device.type, torch.bfloat16, enabled=self.use_bfloat16):
-            outputs = block_maps(self.encoder, images, self.blocks, norm=True)
-        maps = dict(zip(self.blocks, outputs, strict=True))
+            return block_maps(self.encoder, images, self.blocks, norm=True)
+
+    def forward(self, images: Tensor) -> dict[str, Tensor]:
+        maps = dict(zip(self.blocks, self.encode(images), strict=True))
         height, width = self.size
         levels = self.levels.items()
         return self.fpn(

@@ -1,5 +1,6 @@
-"""Runs segmentation or detection on the trained and untrained encoders, at each label fraction."""
+"""Runs a task on the trained and untrained encoders, at each label fraction."""
 
+import importlib
 import math
 import os
 import statistics
@@ -37,6 +38,12 @@ from tilefuse.utils.extras import train_extra
 _MAX_DEFAULT_SIDE, _MAX_SIDE = 512, 2048
 _MAX_DEFAULT_PATCHES = 40  # per side, for a ViT: attention costs the fourth power of this
 _IMAGES_IN_FIGURE = 6
+_TASKS = {
+    "segmentation": "Segmentation",
+    "detection": "Detection",
+    "instances": "InstanceSegmentation",
+    "multilabel": "MultiLabel",
+}
 
 
 def evaluate_dense(encoder: nn.Module | PathLike, data: Any, options: Options) -> dict[str, Any]:
@@ -57,7 +64,8 @@ def evaluate_dense(encoder: nn.Module | PathLike, data: Any, options: Options) -
 
     options.on_stage("reading the annotations")
     masks = protocol == "segmentation"
-    dataset = open_annotated_dataset(data, masks=masks, with_test=not options.validation)
+    kinds = {"masks": masks, "instances": protocol == "instances", "labels": protocol == "multilabel"}
+    dataset = open_annotated_dataset(data, with_test=not options.validation, **kinds)
     for path in filter(None, (options.predictions, options.curve)):
         check_not_in_dataset(dataset, path)
     splits = partition_dataset(dataset, masks, options.validation, seed)
@@ -72,7 +80,7 @@ def evaluate_dense(encoder: nn.Module | PathLike, data: Any, options: Options) -
     for name, model in encoders.items():
         for point, labelled in zip(points, subsets, strict=True):
             trainer = DenseTrainer(
-                _task(masks),
+                _task(protocol),
                 model,
                 blocks[name],
                 0 if name == "untrained" else options.freeze,
@@ -109,17 +117,10 @@ def _prefixed(on_stage: Callable[[str], object], prefix: str) -> Callable[[str],
     return lambda step: on_stage(prefix + step)
 
 
-def _task(masks: bool) -> type[Task]:
+def _task(protocol: str) -> type[Task]:
     """Imported lazily, as each task needs its own metrics library."""
-    if masks:
-        with train_extra():
-            from tilefuse.evaluation.dense.segmentation import Segmentation
-
-        return Segmentation
     with train_extra():
-        from tilefuse.evaluation.dense.detection import Detection
-
-    return Detection
+        return getattr(importlib.import_module(f"{__package__}.{protocol}"), _TASKS[protocol])
 
 
 def _choose_letterbox(
@@ -153,7 +154,7 @@ def _score(
 def _check_size(trainer: DenseTrainer) -> None:
     size = trainer.letterbox.size
     with explain_input_errors(f"images of {size_text(size)} pixels"), seeded(trainer.seed, trainer.device):
-        trainer.build().eval().pyramid(torch.zeros(1, 3, *size, device=trainer.device))
+        trainer.build().eval().calibration_module()(torch.zeros(1, 3, *size, device=trainer.device))
 
 
 def _notes(

@@ -1,4 +1,4 @@
-"""The interface that segmentation and detection implement."""
+"""The interface of the tasks that read VOC's and COCO's layouts."""
 
 import abc
 from collections.abc import Iterable
