@@ -94,6 +94,12 @@ def test_mixup_blends_a_view_and_its_target_by_one_weight():
     assert 0.5 <= targets.diag().min() <= targets.diag().max() < 1
 
 
+def test_components_keeps_the_targets_leading_directions():
+    method = Distillation(nn.Flatten(), 3, MeanColor(), None, teacher_size=1, precompute=True, components=1)
+    spread = torch.tensor([[2.0, 0, 0], [-2, 0, 0], [0, 1, 0], [0, -1, 0]])
+    torch.testing.assert_close(method.prepare_targets(spread + 5), spread * torch.tensor([1, 0, 0]))
+
+
 def test_too_many_features_are_refused_after_one_batch(out, monkeypatch):
     monkeypatch.setattr(targets, "MAX_VALUES", 10)
     with pytest.raises(ValueError, match="precompute=false"):

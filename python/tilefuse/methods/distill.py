@@ -43,6 +43,7 @@ class Distillation(Method):
         teacher_size: The side of the teacher's input, in pixels.
         precompute: In `Trainer.fit`, run the teacher once on each plain image. Otherwise it sees every view.
         mixup: Each view and its target are blended with another's, by a random weight of up to this.
+        components: With `precompute`, the targets keep only this many principal components.
 
     Example:
         >>> import torch
@@ -66,9 +67,10 @@ class Distillation(Method):
         teacher_size: int,
         precompute: bool = False,
         mixup: float = 0.0,
+        components: int | None = None,
     ) -> None:
         super().__init__()
-        self.encoder, self.augment, self.mixup = encoder, augment, mixup
+        self.encoder, self.augment, self.mixup, self.components = encoder, augment, mixup, components
         frozen = FrozenTeacher(teacher, teacher_size, **normalization(encoder))
         frozen.size = teacher_size, teacher_size
         blank = next(teacher.parameters(), torch.empty(0)).new_zeros(2, 3, teacher_size, teacher_size)
@@ -83,7 +85,11 @@ class Distillation(Method):
         return self._teacher_features(images, device) if self.teacher is None else None
 
     def prepare_targets(self, targets: Tensor) -> Tensor:
-        return targets.sub_(targets.sum(0) / targets.any(1).sum().clamp(min=1))
+        targets.sub_(targets.sum(0) / targets.any(1).sum().clamp(min=1))
+        if self.components is not None and self.components < targets.shape[1]:
+            axes = torch.linalg.eigh((targets.T @ targets).double()).eigenvectors[:, -self.components :]
+            return targets @ (axes @ axes.T).to(targets)
+        return targets
 
     def views(self, batch: Batch, generator: torch.Generator) -> Batch:
         """Returns the views (B, 3, H, W), and the precomputed features (B, D) if the batch has them."""
@@ -136,6 +142,8 @@ class DistillationSettings(Settings):
         crop_scale: The range of a crop's area, as a fraction of the image's.
         color: Multiplies MoCo's colour jitter strengths. From 0 to 2.
         mixup: The greatest weight of the second image in a blend of two (Zhang et al., 2018). 0 for none.
+        components: With `precompute`, how many principal components of the teacher's features to learn. A
+            small student does better without the rest. None for all.
 
     Example:
         >>> from tilefuse.methods import settings_for
@@ -157,13 +165,14 @@ class DistillationSettings(Settings):
     crop_scale: tuple[float, float] = (0.35, 1.0)
     color: float = 0.5
     mixup: float = 0.3
+    components: int | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self._check_fraction_range("crop_scale")
         self._check_up_to(2, "color")
         self._check_fraction("mixup")
-        self._check_positive("teacher_size")
+        self._check_positive("teacher_size", *["components"] * (self.components is not None))
         self._check_at_least(2, "batch_size")
 
     def build(self) -> Distillation:
@@ -179,6 +188,7 @@ class DistillationSettings(Settings):
             teacher_size=self._fit_teacher(teacher),
             precompute=self.precompute,
             mixup=self.mixup,
+            components=self.components,
         )
 
     def _fit_teacher(self, teacher: Any) -> int:
@@ -202,7 +212,8 @@ PRESETS = {
         epochs=60,
         learning_rate=4e-3,
         weight_decay=0.2,
-        teacher_size=84,
+        teacher_size=112,
+        components=48,
         crop_scale=(0.6, 1.0),
     ),
     "base": DistillationSettings(),
