@@ -22,7 +22,7 @@ loans = pd.DataFrame({"loan id": random.permutation(300), "income": income, "amo
 loans.loc[::25, "income"] = None
 loans.assign(repaid=np.where(safe, "yes", "no")).to_excel("loans.xlsx", index=False)
 
-model = TableModel.fit("loans.xlsx", "repaid")
+model = TableModel.fit("loans.xlsx", "repaid", ignore=["loan id"])
 model.save("loans.model")
 score = model.report["held_out"]
 print(f"Held out: {score['model']['accuracy']:.0f}% right; guessing, {score['baseline']['accuracy']:.0f}%")

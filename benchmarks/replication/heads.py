@@ -13,7 +13,7 @@ from sklearn.preprocessing import StandardScaler
 from benchmarks.replication import figures
 from benchmarks.replication.command import log, positive
 from tilefuse.chainzrule import ChainzRuleClassifier
-from tilefuse.chainzrule.base import DREG_STRENGTH
+from tilefuse.chainzrule.base import DREG_STRENGTH, PAPER
 from tilefuse.chainzrule.baselines import MLPClassifier
 
 OURS = "ChainzRule"
@@ -62,6 +62,7 @@ def compare(
                 fitted[key] = make_pipeline(StandardScaler(), model.set_params(max_iter=1000)).fit(*train)
             else:
                 model.set_params(device=arguments.device, max_epochs=arguments.max_epochs)
+                model.set_params(**{k: x for k, x in PAPER.items() if k in model.get_params()})
                 fitted[key] = model.fit(*train, X_val=dev[0], y_val=dev[1])
         return fitted[key]
 

@@ -15,6 +15,7 @@ from sklearn.ensemble import RandomForestClassifier
 from benchmarks.replication import figures
 from benchmarks.replication.command import create_parser, log, positive, run
 from tilefuse.chainzrule import ChainzRuleClassifier
+from tilefuse.chainzrule.base import PAPER
 from tilefuse.chainzrule.study import MODELS, Study, study
 from tilefuse.chainzrule.study.splits import split
 
@@ -49,7 +50,7 @@ def leakage_scores(table: pd.DataFrame, labels: np.ndarray, seeds: int, device: 
             {"gaps filled without labels": table, "gaps filled by class": by_class}.items(),
             {"epoch picked on validation rows": validation, "epoch picked on test rows": test}.items(),
         ):
-            model = ChainzRuleClassifier(device=device, random_state=seed)
+            model = ChainzRuleClassifier(**PAPER, device=device, random_state=seed)
             model.fit(
                 rows.iloc[training], labels[training], X_val=rows.iloc[stop_rows], y_val=labels[stop_rows]
             )
@@ -80,6 +81,7 @@ def measure(arguments: argparse.Namespace) -> dict:
     result = study(
         table,
         labels,
+        models=[name for name, model in MODELS.items() if model.create and name != "chainzrule-ensemble"],
         seeds=arguments.seeds,
         trials=arguments.trials,
         device=arguments.device,

@@ -97,6 +97,15 @@ def test_text_among_numbers():
         assert_array_equal(encoded(["1", "3"], ["3", "4+"]), [[1], [0]])
 
 
+def test_bins_add_centred_ramps_between_the_quantiles():
+    table = pd.DataFrame({"x": [0, 1, 2, 6, 10, np.nan], "flag": [0, 1] * 3})
+    columns = Columns.fit(table, bins=2)
+    ramps = np.array([[0, 0], [0.5, 0], [1, 0], [1, 0.5], [1, 1]])
+    assert [x.width for x in columns.columns] == [4, 1]
+    assert_allclose(columns.encode(table)[:, 2:4], [*(ramps - ramps.mean(0)), [0, 0]], atol=1e-6)
+    assert Columns.fit(table, [[0]], bins=2) == Columns.fit(table, [[0]])
+
+
 def test_infinity_is_refused():
     with pytest.raises(ValueError, match="column 'x' holds infinity"):
         encoded([1, 3], [np.inf])

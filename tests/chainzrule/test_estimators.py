@@ -18,6 +18,7 @@ from sklearn.utils.estimator_checks import check_dataframe_column_names_consiste
 import tilefuse.chainzrule
 from tests.support.calls import Launches
 from tilefuse.chainzrule import ChainzRuleClassifier, ChainzRuleOrdinalClassifier, ChainzRuleRegressor
+from tilefuse.chainzrule.base import PAPER
 from tilefuse.chainzrule.state import from_state, to_state
 
 ESTIMATORS = [ChainzRuleClassifier, ChainzRuleOrdinalClassifier, ChainzRuleRegressor]
@@ -40,7 +41,9 @@ def test_scikit_learns_checks(estimator_class):
     model = estimator_class(
         (16, 16), max_epochs=6, learning_rate=0.05, batch_size=40
     )  # the defaults take too long
-    check_estimator(model)
+    reason = "repeated rows fill other batches than weighted ones"
+    unequal = {f"check_sample_weight_equivalence_on_{x}_data": reason for x in ("dense", "sparse")}
+    check_estimator(model, expected_failed_checks=unequal)
     check_dataframe_column_names_consistency(estimator_class.__name__, model)
 
 
@@ -85,10 +88,10 @@ def test_a_seed_fixes_the_model_and_leaves_the_global_generators_alone(estimator
     assert not np.allclose(scores(estimator_class(**QUICK | {"random_state": 1}).fit(X, y), X), first)
 
 
-def test_training_runs_the_fused_stream_and_prediction_does_not(unforced):
+def test_training_the_papers_model_runs_the_fused_stream_and_prediction_does_not(unforced):
     X, y = linear(40)
     with Launches() as training:
-        model = ChainzRuleClassifier(**QUICK | {"max_epochs": 1}).fit(X, y)
+        model = ChainzRuleClassifier(**QUICK | PAPER | {"max_epochs": 1}).fit(X, y)
     with Launches() as prediction:
         model.predict(X)
     assert "tilefuse::dual_stream" in [operator.name() for operator, _ in training.seen]
@@ -98,7 +101,7 @@ def test_training_runs_the_fused_stream_and_prediction_does_not(unforced):
 def test_dreg_reduces_the_jacobian_norm():
     X, y = linear()
     models = [ChainzRuleClassifier(**QUICK, dreg=dreg).fit(X, y) for dreg in (0, 1)]
-    unpenalised, penalised = (model.network_(torch.tensor(X), return_penalty=True)[1] for model in models)
+    unpenalised, penalised = (x.network_(x._encode(X).double(), return_penalty=True)[1] for x in models)
     assert penalised < unpenalised / 5
 
 
@@ -116,8 +119,9 @@ def test_early_stopping_keeps_the_best_epoch():
 
 def test_the_validation_split_is_stratified_and_skips_singleton_classes():
     classes = torch.tensor([0] * 80 + [1] * 40 + list(range(2, 12)))
-    is_val = ChainzRuleClassifier(validation_fraction=0.25)._validation_mask(classes, torch.Generator())
-    assert classes[is_val].bincount().tolist() == [20, 10]
+    masks = ChainzRuleClassifier(validation_fraction=0.25)._validation_masks(classes, 4, torch.Generator())
+    assert classes[masks[:, 0]].bincount().tolist() == [20, 10]
+    assert masks.sum(1).bincount().tolist() == [12, 118]  # but for a class's first row, one member has each
 
 
 @pytest.mark.parametrize("estimator_class", ESTIMATORS)
@@ -163,6 +167,45 @@ def test_several_targets_and_a_constant_one():
     assert_array_equal(predicted[:, 1], y[:, 1])
 
 
+@pytest.mark.parametrize("parameters", [{}, PAPER], ids=["ensemble", "paper"])
+def test_weights_move_the_prediction_to_the_weighted_mean(parameters):
+    X, y, options = np.zeros((400, 1)), np.arange(400) % 2, QUICK | parameters | {"max_epochs": 12}
+    options |= {"early_stopping": False}
+    assert_allclose(ChainzRuleRegressor(**options).fit(X, y, 1 + 3 * y).predict(X), 0.8, atol=0.04)
+    model = ChainzRuleClassifier(**options, class_weight={0: 6}).fit(X, y, 1 + y)
+    assert_allclose(model.predict_proba(X)[:, 0], 0.75, atol=0.04)
+    assert from_state(*to_state(model)).class_weight == {0: 6}
+    rare = ChainzRuleClassifier(**options, class_weight="balanced").fit(X, np.arange(400) < 80)
+    assert_allclose(rare.predict_proba(X), 0.5, atol=0.05)
+
+
+def test_a_row_of_weight_zero_changes_nothing():
+    X, y = linear()
+    weights = np.arange(120) % 3
+    spoiled = ChainzRuleRegressor(**QUICK).fit(X, np.where(weights, y, 1e9), weights)
+    without = ChainzRuleRegressor(**QUICK).fit(X[weights > 0], y[weights > 0], weights[weights > 0])
+    assert_array_equal(spoiled.predict(X), without.predict(X))
+
+
+def test_bins_fit_a_staircase_that_cubics_cannot():
+    X = np.random.default_rng(0).uniform(size=(800, 1))
+    y = np.floor(4 * X[:, 0]) % 2
+    fitted = [ChainzRuleRegressor(**QUICK, n_bins=x).fit(X[:400], y[:400]) for x in (1, "auto")]
+    assert fitted[0].score(X[400:], y[400:]) < 0.5 < 0.7 < fitted[1].score(X[400:], y[400:])
+
+
+def test_a_polars_frame_keeps_its_dates_and_categories():
+    pl = pytest.importorskip("polars")
+    days, codes = np.arange(200), np.arange(200) % 3
+    frame = pl.DataFrame({"day": np.datetime64("2024-01-01", "us") + days * np.timedelta64(1, "D")})
+    frame = frame.with_columns(code=pl.Series(codes.astype(str)).cast(pl.Categorical), x=pl.Series(days % 7))
+    model = ChainzRuleRegressor(**QUICK).fit(frame, days)
+    assert model._columns.columns[1].names == ["0", "1", "2"]
+    coarser = frame.with_columns(pl.col("day").cast(pl.Datetime("ms")))
+    assert_array_equal(model.predict(coarser), model.predict(frame))
+    assert model.score(coarser, days) > 0.95
+
+
 @pytest.mark.parametrize("rate", [10, 1e6])
 def test_divergence_names_its_cause_and_leaves_no_model(rate):
     X, y = linear()
@@ -206,6 +249,11 @@ def test_labels_of_each_pandas_dtype_round_trip(dtype):
         ({"learning_rate": 0}, {}, "learning_rate must be above 0"),
         ({"validation_fraction": 1}, {}, "validation_fraction"),
         ({"batch_size": 0}, {}, "batch_size"),
+        ({"n_estimators": 0}, {}, "n_estimators"),
+        ({"n_bins": 0}, {}, "n_bins"),
+        ({"class_weight": {0: -1}}, {}, "class_weight must be"),
+        ({}, {"sample_weight": [1, -1, 1]}, "no negative weight"),
+        ({}, {"sample_weight": [1, 1]}, r"must have shape \(3,\)"),
         ({"device": "cuda:99"}, {}, "device"),
         ({"order": [0, 1]}, {}, r"order lacks the classes \[2\]"),
         ({"order": [0, 1, 2, 1]}, {}, "each class once"),
@@ -223,7 +271,7 @@ def test_invalid_arguments(parameters, arguments, message):
 
 def test_the_tail_ratio_of_new_rows_shows_a_shift_in_some_of_them():
     X = np.random.default_rng(0).normal(size=(600, 2))
-    model = ChainzRuleClassifier(max_epochs=15, random_state=0).fit(X[:200], X[:200, 0] > 0)
+    model = ChainzRuleClassifier(**PAPER, max_epochs=15, random_state=0).fit(X[:200], X[:200, 0] > 0)
     shifted = X[200:] * np.where(np.arange(400) < 10, 100, 1)[:, None]
     assert model.tail_ratio(shifted) > 3 * model.tail_ratio(X[200:])
 
@@ -247,6 +295,7 @@ def test_the_state_round_trips(estimator_class):
     assert_array_equal(scores(loaded, table), scores(model, table))
     assert_array_equal(loaded.predict(table), model.predict(table), strict=True)
     assert loaded.tail_ratio(table, labels) == model.tail_ratio(table, labels)
+    assert_array_equal(loaded.explain(table), model.explain(table))
     assert vars(loaded).keys() == vars(model).keys()
     assert clone(loaded).get_params() == model.get_params()
     for damaged in ({"kind": "os.system"}, {"widths": [8, 9]}, {"columns": description["columns"][1:]}):

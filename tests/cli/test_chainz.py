@@ -32,6 +32,7 @@ def test_fit_reports_the_columns_and_predict_is_accurate(command):
     assert "classification of churn (No, Yes)" in words
     assert "on 40 held-out rows" in words
     assert "always the commonest class" in words
+    assert all(x in words for x in ("AUC", "log loss", "true \\ predicted No Yes", "leading columns share"))
     (new := customers(100, seed=1)).to_csv("new.csv", index=False)
     status, output, errors = command("chainz predict m new.csv --keep age")
     result = pd.read_csv(io.StringIO(output))
@@ -72,10 +73,38 @@ def test_formulas_and_control_characters_are_escaped(command):
     result = pd.read_csv(io.StringIO(command("chainz predict m a.csv --keep =note")[1]))
     assert result["'=note"][:5].tolist() == ["'=1+1", "'@SUM(A1)", "-5", "-", "'+a"]
     assert set(result.prediction) <= {"'=A1", "'=B1"}
+    raw = pd.read_csv(io.StringIO(command("chainz predict m a.csv --keep =note --no-escape")[1]))
+    assert raw["=note"][:5].tolist() == notes[:5]
     command("chainz predict m a.csv --keep =note --out p.xlsx")
     sheet = openpyxl.load_workbook("p.xlsx").active
     assert [x.value for x in sheet["A"][:3]] == ["=note", "=1+1", "@SUM(A1)"]
     assert {x.data_type for x in sheet["A"] + sheet["B"]} == {"s"}
+
+
+def test_a_workbook_gets_kept_numbers_as_numbers_and_codes_as_text(command):
+    customers().assign(amount=["1.234,5", ""] * 30, code="007").to_csv("a.csv", index=False)
+    command(FIT)
+    command("chainz predict m a.csv --keep amount --keep code --out p.xlsx")
+    rows = openpyxl.load_workbook("p.xlsx").active["A2:B3"]
+    assert [[x.value for x in row] for row in rows] == [[1234.5, "007"], [None, "007"]]
+
+
+def test_fit_draws_the_leading_columns_and_predict_gives_reasons(command):
+    frame = customers(100).assign(shop=lambda x: x.index % 10, w=2, **{"$a^$": lambda x: x.churn + "!"})
+    frame.to_csv("a.csv", index=False)
+    options = "--plot p.png --group shop --weight w --class-weight balanced --estimators 2 --bins 4"
+    status, output, _ = command(f"{FIT} {options} --learning-rate 0.05")
+    assert status == 0
+    assert "'$a^$' alone predicts 'churn'" in output
+    assert Path("p.png").read_bytes().startswith(b"\x89PNG")
+    result = pd.read_csv(io.StringIO(command("chainz predict m a.csv --explain")[1]))
+    assert list(result)[-3:] == ["reason_1", "reason_2", "reason_3"]
+    assert result.filter(like="reason").sum(axis=1).str.contains(r"\$a\^\$ = (?:Yes|No)! \(\+").mean() > 0.9
+
+
+def test_a_study_of_measurements_is_a_regression(command):
+    line = STUDY.replace("churn", "price").replace("logistic-regression", "ridge")
+    assert "Test R² in percent" in command(f"{line} --seeds 1")[1]
 
 
 def test_free_text_goes_through_the_encoder(command, monkeypatch, tmp_path):
@@ -116,12 +145,14 @@ def test_a_study_prints_its_table_and_saves_its_plots(command):
         (f"{FIT} --overwrite --device tpu", "device"),
         (f"{FIT} --overwrite --task rank", "--task must"),
         (f"{FIT} --overwrite --encoding morse", "--encoding: unknown"),
-        (f"{FIT} --overwrite --sheet 1", "--sheet is for xlsx"),
+        (f"{FIT} --overwrite --sheet 1", "--sheet is for xlsx and xls"),
         ("chainz predict m a.csv --out a.csv --overwrite", "would overwrite a.csv"),
         ("chainz predict m a.csv --out m --overwrite", "would overwrite m"),
         ("chainz predict m a.csv --out p.txt", "must end in"),
         ("chainz predict a.csv m", "a.csv is not a model"),
-        (f"{STUDY} --target price", "holds measurements"),
+        (f"{STUDY} --target price", "--model must be one of"),
+        (f"{FIT} --overwrite --plot a.csv", "--plot"),
+        (f"{FIT} --overwrite --class-weight even", "--class-weight must"),
         (f"{STUDY} --model tree --out s", "--model must be one of"),
         (f"{STUDY} --fraction 5", "--fraction must"),
         (f"{STUDY} --out a.csv", "must name a folder"),

@@ -1,33 +1,48 @@
-"""The estimators' base class: input encoding, the validation split, `fit` and the tail ratio."""
+"""The estimators' base class: input encoding, the validation split, `fit`, `explain` and the tail ratio."""
 
 import math
 import numbers
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, Self
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from sklearn.base import BaseEstimator
-from sklearn.utils import check_consistent_length, check_random_state, check_scalar
+from sklearn.utils import check_array, check_consistent_length, check_random_state, check_scalar
 from sklearn.utils.validation import check_is_fitted, validate_data
 from torch import Tensor, nn
 
 from tilefuse.chainzrule import networks, tails
+from tilefuse.chainzrule.attribution import integrated_gradients
 from tilefuse.chainzrule.columns import Columns, Vectors, as_table
+from tilefuse.chainzrule.ensemble import Ensemble, ensemble_loss
 from tilefuse.utils.checks import check_integer
 from tilefuse.utils.extras import train_extra
 
+Split = tuple[Tensor, ...]
 DREG_STRENGTH = 10**-2.5
+PAPER: dict[str, Any] = {"n_estimators": 1, "n_bins": 1}  # the arguments that give the paper's model
+_MEMBERS, _MAX_MEMBER_WIDTH = 4, 256
+_IMPORTANCE_SAMPLES = 500
 _MIN_VALIDATION_SAMPLES = 5  # a smaller validation set is too noisy for early stopping
 
 
 class NetworkEstimator(BaseEstimator):
     """Base class of the estimators. Subclasses define the target encoding, the head and the loss."""
 
+    # For estimators that were stored before these attributes existed.
+    n_estimators: Any = 1
+    n_bins: Any = 1
+    _mean_row: Any = None
+    _fitted_members = 1
+
     def __init__(
         self,
         hidden_layer_sizes: Sequence[int] = (64, 64),
         *,
+        n_estimators: int | str = "auto",
+        n_bins: int | str = "auto",
         dreg: float = DREG_STRENGTH,
         learning_rate: float | str = "auto",
         weight_decay: float = 0.0,
@@ -40,6 +55,8 @@ class NetworkEstimator(BaseEstimator):
         random_state: Any = None,
     ) -> None:
         self.hidden_layer_sizes = hidden_layer_sizes
+        self.n_estimators = n_estimators
+        self.n_bins = n_bins
         self.dreg = dreg
         self.learning_rate = learning_rate
         self.weight_decay = weight_decay
@@ -51,13 +68,23 @@ class NetworkEstimator(BaseEstimator):
         self.device = device
         self.random_state = random_state
 
-    def fit(self, X: Any, y: Any, *, X_val: Any = None, y_val: Any = None, vectors: Vectors = ()) -> Self:
+    def fit(
+        self,
+        X: Any,
+        y: Any,
+        sample_weight: Any = None,
+        *,
+        X_val: Any = None,
+        y_val: Any = None,
+        vectors: Vectors = (),
+    ) -> Self:
         """Trains the network from scratch.
 
         Args:
             X: (n_samples, n_features). A DataFrame, array, list of rows or sparse matrix. It may hold
                 unscaled numbers, dates, categories and missing values.
             y: (n_samples,) targets. The regressor also takes (n_samples, n_targets).
+            sample_weight: (n_samples,) weights of the rows' losses. Rows of weight 0 are left out.
             X_val: (n_val, n_features) validation samples for early stopping. If given, all of `X` is
                 trained on; otherwise `validation_fraction` of it is held out.
             y_val: The targets of `X_val`.
@@ -70,9 +97,7 @@ class NetworkEstimator(BaseEstimator):
         Raises:
             FloatingPointError: If training diverges. The estimator is then left unfitted.
         """
-        # Imported here because they take seconds, and prediction does not need them.
         with train_extra():
-            from tilefuse.chainzrule.fitting import FitConfig, fit_network
             from tilefuse.utils.devices import find_device
 
         self.__dict__.pop("network_", None)  # a failed fit must not leave an old network with new columns
@@ -84,39 +109,60 @@ class NetworkEstimator(BaseEstimator):
             raise ValueError("X_val and y_val are for early stopping, but early_stopping is False")
         table = as_table(X)
         validate_data(self, X, y, skip_check_array=True)
+        weights = None
+        if sample_weight is not None:
+            table, y, weights = _weighted_rows(table, y, sample_weight)
         targets = self._fit_targets(y)
         check_consistent_length(table, targets)
-        self._columns = Columns.fit(table, vectors)
+        self._columns = Columns.fit(table, vectors, self.n_bins)
         rows = torch.from_numpy(self._columns.encode(table))
+        self._mean_row = rows.numpy().mean(0, dtype=np.float64).tolist()
 
         seed = int(check_random_state(self.random_state).randint(2**31 - 1))
         generator = torch.Generator().manual_seed(seed)
-        training, validation = (rows, targets), None
-        if X_val is not None:
-            validation = self._encode_pair(X_val, y_val)
-        elif self.early_stopping:
-            is_val = self._validation_mask(targets, generator)
-            if is_val.sum() >= _MIN_VALIDATION_SAMPLES:
-                training, validation = (rows[~is_val], targets[~is_val]), (rows[is_val], targets[is_val])
-
-        config = FitConfig(
-            self._learning_rate(),
-            self.weight_decay,
-            min(max(len(training[0]) // 8, 8), 128) if self.batch_size == "auto" else int(self.batch_size),
-            self.max_epochs,
-            self.patience,
-        )
+        given = None if X_val is None else self._encode_pair(X_val, y_val)
+        splits = self._splits((rows, targets, *self._weights(targets, weights)), given, generator)
         with torch.inference_mode(False), torch.enable_grad(), torch.autocast(device.type, enabled=False):
-            network = self._build_network()
-            networks.init_weights(network, generator)
-            splits = training, validation
-            copies: Any = [split and [x.to(device, copy=True) for x in split] for split in splits]
-            history = fit_network(network.to(device), self._loss, copies[0], copies[1], config, generator)
-            network.cpu().double().eval().calibrate_bounds([split[0] for split in splits if split])
-        self.loss_curve_, self.validation_curve_ = history.training, history.validation
-        self.n_iter_, self.best_epoch_ = len(history.training), history.best_epoch
-        self.network_ = network
+            network = self._train(*splits, device, generator)
+            network.double().eval().calibrate_bounds([rows, *(given or ())[:1]])
+        self.network_, self._fitted_members = network, self._members()
+        sample = rows[torch.randperm(len(rows), generator=generator)[:_IMPORTANCE_SAMPLES]]
+        sizes = np.abs(self._attribute(sample, self._importance_readouts(sample))).mean((0, 2))
+        self.feature_importances_ = sizes / (sizes.sum() or 1)
         return self
+
+    def explain(self, X: Any, baseline: Any = None) -> np.ndarray:
+        """Returns how much each column moved each row's output away from the baseline's.
+
+        These are integrated gradients, and a row's sum to its output less the baseline's. The output is:
+
+        - for a regressor, the prediction, in the units of `y`;
+        - for two classes, the log-odds of `classes_[1]`;
+        - for more, each class's log-probability less the mean of those;
+        - for ordered classes, the score: the log-odds of a class above any given one, up to a constant.
+
+        Args:
+            X: (n_samples, n_features).
+            baseline: (1, n_features), a row to compare with. By default it is the mean of the encoded
+                training rows, whose output is `base_value_`.
+
+        Returns:
+            (n_samples, n_features), or (n_samples, n_features, n_outputs) if there are several outputs.
+        """
+        check_is_fitted(self)
+        start = None if baseline is None else self._encode(baseline)
+        if start is not None and len(start) != 1:
+            raise ValueError(f"baseline must be one row; got {len(start)}")
+        found = self._in_units(self._attribute(self._encode(X), self._readout()[0], start))
+        return found[..., 0] if found.shape[2] == 1 else found
+
+    @property
+    def base_value_(self) -> Any:
+        check_is_fitted(self)
+        with torch.no_grad():
+            output = F.linear(self.network_.hidden(self._baseline()), *self._readout())[0].numpy()
+        values = self._in_units(output, shifted=True)
+        return values.item() if len(values) == 1 else values
 
     def tail_ratio(self, X: Any, y: Any = None) -> float:
         """Returns p99 / mean of the per-sample gradient norms with respect to the encoded inputs.
@@ -153,26 +199,102 @@ class NetworkEstimator(BaseEstimator):
         """Returns the output layer, on the meta device."""
         raise NotImplementedError
 
-    def _loss(self, output: Tensor, targets: Tensor) -> Tensor:
+    def _loss(self, output: Tensor, targets: Tensor, weights: Tensor | None = None) -> Tensor:
         raise NotImplementedError
 
-    def _build_network(self) -> Any:
-        widths = self._widths()
+    def _weights(self, targets: Tensor, weights: Tensor | None) -> tuple[Tensor, ...]:
+        """Returns the rows' weights in the loss, or nothing if they have none."""
+        return () if weights is None else (weights,)
+
+    def _build_network(self, members: int = 1) -> Any:
+        widths = [members * x for x in self._widths()]
         return networks.BoundedChainzRule(
             self._columns.width, widths, self._build_head(widths[-1]), self.dreg
         )
 
-    def _validation_mask(self, targets: Tensor, generator: torch.Generator) -> Tensor:
-        """A stratified (n_samples,) mask of `validation_fraction`. Each class keeps a training sample."""
+    def _members(self) -> int:
+        if self.n_estimators != "auto":
+            return int(self.n_estimators)
+        return _MEMBERS if max(self._widths()) <= _MAX_MEMBER_WIDTH else 1
+
+    def _splits(self, data: Split, given: Split | None, generator: torch.Generator) -> tuple[Split, Any]:
+        """Returns the training and validation splits. Each is rows, targets, and maybe weights of mean 1.
+
+        An ensemble's members hold out different rows, by weights (N, M) that are 0 on the other split's.
+        """
+        rows, targets, *weights = data
+        members, validation = self._members(), given and (*given, *self._weights(given[1], None))
+        is_val = torch.zeros(len(rows), members, dtype=torch.bool)
+        if given is None and self.early_stopping:
+            is_val = self._validation_masks(targets, members, generator)
+            is_val &= is_val.sum(0).min() >= _MIN_VALIDATION_SAMPLES
+        if members > 1:
+            by_member = weights[0][:, None] if weights else torch.ones(len(rows), 1)
+            data = rows, targets, by_member * ~is_val
+            if (used := is_val.any(1)).any():
+                validation = rows[used], targets[used], (by_member * is_val)[used]
+        elif (used := is_val[:, 0]).any():
+            data, validation = tuple(x[~used] for x in data), tuple(x[used] for x in data)
+        return _normalised(data), validation and _normalised(validation)
+
+    def _validation_masks(self, targets: Tensor, count: int, generator: torch.Generator) -> Tensor:
+        """(n_samples, count) stratified masks of `validation_fraction`. Each class keeps a training row."""
         classes = torch.zeros(len(targets)) if targets.is_floating_point() else targets
         order = torch.randperm(len(targets), generator=generator)
         order = order[classes[order].argsort(stable=True)]
-        quota = (torch.arange(len(targets) + 1, dtype=torch.float64) * self.validation_fraction).floor()
+        steps = torch.arange(len(targets) + 1, dtype=torch.float64)[:, None] * self.validation_fraction
+        quota = (steps + torch.arange(count) / count).floor()  # shifted, so that the masks overlap least
         first_of_class = classes[order].diff(prepend=classes.new_tensor([-1])) != 0
-        return ((quota.diff() > 0) & ~first_of_class)[order.argsort()]
+        return ((quota.diff(dim=0) > 0) & ~first_of_class[:, None])[order.argsort()]
+
+    def _train(
+        self, training: Split, validation: Split | None, device: torch.device, generator: torch.Generator
+    ) -> Any:
+        """Returns the trained network, on the CPU."""
+        with train_extra():  # it takes seconds to import, and prediction does not need it
+            from tilefuse.chainzrule.fitting import FitConfig, fit_network
+
+        def create(members: int) -> Any:
+            networks.init_weights(network := self._build_network(members), generator)
+            return network
+
+        size = min(max(len(training[0]) // 8, 8), 128) if self.batch_size == "auto" else int(self.batch_size)
+        config = FitConfig(self._learning_rate(), self.weight_decay, size, self.max_epochs, self.patience)
+        network = trained = create(members := self._members())
+        loss: Any = self._loss
+        if members > 1:
+            trained, loss = Ensemble([create(1) for _ in range(members)]), ensemble_loss(loss)
+        copies: Any = [split and [x.to(device, copy=True) for x in split] for split in (training, validation)]
+        history = fit_network(trained.to(device), loss, copies[0], copies[1], config, generator)
+        self.loss_curve_, self.validation_curve_ = history.training, history.validation
+        self.n_iter_, self.best_epoch_ = len(history.training), history.best_epoch
+        if members > 1:
+            trained.merge_into(network)
+        return network.cpu()
+
+    def _readout(self) -> tuple[Tensor, Tensor]:
+        """The weight (outputs, H) and bias that map the last hidden layer to what `explain` explains."""
+        head = networks.linear_head(self.network_)
+        return head.weight.detach(), head.bias.detach()
+
+    def _importance_readouts(self, rows: Tensor) -> Iterable[Tensor]:
+        return self._readout()[0]
+
+    def _in_units(self, values: np.ndarray, shifted: bool = False) -> np.ndarray:
+        """Converts differences of outputs (..., outputs), or with `shifted` outputs, to the user's units."""
+        return values
+
+    def _baseline(self) -> Tensor:
+        return torch.tensor([self._mean_row or [0.0] * self._columns.width], dtype=torch.float64)
+
+    def _attribute(self, rows: Tensor, readouts: Iterable[Tensor], start: Tensor | None = None) -> np.ndarray:
+        """Returns (n_samples, n_features, readouts)."""
+        (baseline,) = self._baseline() if start is None else start
+        found = (integrated_gradients(self.network_, rows, baseline, x).numpy() for x in readouts)
+        return np.stack([self._columns.sum_by_column(x) for x in found], axis=2)
 
     def _encode(self, X: Any) -> Tensor:
-        table = as_table(X)
+        table = as_table(X, polars_dtypes=self._mean_row is not None)  # as it was in `fit`
         validate_data(self, X, reset=False, skip_check_array=True)
         return torch.from_numpy(self._columns.encode(table))
 
@@ -189,8 +311,8 @@ class NetworkEstimator(BaseEstimator):
         if self.learning_rate != "auto":
             return float(self.learning_rate)
         # Adam's step is about the same for every weight, so its effect grows with fan-in and depth.
-        widths = self._widths()
-        return max(1e-2 * min(64 / max(self._columns.width, *widths), 1) * min(2 / len(widths), 1), 1e-3)
+        widths, inputs = self._widths(), self._columns.width - self._columns.ramps
+        return max(1e-2 * min(64 / max(inputs, *widths), 1) * min(2 / len(widths), 1), 1e-3)
 
     def _widths(self) -> list[int]:
         sizes: Any = self.hidden_layer_sizes
@@ -203,7 +325,8 @@ class NetworkEstimator(BaseEstimator):
 
     def _check_parameters(self) -> None:
         self._widths()
-        for name in ("max_epochs", "patience", *([] if self.batch_size == "auto" else ["batch_size"])):
+        given = [x for x in ("batch_size", "n_estimators", "n_bins") if getattr(self, x) != "auto"]
+        for name in ("max_epochs", "patience", *given):
             check_integer(name, getattr(self, name), least=1)
         check_scalar(self.early_stopping, "early_stopping", (bool, np.bool_))
         self._check_number("dreg")
@@ -219,3 +342,20 @@ class NetworkEstimator(BaseEstimator):
             raise ValueError(
                 f"{name} must be {'0 or more' if allow_zero else 'above 0'}, and below {below}; got {value}"
             )
+
+
+def _weighted_rows(table: Any, y: Any, sample_weight: Any) -> tuple[Any, Any, Tensor]:
+    """Returns the rows of positive weight, their targets, and their weights as fractions of the largest."""
+    weights = check_array(sample_weight, dtype=np.float64, ensure_2d=False, input_name="sample_weight")
+    if weights.shape != (len(table),):
+        raise ValueError(f"sample_weight must have shape ({len(table)},); got {weights.shape}")
+    if weights.min() < 0 or not weights.any():
+        raise ValueError("sample_weight must have no negative weight, and must not be all zero")
+    if not (kept := weights > 0).all():
+        check_consistent_length(table, y)
+        table, y = table[kept], (y if hasattr(y, "take") else np.asarray(y))[kept]
+    return table, y, torch.tensor(weights[kept] / weights.max(), dtype=torch.float32)
+
+
+def _normalised(split: Split) -> Split:
+    return (*split[:2], *(x / x.mean().clamp(min=torch.finfo(x.dtype).tiny) for x in split[2:]))

@@ -6,13 +6,14 @@ from typing import Any
 import torch
 from torch import nn
 
-from tilefuse.chainzrule.estimators import _Classifier
+from tilefuse.chainzrule.base import PAPER, NetworkEstimator
+from tilefuse.chainzrule.estimators import ChainzRuleRegressor, _Classifier
 from tilefuse.chainzrule.ordinal import OrdinalHead
 from tilefuse.chainzrule.perceptron import Perceptron
 
 
-class MLPClassifier(_Classifier):
-    """`ChainzRuleClassifier` with ReLU activations.
+class _MLP(NetworkEstimator):
+    """The paper's single network, with ReLU activations.
 
     Args:
         dreg: The weight of the Jacobian penalty. It is off by default.
@@ -43,6 +44,7 @@ class MLPClassifier(_Classifier):
     ) -> None:
         super().__init__(
             hidden_layer_sizes,
+            **PAPER,
             dreg=dreg,
             learning_rate=learning_rate,
             weight_decay=weight_decay,
@@ -56,7 +58,7 @@ class MLPClassifier(_Classifier):
         )
         self.dropout, self.spectral_norm, self.gradient_penalty = dropout, spectral_norm, gradient_penalty
 
-    def _build_network(self) -> Perceptron:
+    def _build_network(self, members: int = 1) -> Perceptron:
         widths = self._widths()
         regularisers = {x: getattr(self, x) for x in ("dreg", "dropout", "spectral_norm", "gradient_penalty")}
         return Perceptron(self._columns.width, widths, self._build_head(widths[-1]), **regularisers)
@@ -65,6 +67,14 @@ class MLPClassifier(_Classifier):
         super()._check_parameters()
         self._check_number("dropout", below=1)
         self._check_number("gradient_penalty")
+
+
+class MLPClassifier(_MLP, _Classifier):
+    pass
+
+
+class MLPRegressor(_MLP, ChainzRuleRegressor):
+    pass
 
 
 class MLPOrdinalClassifier(MLPClassifier):

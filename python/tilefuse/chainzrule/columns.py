@@ -1,6 +1,7 @@
 """Encodes a raw table as bounded float inputs, with statistics that are fitted on the training data.
 
-Pickles and saved models refer to the names and fields of the dataclasses here, so those must not change.
+Pickles and saved models refer to the names and fields of the dataclasses here, so those must not change,
+and a new field needs a default.
 """
 
 import contextlib
@@ -21,6 +22,8 @@ from tilefuse.chainzrule.scaling import Scale, compress
 FEW_CATEGORIES = 32  # above this many, categories that occur once are dropped
 MAX_CATEGORIES = 256
 MAX_CELLS = 2**30
+_MAX_BINS, _ROWS_PER_BIN = 16, 32
+_MAX_BINNED_COLUMNS = 100  # more are probably an embedding or a spectrum, where bins only add noise
 _MIN_VALUES_TO_WARN = 10  # fewer values could all be unseen categories by chance
 _VECTOR_VARIANCE = 4  # total over an embedding's columns; an ordinary column has variance 1
 
@@ -32,16 +35,20 @@ class Numbers:
     """A numeric column: standardised, with missing values imputed by the mean.
 
     If the training column had missing values (`has_gaps`), a missing indicator is added as a second input.
+    With `knots`, so is a ramp for each bin between two of them: the piecewise-linear encoding of Gorishniy et
+    al., 2022, "On Embeddings for Numerical Features in Tabular Deep Learning".
     """
 
     scale: Scale
     has_gaps: bool
     may_be_text: bool  # the training column was empty or numeric strings ("1", "2"), so "3+" may follow
     dates: bool = False
+    knots: tuple[float, ...] = ()  # quantiles of the z-scores
+    ramp_means: tuple[float, ...] = ()
 
     @property
     def width(self) -> int:
-        return 1 + self.has_gaps
+        return 1 + self.has_gaps + len(self.ramp_means)
 
     def encode(self, column: pd.Series) -> np.ndarray:
         if column.notna().any() and self.dates != _holds_dates(column):
@@ -56,7 +63,18 @@ class Numbers:
             values = _check_finite(column, _to_floats(pd.to_numeric(column.astype(object), errors="coerce")))
         missing = np.isnan(values)
         z_scores = np.where(missing, 0, compress(self.scale.standardise(values)))
-        return np.stack([z_scores, missing][: self.width], axis=1)
+        inputs = np.stack([z_scores, missing][: 1 + self.has_gaps], axis=1)
+        if not self.knots:
+            return inputs
+        return np.hstack([inputs, (_ramps(z_scores, self.knots) - self.ramp_means) * ~missing[:, None]])
+
+    def with_bins(self, column: pd.Series, bins: int) -> "Numbers":
+        z_scores = self.encode(column)[~np.isnan(_to_floats(column)), 0].astype(np.float32).astype(float)
+        knots = np.unique(np.quantile(z_scores, np.linspace(0, 1, bins + 1))) if len(z_scores) else z_scores
+        if len(knots) < 3 or len(np.unique(z_scores)) < 3:
+            return self
+        means = _ramps(z_scores, knots).mean(0)
+        return replace(self, knots=tuple(knots.tolist()), ramp_means=tuple(means.tolist()))
 
     def _as_dates(self, column: pd.Series) -> pd.Series:
         if not self.dates and self.may_be_text:  # the training column may have been empty
@@ -97,14 +115,27 @@ class Columns:
     columns: list[Numbers | Categories]
 
     @classmethod
-    def fit(cls, table: pd.DataFrame, vectors: Vectors = ()) -> "Columns":
-        columns = [_fit_column(column) for _, column in table.items()]
+    def fit(cls, table: pd.DataFrame, vectors: Vectors = (), bins: int | str = 1) -> "Columns":
+        """Each numeric column outside `vectors` gets up to `bins` bins. 1 means none."""
+        columns: list[Any] = [_fit_column(column) for _, column in table.items()]
         _downscale_embeddings(columns, vectors)
+        embedded = {position for vector in vectors for position in vector}
+        numeric = [i for i, x in enumerate(columns) if isinstance(x, Numbers) and i not in embedded]
+        if bins == "auto":
+            count = min(max(len(table) // _ROWS_PER_BIN, 1), _MAX_BINS)
+            cells = len(table) * (cls(columns).width + count * len(numeric))
+            bins = count if len(numeric) <= _MAX_BINNED_COLUMNS and cells <= MAX_CELLS // 4 else 1
+        for position in numeric if bins != 1 else ():
+            columns[position] = columns[position].with_bins(table.iloc[:, position], bins)
         return cls(columns)
 
     @property
     def width(self) -> int:
         return sum(column.width for column in self.columns)
+
+    @property
+    def ramps(self) -> int:
+        return sum(len(x.ramp_means) for x in self.columns if isinstance(x, Numbers))
 
     def encode(self, table: pd.DataFrame) -> np.ndarray:
         """Returns float32 (n_samples, width), within ±`scaling.LIMIT`."""
@@ -115,6 +146,10 @@ class Columns:
             start += encoder.width
         return inputs
 
+    def sum_by_column(self, values: np.ndarray) -> np.ndarray:
+        """Sums (n_samples, width) over each column's inputs, to (n_samples, n_columns)."""
+        return np.add.reduceat(values, np.cumsum([0, *(x.width for x in self.columns[:-1])]), axis=1)
+
     def to_json(self) -> list[dict[str, Any]]:
         return [asdict(column) for column in self.columns]
 
@@ -123,8 +158,10 @@ class Columns:
         return cls([Categories(**x) if "names" in x else _numbers_from_json(**x) for x in columns])
 
 
-def as_table(X: Any) -> pd.DataFrame:
+def as_table(X: Any, polars_dtypes: bool = True) -> pd.DataFrame:
     """Converts any scikit-learn `X` to a DataFrame, with scikit-learn's errors for bad shapes."""
+    if polars_dtypes and hasattr(X, "iter_columns"):  # by column, as one array would lose the dtypes
+        X = pd.DataFrame({x.name: _from_polars(x) for x in X.iter_columns()})
     if isinstance(X, pd.DataFrame):
         if X.empty:
             raise ValueError(f"X must have a row and a column at least; got shape {X.shape}")
@@ -137,8 +174,19 @@ def as_table(X: Any) -> pd.DataFrame:
     return pd.DataFrame(check_array(X, dtype=None, ensure_all_finite=False, input_name="X"), copy=False)
 
 
-def _numbers_from_json(scale: dict[str, Any], **flags: bool) -> Numbers:
-    return Numbers(Scale(**scale), **flags)
+def _from_polars(column: Any) -> Any:
+    values = column.to_numpy()
+    return pd.Categorical(values) if str(column.dtype).startswith(("Categorical", "Enum")) else values
+
+
+def _numbers_from_json(scale: dict[str, Any], **fields: Any) -> Numbers:
+    fields = {name: tuple(x) if isinstance(x, list) else x for name, x in fields.items()}
+    return Numbers(Scale(**scale), **fields)
+
+
+def _ramps(z_scores: np.ndarray, knots: Any) -> np.ndarray:
+    """(n_samples, bins): each rises from 0 to 1 across its bin."""
+    return ((z_scores[:, None] - knots[:-1]) / np.diff(knots)).clip(0, 1)
 
 
 class _NotNumericError(ValueError):

@@ -1,7 +1,8 @@
 """The scikit-learn estimators. See docs/chainzrule.md."""
 
+import dataclasses
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,10 +11,12 @@ import torch
 import torch.nn.functional as F
 from sklearn.base import ClassifierMixin, RegressorMixin
 from sklearn.utils import assert_all_finite, check_array, column_or_1d
+from sklearn.utils.class_weight import compute_sample_weight
 from sklearn.utils.multiclass import check_classification_targets
 from torch import Tensor, nn
 
 from tilefuse.chainzrule.base import DREG_STRENGTH, NetworkEstimator
+from tilefuse.chainzrule.networks import batched_forward
 from tilefuse.chainzrule.ordinal import OrdinalHead
 from tilefuse.chainzrule.scaling import Scale
 
@@ -21,6 +24,43 @@ _MAX_TARGET = 1e15  # as a z-score; its square still fits in float32
 
 
 class _Classifier(ClassifierMixin, NetworkEstimator):
+    class_weight: Any = None  # for classifiers that were stored before it existed
+
+    def __init__(
+        self,
+        hidden_layer_sizes: Sequence[int] = (64, 64),
+        *,
+        n_estimators: int | str = "auto",
+        n_bins: int | str = "auto",
+        dreg: float = DREG_STRENGTH,
+        learning_rate: float | str = "auto",
+        weight_decay: float = 0.0,
+        batch_size: int | str = "auto",
+        max_epochs: int = 200,
+        early_stopping: bool = True,
+        validation_fraction: float = 0.15,
+        patience: int = 10,
+        class_weight: Any = None,
+        device: str | torch.device = "cpu",
+        random_state: Any = None,
+    ) -> None:
+        super().__init__(
+            hidden_layer_sizes,
+            n_estimators=n_estimators,
+            n_bins=n_bins,
+            dreg=dreg,
+            learning_rate=learning_rate,
+            weight_decay=weight_decay,
+            batch_size=batch_size,
+            max_epochs=max_epochs,
+            early_stopping=early_stopping,
+            validation_fraction=validation_fraction,
+            patience=patience,
+            device=device,
+            random_state=random_state,
+        )
+        self.class_weight = class_weight
+
     def predict(self, X: Any) -> np.ndarray:
         """Returns the most probable class of each row of `X`: (n_samples,)."""
         indices = self.predict_proba(X).argmax(1)
@@ -64,8 +104,35 @@ class _Classifier(ClassifierMixin, NetworkEstimator):
     def _build_head(self, width: int) -> nn.Module:
         return nn.Linear(width, len(self.classes_), device="meta")
 
-    def _loss(self, output: Tensor, targets: Tensor) -> Tensor:
-        return F.cross_entropy(output, targets)
+    def _loss(self, output: Tensor, targets: Tensor, weights: Tensor | None = None) -> Tensor:
+        if weights is None:
+            return F.cross_entropy(output, targets)
+        return (F.cross_entropy(output, targets, reduction="none") * weights).mean()
+
+    def _weights(self, targets: Tensor, weights: Tensor | None) -> tuple[Tensor, ...]:
+        if self.class_weight is None:
+            return super()._weights(targets, weights)
+        labels = self._output_classes()[targets.numpy()]
+        by_class = torch.tensor(compute_sample_weight(self.class_weight, labels), dtype=torch.float32)
+        if not (by_class.isfinite().all() and by_class.min() >= 0 and by_class.any()):
+            raise ValueError(
+                f"class_weight must be finite, 0 or more, and not all 0; got {self.class_weight}"
+            )
+        return (by_class if weights is None else by_class * weights,)
+
+    def _readout(self) -> tuple[Tensor, Tensor]:
+        weight, bias = super()._readout()
+        if len(weight) == 2:
+            return weight.diff(dim=0), bias.diff()
+        return (weight, bias) if len(weight) == 1 else (weight - weight.mean(0), bias - bias.mean())
+
+    def _importance_readouts(self, rows: Tensor) -> Iterable[Tensor]:
+        """One readout: towards each row's predicted class, or for ordered classes towards a higher one."""
+        weight, _ = self._readout()
+        if isinstance(self.network_.head, OrdinalHead):
+            return weight
+        by_class = torch.cat([-weight, weight]) if len(weight) == 1 else weight
+        return [by_class[batched_forward(self.network_, rows).argmax(1)]]
 
 
 class ChainzRuleClassifier(_Classifier):
@@ -79,6 +146,10 @@ class ChainzRuleClassifier(_Classifier):
 
     Args:
         hidden_layer_sizes: The width of each hidden layer.
+        n_estimators: How many networks are trained side by side and averaged. Each holds out other rows.
+            "auto" is 4, or 1 if a layer is wider than 256. The paper's model has 1.
+        n_bins: The quantile bins of each numeric column, which add piecewise-linear inputs. "auto" is one
+            for 32 samples, up to 16, or 1 past 100 such columns or 2²⁸ cells. 1 adds none, as in the paper.
         dreg: The weight of DREG, the sum over hidden layers of the squared Frobenius norm of the layer's
             Jacobian with respect to the input. 0 turns it off.
         learning_rate: AdamW's constant learning rate. "auto" is 1e-2 for up to 2 layers and 64 inputs or
@@ -90,6 +161,8 @@ class ChainzRuleClassifier(_Classifier):
         validation_fraction: The fraction of the samples held out for early stopping, stratified if there are
             classes. Unused if `fit` gets `X_val`. If it gives fewer than 5 samples, none are held out.
         patience: The number of epochs without improvement after which training stops.
+        class_weight: A dict from classes to the weights of their rows' losses, or "balanced" to give each
+            class the same total. It multiplies `sample_weight`.
         device: Where to train: "cpu", "cuda", "cuda:N" or "auto". Prediction runs on the CPU in float64.
         random_state: An int, `RandomState` or None. It seeds the initial weights, the validation split and
             the batch order.
@@ -98,7 +171,11 @@ class ChainzRuleClassifier(_Classifier):
         classes_: (n_classes,) sorted class labels.
         n_features_in_: The number of columns seen in `fit`.
         feature_names_in_: (n_features_in_,) column names. Defined only if all of `X`'s names are strings.
-        network_: The fitted `tilefuse.nn.ChainzRule`. It takes encoded rows, in float64.
+        feature_importances_: (n_features_in_,) each column's share of the mean absolute attribution, on up
+            to 500 training rows.
+        base_value_: The output that `explain` starts from.
+        network_: The fitted `tilefuse.nn.ChainzRule`, with all the networks side by side in its layers. It
+            takes encoded rows, in float64.
         loss_curve_: The training loss of each epoch, including the penalty.
         validation_curve_: The validation loss of each epoch. Empty if there was no validation set.
         n_iter_: The number of epochs that ran.
@@ -130,6 +207,10 @@ class ChainzRuleOrdinalClassifier(_Classifier):
         hidden_layer_sizes: The width of each hidden layer.
         order: The classes from lowest to highest. By default, the categories of `y` if it is an ordered
             pandas categorical, and otherwise the sorted labels.
+        n_estimators: How many networks are trained side by side and averaged. Each holds out other rows.
+            "auto" is 4, or 1 if a layer is wider than 256. The paper's model has 1.
+        n_bins: The quantile bins of each numeric column, which add piecewise-linear inputs. "auto" is one
+            for 32 samples, up to 16, or 1 past 100 such columns or 2²⁸ cells. 1 adds none, as in the paper.
         dreg: The weight of DREG, the sum over hidden layers of the squared Frobenius norm of the layer's
             Jacobian with respect to the input. 0 turns it off.
         learning_rate: AdamW's constant learning rate. "auto" is 1e-2 for up to 2 layers and 64 inputs or
@@ -141,6 +222,8 @@ class ChainzRuleOrdinalClassifier(_Classifier):
         validation_fraction: The fraction of the samples held out for early stopping, stratified if there are
             classes. Unused if `fit` gets `X_val`. If it gives fewer than 5 samples, none are held out.
         patience: The number of epochs without improvement after which training stops.
+        class_weight: A dict from classes to the weights of their rows' losses, or "balanced" to give each
+            class the same total. It multiplies `sample_weight`.
         device: Where to train: "cpu", "cuda", "cuda:N" or "auto". Prediction runs on the CPU in float64.
         random_state: An int, `RandomState` or None. It seeds the initial weights, the validation split and
             the batch order.
@@ -151,7 +234,11 @@ class ChainzRuleOrdinalClassifier(_Classifier):
         order_: (n_classes,) class labels from lowest to highest.
         n_features_in_: The number of columns seen in `fit`.
         feature_names_in_: (n_features_in_,) column names. Defined only if all of `X`'s names are strings.
-        network_: The fitted `tilefuse.nn.ChainzRule`. It takes encoded rows, in float64.
+        feature_importances_: (n_features_in_,) each column's share of the mean absolute attribution, on up
+            to 500 training rows.
+        base_value_: The output that `explain` starts from.
+        network_: The fitted `tilefuse.nn.ChainzRule`, with all the networks side by side in its layers. It
+            takes encoded rows, in float64.
         loss_curve_: The training loss of each epoch, including the penalty.
         validation_curve_: The validation loss of each epoch. Empty if there was no validation set.
         n_iter_: The number of epochs that ran.
@@ -173,6 +260,8 @@ class ChainzRuleOrdinalClassifier(_Classifier):
         hidden_layer_sizes: Sequence[int] = (64, 64),
         *,
         order: Sequence[Any] | None = None,
+        n_estimators: int | str = "auto",
+        n_bins: int | str = "auto",
         dreg: float = DREG_STRENGTH,
         learning_rate: float | str = "auto",
         weight_decay: float = 0.0,
@@ -181,11 +270,14 @@ class ChainzRuleOrdinalClassifier(_Classifier):
         early_stopping: bool = True,
         validation_fraction: float = 0.15,
         patience: int = 10,
+        class_weight: Any = None,
         device: str | torch.device = "cpu",
         random_state: Any = None,
     ) -> None:
         super().__init__(
             hidden_layer_sizes,
+            n_estimators=n_estimators,
+            n_bins=n_bins,
             dreg=dreg,
             learning_rate=learning_rate,
             weight_decay=weight_decay,
@@ -194,6 +286,7 @@ class ChainzRuleOrdinalClassifier(_Classifier):
             early_stopping=early_stopping,
             validation_fraction=validation_fraction,
             patience=patience,
+            class_weight=class_weight,
             device=device,
             random_state=random_state,
         )
@@ -237,6 +330,10 @@ class ChainzRuleRegressor(RegressorMixin, NetworkEstimator):
 
     Args:
         hidden_layer_sizes: The width of each hidden layer.
+        n_estimators: How many networks are trained side by side and averaged. Each holds out other rows.
+            "auto" is 4, or 1 if a layer is wider than 256. The paper's model has 1.
+        n_bins: The quantile bins of each numeric column, which add piecewise-linear inputs. "auto" is one
+            for 32 samples, up to 16, or 1 past 100 such columns or 2²⁸ cells. 1 adds none, as in the paper.
         dreg: The weight of DREG, the sum over hidden layers of the squared Frobenius norm of the layer's
             Jacobian with respect to the input. 0 turns it off.
         learning_rate: AdamW's constant learning rate. "auto" is 1e-2 for up to 2 layers and 64 inputs or
@@ -255,7 +352,11 @@ class ChainzRuleRegressor(RegressorMixin, NetworkEstimator):
     Attributes:
         n_features_in_: The number of columns seen in `fit`.
         feature_names_in_: (n_features_in_,) column names. Defined only if all of `X`'s names are strings.
-        network_: The fitted `tilefuse.nn.ChainzRule`. It takes encoded rows, in float64.
+        feature_importances_: (n_features_in_,) each column's share of the mean absolute attribution, on up
+            to 500 training rows.
+        base_value_: The output that `explain` starts from.
+        network_: The fitted `tilefuse.nn.ChainzRule`, with all the networks side by side in its layers. It
+            takes encoded rows, in float64.
         loss_curve_: The training loss of each epoch, including the penalty.
         validation_curve_: The validation loss of each epoch. Empty if there was no validation set.
         n_iter_: The number of epochs that ran.
@@ -273,10 +374,7 @@ class ChainzRuleRegressor(RegressorMixin, NetworkEstimator):
 
     def predict(self, X: Any) -> np.ndarray:
         """Returns (n_samples,) for one target or (n_samples, n_targets) for several, in the units of `y`."""
-        z_scores = self._outputs(X).numpy()
-        values = np.stack(
-            [scale.restore(x) for scale, x in zip(self._scales, z_scores.T, strict=True)], axis=1
-        )
+        values = self._in_units(self._outputs(X).numpy(), shifted=True)
         return values[:, 0] if len(self._scales) == 1 else values
 
     def __sklearn_tags__(self) -> Any:
@@ -300,8 +398,14 @@ class ChainzRuleRegressor(RegressorMixin, NetworkEstimator):
     def _build_head(self, width: int) -> nn.Module:
         return nn.Linear(width, len(self._scales), device="meta")
 
-    def _loss(self, output: Tensor, targets: Tensor) -> Tensor:
-        return F.mse_loss(output, targets.to(output.dtype))
+    def _loss(self, output: Tensor, targets: Tensor, weights: Tensor | None = None) -> Tensor:
+        if weights is None:
+            return F.mse_loss(output, targets.to(output.dtype))
+        return ((output - targets).square() * weights[:, None]).mean()
+
+    def _in_units(self, values: np.ndarray, shifted: bool = False) -> np.ndarray:
+        scales = [x if shifted else dataclasses.replace(x, mean=0.0) for x in self._scales]
+        return np.stack([scale.restore(values[..., i]) for i, scale in enumerate(scales)], axis=-1)
 
 
 def as_labels(y: Any) -> np.ndarray:

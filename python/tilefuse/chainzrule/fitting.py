@@ -14,7 +14,7 @@ from tilefuse.methods.base import Batch, Method
 from tilefuse.ops.ema_update import ema_update_
 from tilefuse.training import Recipe, shuffled_batches, train
 
-Loss = Callable[[Tensor, Tensor], Tensor]
+Loss = Callable[..., Tensor]  # of the output, the targets and, if a split has them, the weights
 _MIN_DELTA = 1e-4  # a smaller drop in the validation loss does not reset the patience
 _DIVERGENCE_FACTOR = 10  # training has diverged if its loss ends above this multiple of the initial loss
 _EMA_MOMENTUM = 0.95
@@ -43,12 +43,12 @@ class _Supervised(Method):
         super().__init__()
         self.network, self.loss, self.generator = network, loss, generator
 
-    def forward(self, rows: Tensor, targets: Tensor) -> Tensor:
+    def forward(self, rows: Tensor, *targets: Tensor) -> Tensor:
         strength = self.network.gradient_penalty
         if strength:
             rows.requires_grad_()
         output, penalty = self.network.forward_with_penalty(rows, self.generator)
-        loss = self.loss(output, targets)
+        loss = self.loss(output, *targets)
         if strength:
             # The loss is a mean, so grad[i] = (d loss_i / d x_i) / B.
             (grad,) = torch.autograd.grad(loss, rows, create_graph=True)
@@ -71,7 +71,7 @@ def fit_network(
     """
 
     def evaluate(split: Batch) -> float:
-        return loss(batched_forward(network, split[0]), split[1]).item()
+        return loss(batched_forward(network, split[0]), *split[1:]).item()
 
     initial_loss = evaluate(training)
     history, best_state, bad_epochs = History(), None, 0

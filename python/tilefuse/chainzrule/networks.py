@@ -37,7 +37,11 @@ class BoundedChainzRule(ChainzRule):
     def forward(self, x: Tensor, return_penalty: bool = False) -> Any:
         if return_penalty:
             return super().forward(x, return_penalty)
-        return self.head(self._clamped_forward(x)[0])
+        return self.head(self._clamped_forward(x, straight_through=True)[0])
+
+    def hidden(self, x: Tensor) -> Tensor:
+        """The last layer's activations. Unlike `forward`'s, their gradient is zero through a clamp."""
+        return self._clamped_forward(x)[0]
 
     @torch.no_grad()
     def calibrate_bounds(self, splits: list[Tensor]) -> None:
@@ -50,18 +54,22 @@ class BoundedChainzRule(ChainzRule):
             margin = (high - low) / 2
             layer.bounds.copy_(torch.stack([low - margin, high + margin]).clamp(-_MAX_BOUND, _MAX_BOUND))
 
-    def _clamped_forward(self, x: Tensor) -> tuple[Tensor, list[Tensor]]:
+    def _clamped_forward(self, x: Tensor, straight_through: bool = False) -> tuple[Tensor, list[Tensor]]:
         preactivations = []
         layer: Any
         for layer in self.layers:
             z = F.linear(x, layer.weight, layer.bias)
-            clamped = z.detach().clamp(*layer.bounds)
+            clamped = (z.detach() if straight_through else z).clamp(*layer.bounds)
             # Straight-through clamp: a zero gradient would hide the most extreme rows from the tail ratio.
-            if z.requires_grad:
+            if straight_through and z.requires_grad:
                 clamped = clamped + (z - z.detach())
             preactivations.append(clamped)
             x = reference.poly(clamped, layer.coefficients)
         return x, preactivations
+
+
+def linear_head(network: Any) -> nn.Linear:
+    return network.head.score if isinstance(network.head, OrdinalHead) else network.head
 
 
 @torch.no_grad()

@@ -35,9 +35,12 @@ class Perceptron(nn.Module):
         self._directions: dict[nn.Module, Tensor] = {}  # each layer's power-iteration vector
 
     def forward(self, x: Tensor) -> Tensor:
+        return self.head(self.hidden(x))
+
+    def hidden(self, x: Tensor) -> Tensor:
         for layer in self.layers:
             x = F.linear(x, self._weight(layer, training=False), layer.bias).relu()
-        return self.head(x)
+        return x
 
     def forward_with_penalty(self, x: Tensor, generator: torch.Generator) -> tuple[Tensor, Tensor | float]:
         dreg, dropout = self.dreg, self.dropout

@@ -13,6 +13,7 @@ import torch
 from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
+from tilefuse.chainzrule.base import PAPER
 from tilefuse.chainzrule.columns import Columns
 from tilefuse.chainzrule.estimators import (
     ChainzRuleClassifier,
@@ -27,7 +28,7 @@ _ESTIMATORS: dict[str, Any] = {
     "regressor": ChainzRuleRegressor,
 }
 _JSON_ATTRIBUTES = ("n_features_in_", "n_iter_", "best_epoch_", "loss_curve_", "validation_curve_")
-_ARRAY_ATTRIBUTES = ("feature_names_in_", "classes_", "order_")
+_ARRAY_ATTRIBUTES = ("feature_names_in_", "classes_", "order_", "feature_importances_")
 
 
 def to_state(estimator: Any) -> tuple[dict[str, Any], dict[str, Tensor]]:
@@ -37,10 +38,13 @@ def to_state(estimator: Any) -> tuple[dict[str, Any], dict[str, Tensor]]:
         raise TypeError(f"only the ChainzRule estimators can be stored; got {type(estimator).__name__}")
     check_is_fitted(estimator)
     arrays = {name: getattr(estimator, name) for name in _ARRAY_ATTRIBUTES if hasattr(estimator, name)}
+    members = estimator._fitted_members
     description = {
         "kind": kinds[0],
         "parameters": {name: _to_json(value) for name, value in estimator.get_params().items()},
-        "widths": [layer.out_features for layer in estimator.network_.layers],
+        "widths": [layer.out_features // members for layer in estimator.network_.layers],
+        "members": members,
+        "mean_row": estimator._mean_row,
         "columns": estimator._columns.to_json(),
         "targets": [asdict(scale) for scale in getattr(estimator, "_scales", [])],
         "attributes": {name: getattr(estimator, name) for name in _JSON_ATTRIBUTES},
@@ -58,9 +62,15 @@ def from_state(description: dict[str, Any], tensors: dict[str, Tensor]) -> Any:
 
 
 def _rebuild(description: dict[str, Any], tensors: dict[str, Tensor]) -> Any:
-    parameters = description["parameters"] | {"hidden_layer_sizes": tuple(description["widths"])}
+    parameters = PAPER | description["parameters"] | {"hidden_layer_sizes": tuple(description["widths"])}
+    if isinstance(parameters.get("class_weight"), list):
+        parameters["class_weight"] = dict(parameters["class_weight"])
     estimator = _ESTIMATORS[description["kind"]](**parameters)
     estimator._columns = Columns.from_json(description["columns"])
+    estimator._fitted_members, estimator._mean_row = (
+        description.get("members", 1),
+        description.get("mean_row"),
+    )
     if description["targets"]:
         estimator._scales = [Scale(**scale) for scale in description["targets"]]
     for name in _JSON_ATTRIBUTES:
@@ -70,7 +80,7 @@ def _rebuild(description: dict[str, Any], tensors: dict[str, Tensor]) -> Any:
             setattr(estimator, name, np.array(array["values"], dtype=array["dtype"]))
     if not all(x.isfinite().all() for x in tensors.values()):
         raise ValueError("the stored estimator is damaged: its weights are not finite")
-    network = estimator._build_network()
+    network = estimator._build_network(estimator._fitted_members)
     network.load_state_dict(
         {name: x.to(torch.float64, copy=True) for name, x in tensors.items()}, assign=True
     )
@@ -83,6 +93,8 @@ def _to_json(value: Any) -> Any:
         return None
     if isinstance(value, torch.device):
         return str(value)
+    if isinstance(value, dict):  # as pairs, since JSON's keys are strings
+        return _to_json(list(value.items()))
     if isinstance(value, np.generic):
         return value.item()
     return [_to_json(x) for x in value] if pd.api.types.is_list_like(value) else value

@@ -1,4 +1,7 @@
-"""Plots of a study. `runs` is `Study.runs`, and `titles` names the models, the tested one first."""
+"""Plots of a study.
+
+`runs` is `Study.runs` with the `metric` in the column "score". `titles` names the models, ours first.
+"""
 
 from typing import Any
 
@@ -12,8 +15,8 @@ from scipy import stats
 _OURS, _OTHER, _WORSE, _INK, _NOTE = "#2a6fbb", "#8b9199", "#d1603d", "#30343a", "#6b7078"
 
 
-def accuracy_figure(runs: pd.DataFrame, titles: dict[str, str]) -> Figure:
-    """Accuracy against training fraction, in one panel per baseline so that the lines stay readable."""
+def accuracy_figure(runs: pd.DataFrame, titles: dict[str, str], metric: str) -> Figure:
+    """The score against training fraction, in one panel per baseline so that the lines stay readable."""
     subject, *baselines = titles
     panels = baselines or [subject]
     columns = min(len(panels), 4)
@@ -23,7 +26,7 @@ def accuracy_figure(runs: pd.DataFrame, titles: dict[str, str]) -> Figure:
     fractions = sorted(runs["fraction"].unique())
     for axes, name in zip(grid, panels, strict=False):
         for model, color in {name: _WORSE, subject: _OURS}.items():
-            scores = runs[runs["model"] == model].groupby("fraction")["accuracy"]
+            scores = runs[runs["model"] == model].groupby("fraction")["score"]
             mean, error = scores.mean(), scores.sem().fillna(0)
             axes.fill_between(fractions, mean - error, mean + error, color=color, alpha=0.15, linewidth=0)
             axes.plot(fractions, mean, "o-", color=color, markersize=3.5)
@@ -34,13 +37,13 @@ def accuracy_figure(runs: pd.DataFrame, titles: dict[str, str]) -> Figure:
         _style_axes(axes, "y")
     for axes in grid[len(panels) :]:
         axes.remove()
-    figure.suptitle(f"Test accuracy, with {titles[subject]} in blue", x=0.01, ha="left", fontsize=12)
+    figure.suptitle(f"Test {metric}, with {titles[subject]} in blue", x=0.01, ha="left", fontsize=12)
     _caption(figure, runs, "Fraction of the training data. Bands are one standard error")
     return figure
 
 
-def margins_figure(runs: pd.DataFrame, titles: dict[str, str]) -> Figure:
-    """The first model's accuracy minus each baseline's, paired by seed, with 95% intervals."""
+def margins_figure(runs: pd.DataFrame, titles: dict[str, str], metric: str) -> Figure:
+    """The first model's score minus each baseline's, paired by seed, with 95% intervals."""
     subject, *baselines = titles
     fractions = runs.groupby("fraction")
     figure = Figure(
@@ -48,7 +51,7 @@ def margins_figure(runs: pd.DataFrame, titles: dict[str, str]) -> Figure:
     )
     grid = figure.subplots(1, len(fractions), sharex=True, sharey=True, squeeze=False)[0]
     for axes, (fraction, group) in zip(grid, fractions, strict=True):
-        scores = group.pivot(index="seed", columns="model", values="accuracy")
+        scores = group.pivot(index="seed", columns="model", values="score")
         margins = scores[baselines].rsub(scores[subject], axis=0)
         half_widths = (margins.sem() * stats.t.ppf(0.975, max(len(margins) - 1, 1))).fillna(0)
         for row, (mean, error) in enumerate(zip(margins.mean(), half_widths, strict=True)):
@@ -57,12 +60,12 @@ def margins_figure(runs: pd.DataFrame, titles: dict[str, str]) -> Figure:
         axes.axvline(0, color=_INK, linewidth=0.8)
         axes.set_title(f"{100 * fraction:g}%: {group['rows'].iloc[0]:,} rows", loc="left", fontsize=10)
         _name_rows(axes, [titles[name] for name in baselines])
-    figure.suptitle(f"{titles[subject]}'s margin, in points of accuracy", x=0.01, ha="left", fontsize=12)
+    figure.suptitle(f"{titles[subject]}'s margin, in points of {metric}", x=0.01, ha="left", fontsize=12)
     _caption(figure, runs, "Bars are 95% intervals, paired and not corrected,")
     return figure
 
 
-def cost_figure(runs: pd.DataFrame, titles: dict[str, str]) -> Figure:
+def cost_figure(runs: pd.DataFrame, titles: dict[str, str], metric: str) -> Figure:
     """Each model's tail ratio and fit time, at the largest training fraction."""
     runs = runs[runs["fraction"] == runs["fraction"].max()]
     figure = Figure(figsize=(9, 1.4 + 0.3 * len(titles)), layout="constrained")

@@ -12,6 +12,7 @@ TRAIN_MODULES = {
     "openpyxl",
     "pandas",
     "pycocotools",
+    "python_calamine",
     "rich",
     "safetensors",
     "scipy",

@@ -4,9 +4,12 @@ import numpy as np
 import pandas as pd
 import pytest
 from scipy import stats
+from sklearn.linear_model import Ridge
 
 from tilefuse.chainzrule.base import NetworkEstimator
+from tilefuse.chainzrule.columns import Columns
 from tilefuse.chainzrule.study import MODELS, Study, running, study
+from tilefuse.chainzrule.study.models import Model
 from tilefuse.chainzrule.study.report import FILES
 from tilefuse.chainzrule.study.significance import paired_tests, seeds_for_wilcoxon
 from tilefuse.chainzrule.study.splits import split
@@ -14,15 +17,18 @@ from tilefuse.chainzrule.study.splits import split
 
 @pytest.fixture(autouse=True)
 def _small_models(monkeypatch):
-    for name, model in MODELS.items():
+    factory = Model.factory
 
-        def create(model=model, **settings):
-            estimator = model.create(**settings)
+    def small(model, task):
+        def create(**settings):
+            estimator = factory(model, task)(**settings)
             if isinstance(estimator, NetworkEstimator):
                 return estimator.set_params(hidden_layer_sizes=(32,), max_epochs=3)
             return estimator.set_params(n_estimators=5) if hasattr(estimator, "n_estimators") else estimator
 
-        monkeypatch.setitem(MODELS, name, type(model)(model.title, create, model.ranges))
+        return factory(model, task) and create
+
+    monkeypatch.setattr(Model, "factory", small)
 
 
 @pytest.fixture
@@ -52,11 +58,26 @@ def test_no_model_learns_anything_from_a_test_row(data, monkeypatch):
         rows = table if x.columns is None else x.columns.encode(table)
         return getattr(x.estimator, "predict_proba", x.estimator.predict)(rows)
 
-    for first, second in zip(fitted[: len(MODELS)], fitted[len(MODELS) :], strict=True):
+    for first, second in zip(fitted[: len(clean)], fitted[len(clean) :], strict=True):
         assert (first.settings, first.columns) == (second.settings, second.columns)
         np.testing.assert_array_equal(outputs(first), outputs(second))
     assert clean["accuracy"].min() > 75 > dirty["accuracy"].max()
     assert list(clean["model"][clean["tail_ratio"].isna()]) == ["svm", "random-forest", "xgboost"]
+
+
+def test_regression_is_scored_by_r2_at_any_scale(data, tmp_path):
+    table, _ = data
+    y = table["signal"] * 1e9 + np.random.default_rng(1).normal(size=80) * 5e14
+    result = study(table, y, task="regression", seeds=1, fractions=[0.01, 1], trials=1, out=tmp_path)
+    runs = result.runs.query("fraction == 1").set_index("model")
+    assert set(MODELS) - set(runs.index) == {"logistic-regression"}
+    assert runs["r2"].min() > 30
+    assert result.runs["validation_r2"].notna().all()
+    training, _, test = split(np.zeros(80), 0, 1)
+    rows = Columns.fit(table.iloc[training]).encode(table)
+    expected = Ridge().fit(rows[training], y[training]).score(rows[test], y[test])
+    assert runs["r2"]["ridge"] == pytest.approx(100 * expected, rel=1e-5)
+    assert "Test R² in percent" in (tmp_path / "study.txt").read_text("utf-8")
 
 
 @pytest.mark.parametrize("seed", range(3))

@@ -10,6 +10,8 @@ from sklearn import metrics
 from tests.support.tables import customers, save_encoder, sentences
 from tilefuse.chainzrule import ChainzRuleClassifier
 from tilefuse.chainzrule.tables import Reading, TableModel, TableWarning
+from tilefuse.chainzrule.tables.dataset import Dataset
+from tilefuse.chainzrule.tables.holdout import holdout_mask
 
 pytestmark = pytest.mark.filterwarnings("ignore::tilefuse.chainzrule.tables.TableWarning")
 FORMAT_1 = Path(__file__).parent / "format_1"
@@ -104,9 +106,7 @@ def test_out_of_distribution_rows_get_finite_predictions_and_warnings(model, fil
         result = model.predict(path, reading=Reading(decimal="."))
     assert np.allclose(result.probability_No + result.probability_Yes, 1)
     messages = " ".join(str(x.message) for x in caught)
-    assert all(
-        x in messages for x in ("none on line 3", "'price' is far outside", "never saw 'Lima'", "'Maybe'")
-    )
+    assert all(x in messages for x in ("none on line 3", "'price' is outside", "never saw 'Lima'", "'Maybe'"))
     assert (result.attrs["score"]["rows"], result.attrs["score"]["model"]["accuracy"]) == (1, 0)
 
 
@@ -122,7 +122,7 @@ def test_a_dataframe_keeps_its_index_and_its_label_type():
 def test_the_held_out_score_uses_rows_that_were_not_trained_on(monkeypatch):
     fits, fit = [], ChainzRuleClassifier.fit
 
-    def spy(self, X, y, vectors):
+    def spy(self, X, y, weights, vectors):
         fits.append((X, fit(ChainzRuleClassifier(**self.get_params()), X, y)))
         return fit(self, X, y)
 
@@ -136,7 +136,116 @@ def test_the_held_out_score_uses_rows_that_were_not_trained_on(monkeypatch):
     assert held_out["model"]["balanced_accuracy"] == pytest.approx(
         100 * metrics.balanced_accuracy_score(true, predicted)
     )
+    probabilities = scored.predict_proba(unseen)[:, 1]
+    assert held_out["model"]["auc"] == pytest.approx(metrics.roc_auc_score(true, probabilities))
+    assert held_out["model"]["log_loss"] == pytest.approx(metrics.log_loss(true, probabilities))
+    assert held_out["confusion"] == metrics.confusion_matrix(true, predicted).tolist()
+    assert held_out["baseline"]["auc"] == 0.5
     assert held_out["baseline"]["accuracy"] == pytest.approx(100 * max(true.mean(), 1 - true.mean()))
+
+
+def held_out_rows(frame, **roles):
+    roles = {f"--{name}": x for name, x in roles.items()}
+    data = Dataset.read(frame, "churn", roles=roles)
+    return frame[holdout_mask(data, data.targets(), 0.2, 0)], data
+
+
+def test_whole_groups_are_held_out_and_are_no_input():
+    held_out, data = held_out_rows(customers().assign(shop=np.arange(60) % 10), group="shop")
+    assert held_out.shop.value_counts().tolist() == [6, 6]
+    assert "shop" not in [x.name for x in data.used]
+
+
+def test_the_latest_rows_are_held_out():
+    frame = customers().assign(day=[f"{28 - x % 20}/01/2024" for x in range(60)])
+    assert sorted(set(held_out_rows(frame, time="day")[0].day)) == [f"{x}/01/2024" for x in range(25, 29)]
+
+
+def test_a_class_that_only_held_out_rows_have_counts_as_wrong():
+    frame = customers().assign(day=np.arange(60) / 2)
+    frame.loc[57:, "churn"] = "Late"
+    confusion = TableModel.fit(frame, "churn", time="day", **QUICK | {"holdout": 0.2}).report["held_out"][
+        "confusion"
+    ]
+    assert (sum(confusion[0]), sum(row[0] for row in confusion)) == (3, 0)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"group": "city", "time": "age"}, "give one of them"),
+        ({"group": "same"}, "'same' is always the same"),
+        ({"group": "churn"}, "--group and --target both name"),
+        ({"time": "city"}, "is not a number; --time needs"),
+        ({"time": "gap"}, "line 60: '' in 'gap' is missing"),
+        ({"weight": "gap"}, "line 60: '' in 'gap' is no weight"),
+        ({"class_weight": {"Maybe": 2}}, "a class of class_weight must be one of"),
+    ],
+)
+def test_a_column_that_cannot_split_or_weigh_the_rows_is_refused(options, message):
+    frame = customers().assign(same=1, gap=[*range(59), None])
+    with pytest.raises(ValueError, match=message):
+        TableModel.fit(frame, "churn", **QUICK | {"holdout": 0.2} | options)
+
+
+@pytest.mark.parametrize("options", [{"weight": "w"}, {"class_weight": {"Yes": 9}}])
+def test_weights_reach_the_estimator(options):
+    frame = pd.DataFrame({"x": [1, 1, 2, 2] * 50, "y": ["No", "Yes"] * 100, "w": [1, 9] * 100})
+    settings = QUICK | {"max_epochs": 10, "learning_rate": 0.05, "early_stopping": False, "ignore": "w"}
+    fitted = TableModel.fit(frame, "y", **settings, **options)
+    np.testing.assert_allclose(fitted.predict(frame).probability_Yes, 0.9, atol=0.04)
+
+
+@pytest.mark.parametrize(
+    ("name", "leak"),
+    [
+        ("churn", lambda x: x.churn.map({"Yes": "left", "No": "stayed"})),
+        ("churn", lambda x: x.price.where(x.churn == "Yes")),
+        ("price", lambda x: np.log(x.price)),
+    ],
+    ids=["renamed", "missing", "transformed"],
+)
+def test_a_column_that_gives_the_target_away_is_noted(name, leak):
+    notes = TableModel.fit(customers(200).assign(later=leak), name, **QUICK).report["notes"]
+    assert notes == [
+        f"'later' alone predicts '{name}' almost perfectly. If it is not known before the target is, "
+        "give it to --ignore."
+    ]
+
+
+def test_explanations_name_the_tables_columns_and_sum_to_the_prediction():
+    frame = customers(200).assign(day=pd.date_range("2024-01-01", periods=200))
+    frame["y"] = 5 * np.arange(200) + frame.age
+    fitted = TableModel.fit(frame, "y", **QUICK | {"max_epochs": 8}, learning_rate=0.03)
+    found, result = fitted.explain(frame), fitted.predict(frame, explain=2)
+    assert list(found) == ["age", "price", "city", "churn", "day"]
+    np.testing.assert_allclose(result.prediction - found.sum(axis=1), fitted._estimator.base_value_)
+    assert result.reason_1[0] == f"day = 2024-01-01 ({found.day[0]:.3g})"
+    assert list(result)[1:] == ["reason_1", "reason_2"]
+    assert next(iter(fitted.report["importances"].items())) == ("day", pytest.approx(0.9, abs=0.1))
+
+
+def test_a_classifiers_reasons_point_towards_the_predicted_class(model):
+    result, towards_yes = model.predict(NEW), model._estimator.base_value_
+    sign = np.where(result.prediction == "Yes", 1, -1)
+    log_odds = np.log(result.probability_Yes / result.probability_No)
+    np.testing.assert_allclose(model.explain(NEW).sum(axis=1), sign * (log_odds - towards_yes))
+
+
+@pytest.mark.parametrize(
+    ("cells", "new", "value"),
+    [(["01/14/2021", "12/25/2021"], "03/04/2021", "2021-03-04"), (["1.000,5", "2.500"], "1.234", 1234)],
+)
+def test_what_a_new_file_leaves_open_is_read_as_in_training(file, tmp_path, cells, new, value):
+    rows = "".join(f"{cell};{y}\n" for y, cell in enumerate(cells))
+    TableModel.fit(file("x;y\n" + rows * 6), "y", **QUICK).save(tmp_path / "model")
+    loaded = TableModel.load(tmp_path / "model")
+    assert loaded.predict(file(f"x;z\n{new};a")).equals(loaded.predict(pd.DataFrame({"x": [value]})))
+
+
+def test_a_value_half_again_the_largest_is_noted(model):
+    (note,) = model.predict(NEW[:1].assign(price=1.5 * customers().price.max())).attrs["notes"]
+    assert note.startswith("'price' is outside its training range")
 
 
 def test_regression_is_scored_as_scikit_learn_scores_it():
@@ -203,7 +312,7 @@ def test_a_failed_save_leaves_the_old_file(model, tmp_path, monkeypatch):
         (lambda path, data: path.write_bytes(data[:-9] + bytes([data[-9] ^ 1]) + data[-8:]), "checksum"),
         (lambda path, data: path.write_bytes(data.replace(b"paris", b"parts")), "checksum"),
         (
-            lambda path, data: path.write_bytes(data.replace(b'"format":"1"', b'"format":"2"')),
+            lambda path, data: path.write_bytes(data.replace(b'"format":"2"', b'"format":"3"')),
             "upgrade tilefuse",
         ),
         (lambda path, data: path.write_bytes(b""), "is not a model"),
@@ -221,7 +330,9 @@ def test_a_damaged_foreign_or_newer_file_is_refused(model, tmp_path, corrupt, me
 @pytest.mark.parametrize("task", ["classification", "ordinal", "regression"])
 def test_a_model_in_format_1_predicts_as_it_did(task):
     """Fitted on synthetic rows. Never regenerate these files: they stand for users' saved models."""
-    predictions = TableModel.load(FORMAT_1 / f"{task}.model").predict(FORMAT_1 / "rows.csv")
+    model = TableModel.load(FORMAT_1 / f"{task}.model")
+    predictions = model.predict(FORMAT_1 / "rows.csv", explain=1)
+    assert predictions.pop("reason_1").str.contains(" = ").all()
     pd.testing.assert_frame_equal(
         predictions, pd.read_csv(FORMAT_1 / f"{task}.csv"), rtol=1e-6, check_dtype=False
     )

@@ -3,10 +3,13 @@
 import csv
 import datetime
 import io
+import zipfile
 
+import numpy as np
 import openpyxl
 import pandas as pd
 import pytest
+import xlwt
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -54,6 +57,7 @@ SAVED = {
     "empty rows": with_line(4, ",,,\n") + "\n\n,,,\n",
     "empty columns": "".join(f",{x},,\n" for x in CLEAN.splitlines()),
     "index": FRAME.to_csv(),
+    "R's row names": FRAME.set_axis(range(1, 25)).to_csv(sep="\t", index_label=False),
     "header again": with_line(9, HEADER),
     "total": CLEAN + f"Total,{FRAME.price.sum()},,\n",
     "subtotal": with_line(9, "Subtotal,5,,"),
@@ -232,10 +236,56 @@ def test_a_workbook_that_cannot_be_read_says_why(tmp_path, file):
         read_table(workbook(tmp_path / "a.xlsx", [["a", "b"], [1, "=A2*2"]]))
     with pytest.raises(ValueError, match="past the limit"):
         read_table(workbook(tmp_path / "a.xlsx", [[1, 2]], lambda sheet: sheet.cell(10**6, 9000, "x")))
-    with pytest.raises(ValueError, match="is not an xlsx workbook"):
+    with pytest.raises(ValueError, match="is not a workbook"):
         read_table(file(CLEAN, "a.xlsx"))
-    with pytest.raises(ValueError, match="must be CSV, TSV or xlsx"):
-        read_table(file("", "a.xls"))
+    with pytest.raises(ValueError, match="must be CSV, TSV, xlsx, xls or parquet"):
+        read_table(file("", "a.ods"))
+
+
+def test_a_workbook_with_an_empty_fill_is_read(tmp_path):
+    FRAME.to_excel(tmp_path / "a.xlsx", index=False)
+    with zipfile.ZipFile(tmp_path / "a.xlsx") as old, zipfile.ZipFile(tmp_path / "b.xlsx", "w") as new:
+        for name in old.namelist():
+            new.writestr(name, old.read(name).replace(b"</fills>", b"<fill/></fills>"))
+    assert read_data(tmp_path / "b.xlsx") == EXPECTED
+
+
+def save(frame, path):
+    if path.suffix == ".parquet":
+        frame.to_parquet(path)
+    elif path.suffix == ".xls":
+        sheet = (book := xlwt.Workbook()).add_sheet("data")
+        for (row, column), value in np.ndenumerate(np.vstack([frame.columns, frame.to_numpy(object)])):
+            sheet.write(row, column, value)
+        book.save(path)
+    else:
+        frame.to_csv(path, index=False)
+
+
+@pytest.mark.parametrize("name", ["a.parquet", "a.xls", "a.csv.gz", "a.csv.bz2", "a.csv.xz", "a.zip"])
+def test_each_format_gives_the_clean_data_or_names_the_damage(tmp_path, monkeypatch, name):
+    save(FRAME, path := tmp_path / name)
+    assert read_data(path) == EXPECTED
+    with monkeypatch.context() as patch:
+        patch.setattr(table, "MAX_CELLS", 90)
+        with pytest.raises(ValueError, match="past the limit"):
+            read_table(path)
+    path.write_bytes(path.read_bytes()[:200])
+    with pytest.raises(ValueError, match=f"{name} (cannot be read|is not a)"):
+        read_table(path)
+
+
+def test_the_size_limit_applies_to_the_unpacked_text(tmp_path, monkeypatch):
+    save(pd.DataFrame({"x": [1] * 5000}), tmp_path / "a.csv.gz")
+    monkeypatch.setattr(table, "MAX_BYTES", 1000)
+    with pytest.raises(ValueError, match="past the limit"):
+        read_table(tmp_path / "a.csv.gz")
+
+
+def test_a_parquet_file_keeps_its_categories_and_its_named_index(tmp_path):
+    FRAME.assign(shop=pd.Categorical(["1", "2"] * 12)).set_index("age").to_parquet(tmp_path / "a.parquet")
+    columns = Dataset.read(tmp_path / "a.parquet", "churn").columns
+    assert [(x.name, x.kind) for x in columns][::3] == [("age", "number"), ("shop", "category")]
 
 
 def test_a_dataframe_gives_the_same_data():

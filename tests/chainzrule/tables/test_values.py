@@ -33,6 +33,10 @@ def column(cells, separator=";", beside="1", **reading):
         (column("12,5 %|7%|0"), [0.125, 0.07, 0]),
         (column("3 €|EUR 4|5"), [3, 4, 5]),
         (column("3 kg|4kg"), [3, 4]),
+        (column("68 m2|45 m²"), [68, 45]),
+        (column("24 years|1 year"), [24, 1]),
+        (column("4 days 18:00:00|1 day, 6:00:00|-1 days +18:00:00"), [4.75, 1.25, -0.25]),
+        (column("$20,000|$21,000", ","), [20000, 21000]),
         (column("1||NA|n/a|None|-|?|#DIV/0!"), [1, *[np.nan] * 7]),
         (column("1,234|0,125"), [1.234, 0.125]),
         (column("1,234", beside="2,5"), [1.234]),
@@ -51,6 +55,8 @@ def test_numbers(table, values):
     ("table", "message"),
     [
         (column("5|1,234", ","), "line 3: '1,234' in 'x' may be 1234 or 1.234; give --decimal"),
+        (column("1,234 €"), "may be 1234 or 1.234"),
+        (column("5 m|6 m|7 ms"), "'7 ms' in 'x' is unlike"),
         (column("1.234"), "may be 1.234 or 1234"),
         (column("1.234|500", "\t"), "may be 1.234 or 1234"),
         (column("1.5|2.5|3,5"), "line 4: '3,5' in 'x' is not a number with '.'"),
@@ -81,6 +87,9 @@ def test_amounts_round_trip_in_any_locale(cents, marks):
         column("01/02/2024|15/03/2024 18:00"),
         column("2/1/24|3/15/24 6:00 PM"),
         column("01.02.2024|15.03.2024 18:00:00"),
+        column("02.01.2024|03.15.2024 18:00"),
+        column("20240201|2024-03-15 18:00"),
+        column("Feb-24|2024-03-15 18:00"),
         column("1 Feb 2024|March 15, 2024 18:00"),
         column("01-Feb-24|Fri, 15 Mar 2024 18:00:00 GMT"),
         column("01/02/2024|2024-03-15 18:00", dates="dmy"),
@@ -134,6 +143,13 @@ def test_ambiguous_or_invalid_dates_are_refused(cells, message):
         ("x", ["I do not agree", "I agree with it"] * 15, "category"),
         ("store_id", [3, 7, 9] * 10, "category"),
         ("zip", [10115, 20095] * 10, "category"),
+        ("lines of code", range(7, 300, 7), "number"),
+        ("item code", range(107, 400, 7), "ignored"),
+        ("x", range(20210101, 20210130), "date"),
+        ("x", range(20210101, 20210140), "number"),
+        ("x", [f"{x}-21" for x in ("Jan", "Feb", "Mar")] * 9, "date"),
+        ("x", [f"{x} m2" for x in range(30)], "number"),
+        ("x", [f"{x} days 17:50:25" for x in range(30)], "number"),
         ("index", [x / 7 for x in range(30)], "number"),
         ("paid", range(7, 300, 7), "number"),
         ("x", sentences(30), "text"),
@@ -208,9 +224,21 @@ def test_a_likely_typo_and_a_copy_of_the_target_are_noted():
     assert (data.columns[1].kind, data.columns[1].remark) == ("ignored", "a copy of the target")
 
 
-def test_a_word_in_a_numeric_scale_is_noted():
-    data = Dataset.read(pd.DataFrame({"x": ["0", "1", "3+"] * 4, "y": ["a", "b"] * 6}), "y")
-    assert data.table.notes[0].startswith("Read 'x' as categories: it has '3+' among a few numbers.")
+@pytest.mark.parametrize(
+    ("name", "cells", "note"),
+    [
+        ("x", ["0", "1", "3+"] * 4, "Read 'x' as categories: it has '3+' among a few numbers. --number"),
+        ("zip", [10115, 20095] * 6, "Read 'zip' as categories: named as codes. --number"),
+        ("x", range(20210101, 20210113), "Read 'x' as dates: written as year, month and day. --number"),
+        ("day", range(1, 13), "Ignored 'day' (counts the rows); --number"),
+        ("id", range(50, 62), "Ignored 'id' (an identifier); --number"),
+        ("", [3, 1, 2] * 4, "Ignored 'column 1' (has no name); --number"),
+        ("x", ["01/20/35", "02/24/66"] * 6, "Two-digit years in 'x' are read as 1950 to 2049"),
+    ],
+)
+def test_a_weak_guess_is_noted_with_the_way_to_change_it(name, cells, note):
+    data = Dataset.read(pd.DataFrame({name: cells, "z": [0.5, 1, 2] * 4, "y": ["a", "b"] * 6}), "y")
+    assert [x[: len(note)] for x in data.table.notes] == [note]
 
 
 def test_durations_keep_their_sign_and_length():

@@ -17,6 +17,8 @@ from tilefuse.utils.extras import train_extra
 from tilefuse.utils.files import staged
 
 FILES = ("study.txt", "study.json", "summary.csv", "runs.csv", "accuracy.png", "margins.png", "cost.png")
+METRICS = {"classification": "accuracy", "regression": "r2"}
+_TITLES = {"accuracy": "accuracy", "r2": "R²"}
 _TEST_COLUMNS = [
     "margin",
     "wins",
@@ -36,7 +38,8 @@ class Study:
     Attributes:
         runs: One row per `model`, `fraction` and `seed`, with `accuracy` and `validation_accuracy` in
             percent, `tail_ratio`, `seconds`, `rows`, `test_rows` and the selected `settings`. The model in
-            the first row is tested against the others.
+            the first row is tested against the others. For regression, here and in `summary`, `r2` (R², in
+            percent too) takes the place of `accuracy`.
         trials: The number of hyperparameter settings that each model tried per seed and fraction.
 
     Example:
@@ -66,10 +69,10 @@ class Study:
         """
         rows = []
         for fraction, runs in self.runs.groupby("fraction"):
-            accuracies = runs.pivot(index="seed", columns="model", values="accuracy")
+            accuracies = runs.pivot(index="seed", columns="model", values=self._metric)
             for model, model_runs in runs.groupby("model", sort=False):
                 row = {"fraction": fraction, "rows": model_runs["rows"].iloc[0], "model": model}
-                for metric in ("accuracy", "tail_ratio"):
+                for metric in (self._metric, "tail_ratio"):
                     row |= {metric: model_runs[metric].mean(), f"{metric}_sd": model_runs[metric].std()}
                 row["seconds"] = model_runs["seconds"].mean()
                 if model != self._reference_model:
@@ -92,8 +95,8 @@ class Study:
         tests = self.summary.dropna(subset="margin")
         by_t, by_wilcoxon = ((tests[f"p_{name}_bonferroni"] < ALPHA).sum() for name in ("t", "wilcoxon"))
         notes = [
-            f"A margin is {title}'s accuracy less the model's. Each p is one-sided, paired by seed, and "
-            f"multiplied by the {comparisons} comparisons (Bonferroni).",
+            f"A margin is {title}'s {_TITLES[self._metric]} less the model's. Each p is one-sided, paired by "
+            f"seed, and multiplied by the {comparisons} comparisons (Bonferroni).",
             f"{title} is better at p < {ALPHA} in {by_t} by the t test, and in {by_wilcoxon} by Wilcoxon's.",
             "The seeds' splits share rows, so the tests overstate the evidence for new data.",
         ]
@@ -135,22 +138,29 @@ class Study:
             self.summary.to_csv(stage / "summary.csv", index=False)
             runs = self.runs.assign(settings=self.runs["settings"].map(json.dumps))
             runs.to_csv(stage / "runs.csv", index=False)
+            scored = self.runs.rename(columns={self._metric: "score"})
             for name, draw in figures.items():
-                draw(self.runs, titles).savefig(stage / f"{name}.png", dpi=150)
+                draw(scored, titles, _TITLES[self._metric]).savefig(stage / f"{name}.png", dpi=150)
 
     def __repr__(self) -> str:
         blocks = [
-            f"Test accuracy in percent on {self.runs['test_rows'].iloc[0]:,} rows: mean ± deviation over "
+            f"Test {_TITLES[self._metric]} in percent on {self.runs['test_rows'].iloc[0]:,} rows: "
+            "mean ± deviation over "
             f"{self.runs['seed'].nunique()} seeds, with {self.trials} trial{'s' * (self.trials > 1)} "
             "for each model."
         ]
-        for fraction, rows in self.summary.groupby("fraction"):
-            lines = [_HEADER, *map(_format_row, rows.itertuples())]
+        scored = self.summary.rename(columns={self._metric: "score", f"{self._metric}_sd": "score_sd"})
+        for fraction, rows in scored.groupby("fraction"):
+            lines = [["model", _TITLES[self._metric], *_HEADER], *map(_format_row, rows.itertuples())]
             widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
             table = ["  ".join([x[0].ljust(widths[0]), *map(str.rjust, x[1:], widths[1:])]) for x in lines]
             title = f"{100 * fraction:g}% of the training data: {rows['rows'].iloc[0]:,} rows"
             blocks.append("\n".join([title, *table]))
         return "\n\n".join([*blocks, "\n".join(textwrap.fill(note, 100) for note in self.notes)])
+
+    @property
+    def _metric(self) -> str:
+        return "r2" if "r2" in self.runs else "accuracy"
 
     @property
     def _reference_model(self) -> str:
@@ -169,7 +179,7 @@ def prepare_folder(folder: Path) -> None:
         raise PermissionError(f"cannot write to {folder}")
 
 
-_HEADER = ["model", "accuracy", "tau", "s/fit", "margin", "won-tied-lost", "p t", "p Wilcoxon"]
+_HEADER = ["tau", "s/fit", "margin", "won-tied-lost", "p t", "p Wilcoxon"]
 
 
 def _format_row(row: Any) -> list[str]:
@@ -178,7 +188,7 @@ def _format_row(row: Any) -> list[str]:
 
     return [
         MODELS[row.model].title,
-        f"{row.accuracy:.1f}" + ("" if math.isnan(row.accuracy_sd) else f" ± {row.accuracy_sd:4.1f}"),
+        f"{row.score:.1f}" + ("" if math.isnan(row.score_sd) else f" ± {row.score_sd:4.1f}"),
         formatted(row.tail_ratio, ".2f"),
         formatted(row.seconds, ".2f"),
         formatted(row.margin, "+.2f"),

@@ -22,10 +22,11 @@ def split(classes: np.ndarray, seed: int, fraction: float) -> Split:
     """
     order = np.random.default_rng(seed).permutation(len(classes))
     roles = np.full(len(classes), -1)  # -1 unused, 0 training, 1 validation, 2 test
-    for label in np.unique(classes):
+    for label in (labels := np.unique(classes)):
         rows = order[classes[order] == label]
         n_test = _fraction_of(len(rows), TEST_FRACTION) if len(rows) > 2 else 0
-        used = rows[n_test:][: max(_fraction_of(len(rows) - n_test, fraction), 2)]
+        least = 2 if len(labels) > 1 else 7  # regression has one class, and R² needs two validation rows
+        used = rows[n_test:][: max(_fraction_of(len(rows) - n_test, fraction), least)]
         roles[rows[:n_test]], roles[used] = 2, 0
         roles[used[1 :: round(1 / VALIDATION_FRACTION)]] = 1
     return Split(*(order[roles[order] == role] for role in range(3)))

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
-from sklearn.linear_model import LogisticRegression
+from sklearn.linear_model import LogisticRegression, Ridge
 
 from tilefuse.chainzrule.base import NetworkEstimator
 from tilefuse.chainzrule.columns import Columns, Vectors
@@ -15,7 +15,11 @@ from tilefuse.chainzrule.study.models import Model
 
 class Subset(NamedTuple):
     table: pd.DataFrame
-    classes: np.ndarray
+    targets: np.ndarray  # class indices, or floats for regression
+
+    @property
+    def task(self) -> str:
+        return "regression" if self.targets.dtype.kind == "f" else "classification"
 
 
 @dataclass(frozen=True)
@@ -27,14 +31,15 @@ class Trial:
     settings: dict[str, Any]
     seconds: float
 
-    def accuracy(self, subset: Subset) -> float:
+    def score(self, subset: Subset) -> float:
+        """The accuracy or R², in percent."""
         rows = subset.table if self.columns is None else self.columns.encode(subset.table)
-        return 100 * float(np.mean(self.estimator.predict(rows) == subset.classes))
+        return 100 * float(self.estimator.score(rows, subset.targets))
 
     def tail_ratio(self, table: pd.DataFrame) -> float | None:
         if isinstance(self.estimator, NetworkEstimator):
             return self.estimator.tail_ratio(table)
-        return 1.0 if isinstance(self.estimator, LogisticRegression) else None  # constant Jacobian
+        return 1.0 if isinstance(self.estimator, LogisticRegression | Ridge) else None  # constant Jacobian
 
 
 def tune(
@@ -46,7 +51,7 @@ def tune(
     device: Any,
     vectors: Vectors = (),
 ) -> Trial:
-    """Returns the first trial with the best validation accuracy. A trial that diverges is not replaced."""
+    """Returns the first trial with the best validation score. A trial that diverges is not replaced."""
     candidates, failure = [], None
     for settings in model.settings(trials, seed):
         try:
@@ -55,7 +60,7 @@ def tune(
             failure = error
     if not candidates:
         raise FloatingPointError(f"every trial of {model.title} diverged; the last: {failure}")
-    return max(candidates, key=lambda trial: trial.accuracy(validation))
+    return max(candidates, key=lambda trial: trial.score(validation))
 
 
 def _fit(
@@ -67,17 +72,17 @@ def _fit(
     device: Any,
     vectors: Vectors,
 ) -> Trial:
-    estimator, columns = model.create(**settings, random_state=seed), None
+    estimator, columns = model.factory(training.task)(**settings, random_state=seed), None
     start = time.perf_counter()
     if isinstance(estimator, NetworkEstimator):
         estimator.set_params(device=device)
-        estimator.fit(*training, X_val=validation.table, y_val=validation.classes, vectors=vectors)
+        estimator.fit(*training, X_val=validation.table, y_val=validation.targets, vectors=vectors)
     else:
         columns, stopping = Columns.fit(training.table, vectors), {}
         if getattr(estimator, "early_stopping_rounds", None):
             stopping = {
-                "eval_set": [(columns.encode(validation.table), validation.classes)],
+                "eval_set": [(columns.encode(validation.table), validation.targets)],
                 "verbose": False,
             }
-        estimator.fit(columns.encode(training.table), training.classes, **stopping)
+        estimator.fit(columns.encode(training.table), training.targets, **stopping)
     return Trial(estimator, columns, settings, time.perf_counter() - start)

@@ -1,4 +1,4 @@
-"""Fits ChainzRule to CSV, TSV and xlsx files, as spreadsheets export them. See docs/tables.md."""
+"""Fits ChainzRule to CSV, TSV, Excel and parquet files, as people save them. See docs/tables.md."""
 
 from typing import TYPE_CHECKING, Any
 

@@ -10,7 +10,7 @@ import pandas as pd
 from tilefuse.chainzrule.tables.categories import category_keys, match_keys, spellings
 from tilefuse.chainzrule.tables.dates import read_dates
 from tilefuse.chainzrule.tables.kinds import infer_kind
-from tilefuse.chainzrule.tables.numbers import BLANKS, read_numbers
+from tilefuse.chainzrule.tables.numbers import BLANKS, read_numbers, unit_key
 from tilefuse.chainzrule.tables.table import Table, format_lines, format_list, quoted
 
 Embed = Callable[[list[str]], np.ndarray]
@@ -37,6 +37,7 @@ class Column:
     # Used to detect misread or out-of-range columns at prediction. The estimator never sees them.
     span: Sequence[float] = ()  # (min, mean absolute value, max)
     levels: Sequence[str] = ()  # the category keys
+    notation: str = ""  # see `Table.notations`
 
 
 def infer_columns(table: Table, target: int, overrides: Mapping[int, str]) -> list[Column]:
@@ -54,17 +55,16 @@ def infer_columns(table: Table, target: int, overrides: Mapping[int, str]) -> li
             kind, remark = "ignored", "a copy of the target"
         else:
             kind, remark = infer_kind(name, cells)
-            if kind == "category" and remark:
-                table.note(
-                    f"Read {quoted(name)} as categories: {remark}. Empty those cells if they mean no value."
-                )
+        if kind == "ignored" and remark in ("an identifier", "counts the rows", "has no name"):
+            table.note(f"Ignored {quoted(name)} ({remark}); --number, --category or --text keeps it.")
+        elif kind != "ignored" and remark and position not in overrides:
+            kinds = "dates" if kind == "date" else "categories"
+            table.note(f"Read {quoted(name)} as {kinds}: {remark}. --number reads it as numbers.")
         columns.append(Column(name, position, kind, remark))
         _fill_statistics(table, columns[-1])
     if all(x.kind == "ignored" for x in columns):
-        reasons = (
-            format_list(f"{quoted(x.name)} is ignored ({x.remark})" for x in columns)
-            or "it has only the target"
-        )
+        reasons = format_list(f"{quoted(x.name)} is ignored ({x.remark})" for x in columns)
+        reasons = reasons or "it has only the target"
         raise ValueError(
             f"{table.source} has no column to learn from: {reasons}; see --text, --category and --number"
         )
@@ -79,7 +79,7 @@ def _fill_statistics(table: Table, column: Column) -> None:
         known = values[~np.isnan(values)]
         if not len(known):
             raise ValueError(f"{table.source}: {quoted(column.name)} has no values; give it to --ignore")
-        column.missing = len(values) - len(known)
+        column.missing, column.notation = len(values) - len(known), table.notations.get(column.position, "")
         column.span = [float(x) for x in (known.min(), (np.abs(known) / len(known)).sum(), known.max())]
         ends = [f"{x:,.6g}" if column.kind == "number" else _format_date(x) for x in column.span[::2]]
         unit = {"": "", "%": ", from percentages"}.get(column.unit, f" {column.unit}")
@@ -93,10 +93,7 @@ def _fill_statistics(table: Table, column: Column) -> None:
         column.missing = int((category_keys(cells) == "").sum())
     if column.kind == "category":
         spelling = spellings(table, column.position)
-        column.levels, column.remark = (
-            list(spelling),
-            format_list(map(quoted, spelling.values()), 4),
-        )
+        column.levels, column.remark = list(spelling), format_list(map(quoted, spelling.values()), 4)
 
 
 def inputs(table: Table, columns: Sequence[Column], positions: Sequence[int], embed: Embed) -> pd.DataFrame:
@@ -113,6 +110,7 @@ def inputs(table: Table, columns: Sequence[Column], positions: Sequence[int], em
             texts.append((name, [_clean_text(x) for x in cells]))
             _note_missing(table, column, np.array(texts[-1][1], object) == "")
         else:
+            table.notations[position] = column.notation
             values, unit = _read_values(table, position, column, _FIX_CELL)
             check_unit(table, position, values, unit, column)
             _note_out_of_range(table, column, values)
@@ -125,13 +123,13 @@ def inputs(table: Table, columns: Sequence[Column], positions: Sequence[int], em
     return pd.concat(parts, axis=1)
 
 
+def input_indices(X: pd.DataFrame, column: Column) -> np.ndarray:
+    """Returns the indices in `X`, the result of `inputs`, of the inputs that come from `column`."""
+    return np.flatnonzero(X.columns.str.startswith(f"{column.position + 1} "))
+
+
 def embedding_columns(X: pd.DataFrame, columns: Sequence[Column]) -> list[list[int]]:
-    """Returns the column indices of each text embedding in `X`, the result of `inputs`."""
-    return [
-        [index for index, name in enumerate(X) if name.startswith(f"{_input_name(column)} ")]
-        for column in columns
-        if column.kind == "text"
-    ]
+    return [input_indices(X, x).tolist() for x in columns if x.kind == "text"]
 
 
 def check_unit(table: Table, position: int, values: np.ndarray, unit: str, column: Column) -> None:
@@ -139,7 +137,7 @@ def check_unit(table: Table, position: int, values: np.ndarray, unit: str, colum
 
     A bare number may match a percentage as 0.05 or as 5, so in that case the magnitudes are compared.
     """
-    if unit == column.unit or not np.nansum(np.abs(values)):
+    if unit == unit_key(column.unit) or not np.nansum(np.abs(values)):
         return
     ratio = np.nanmean(np.abs(values)) / (column.span[1] or np.inf)
     if (unit and column.unit) or (unit == "%" and ratio < 0.1) or (column.unit == "%" and ratio > 10):
@@ -193,9 +191,12 @@ def _note_unseen(table: Table, column: Column, cells: np.ndarray, keys: np.ndarr
 
 def _note_out_of_range(table: Table, column: Column, values: np.ndarray) -> None:
     low, _, high = column.span
-    if (far := (values < low - (high - low)) | (values > high + (high - low))).any():
+    if (far := (values < low - (high - low) / 10) | (values > high + (high - low) / 10)).any():
         where = format_lines(table.lines[far])
-        table.note(f"{quoted(column.name)} is far outside its training range, {column.remark}, on {where}.")
+        table.note(
+            f"{quoted(column.name)} is outside its training range, {column.remark}, on {where}; "
+            "predictions level off there."
+        )
 
 
 def _note_missing(table: Table, column: Column, missing: np.ndarray) -> None:

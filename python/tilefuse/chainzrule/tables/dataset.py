@@ -19,6 +19,7 @@ class Dataset:
     table: Table
     target: Target
     columns: list[Column]
+    roles: dict[str, int]  # the positions of the columns of --weight, --group and --time
 
     @classmethod
     def read(
@@ -29,6 +30,7 @@ class Dataset:
         task: str | None = None,
         order: Sequence[str] = (),
         kinds: Mapping[str, Sequence[str | int] | None] | None = None,
+        roles: Mapping[str, str | int | None] | None = None,
         reading: Reading | None = None,
     ) -> "Dataset":
         """Reads `source`. `kinds` maps keys of `OPTIONS` to the columns that are forced to that kind."""
@@ -47,38 +49,35 @@ class Dataset:
                 if found == position or overrides.setdefault(found, kind) != kind:
                     other = "--target" if found == position else OPTIONS[overrides[found]]
                     raise ValueError(f"{OPTIONS[kind]} and {other} both name {quoted(table.names[found])}")
-        if isinstance(source, pd.DataFrame):
-            overrides = {
-                i: "category" for i, x in enumerate(source.dtypes) if x.name == "category"
-            } | overrides
-            if task == "ordinal" and not order and getattr(source.dtypes.iloc[position], "ordered", False):
-                order = [str(x) for x in source.dtypes.iloc[position].categories]
+        positions = {option: find(option, x) for option, x in (roles or {}).items() if x is not None}
+        if same := [option for option, x in positions.items() if x == position]:
+            raise ValueError(f"{same[0]} and --target both name {quoted(table.names[position])}")
+        overrides = {x: "ignored" for option, x in positions.items() if option != "--time"} | overrides
+        overrides = {i: "category" for i, x in enumerate(table.dtypes) if x.name == "category"} | overrides
+        dtype: Any = table.dtypes and table.dtypes[position]
+        if task == "ordinal" and not order and getattr(dtype, "ordered", False):
+            order = [str(x) for x in dtype.categories]
         inferred, table = infer_target(table, position, task, order)
-        return cls(table, inferred, infer_columns(table, position, overrides))
+        return cls(table, inferred, infer_columns(table, position, overrides), positions)
+
+    @property
+    def used(self) -> list[Column]:
+        return [x for x in self.columns if x.kind != "ignored"]
 
     @property
     def has_text(self) -> bool:
         return any(x.kind == "text" for x in self.columns)
 
     def inputs(self, embed: Embed) -> pd.DataFrame:
-        used = [x for x in self.columns if x.kind != "ignored"]
-        return inputs(self.table, used, [x.position for x in used], embed)
+        return inputs(self.table, self.used, [x.position for x in self.used], embed)
 
     def targets(self) -> np.ndarray:
         values = self.target.read(self.table, self.target.position)
         return values if self.target.kind == "regression" else values.astype(np.int64)
 
     def summary(self) -> dict[str, Any]:
-        columns = [
-            {
-                "name": x.name,
-                "position": x.position + 1,
-                "kind": x.kind,
-                "missing": x.missing,
-                "remark": x.remark,
-            }
-            for x in self.columns
-        ]
+        fields = "name", "position", "kind", "missing", "remark"
+        columns = [{k: getattr(x, k) for k in fields} | {"position": x.position + 1} for x in self.columns]
         return {
             "rows": len(self.table),
             "header": self.table.titles is not None,

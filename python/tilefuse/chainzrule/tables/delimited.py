@@ -1,4 +1,4 @@
-"""Reads the cells of a CSV or TSV file."""
+"""Reads the cells of a CSV or TSV file, which may be compressed."""
 
 import collections
 import csv
@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from pandas.io.common import get_handle
 
 from tilefuse.chainzrule.tables.numbers import is_number
 from tilefuse.chainzrule.tables.table import MAX_BYTES, Grid, Reading, check_size, name_key
@@ -32,7 +33,7 @@ def read_delimited(path: Path, reading: Reading, single_column: str | None = Non
     if single_column and name_key(text.partition("\n")[0].strip('"')) == name_key(single_column):
         separator = separator or "\t"
     csv.field_size_limit(max(csv.field_size_limit(), MAX_BYTES))
-    separator = separator or _find_separator(text, tsv_suffix=path.suffix.lower() in (".tsv", ".tab"))
+    separator = separator or _find_separator(text, bool(re.search(r"(?i)\.t(sv|ab)\b", path.name)))
     dialect: dict[str, Any] = {"delimiter": separator, "skipinitialspace": True}
     try:
         lines, lengths = _scan_rows(str(path), text, dialect)
@@ -45,15 +46,8 @@ def read_delimited(path: Path, reading: Reading, single_column: str | None = Non
         raise ValueError(f"{path} is empty")
     # pandas takes the width from the first row, so prepend a dummy row of the maximum width.
     widest = separator.join("x" * lengths.max()) + "\n"
-    frame = pd.read_csv(
-        io.StringIO(widest + text),
-        header=None,
-        dtype=object,
-        na_filter=False,
-        skip_blank_lines=False,
-        **dialect,
-    )
-    cells = frame.to_numpy()[1 : len(lines) + 1]
+    verbatim = {"header": None, "dtype": object, "na_filter": False, "skip_blank_lines": False}
+    cells = pd.read_csv(io.StringIO(widest + text), **verbatim, **dialect).to_numpy()[1 : len(lines) + 1]
     if "quoting" in dialect:
         cells = np.frompyfunc(_unquoted, 1, 1)(cells)
     return Grid(str(path), cells, lines, lengths, separator)
@@ -61,7 +55,13 @@ def read_delimited(path: Path, reading: Reading, single_column: str | None = Non
 
 def _decode(path: Path, encoding: str) -> str:
     try:
-        text = path.read_text(encoding).removeprefix("\ufeff")
+        with get_handle(path, "rb", compression="infer", is_text=False) as opened:
+            data = opened.handle.read(MAX_BYTES + 1)
+    except Exception as error:  # each kind of compression raises its own types
+        raise ValueError(f"{path} cannot be read: {error}") from error
+    check_size(str(path), size=len(data))
+    try:
+        text = io.TextIOWrapper(io.BytesIO(data), encoding).read().removeprefix("\ufeff")
     except LookupError as error:
         raise ValueError(f"--encoding: {error}") from error
     except UnicodeError as error:

@@ -100,12 +100,8 @@ def _is_header(grid: Grid, start: int, keys: set[str], hints: HeaderHints) -> bo
     unseen = [x for x, cells in categories if x not in cells and 0 < 5 * len(set(cells)) <= len(cells)]
     if named and not any(x in cells for x, cells in categories if name_key(x) in keys):
         return True
-    if (
-        len(below)
-        and len(first) > 1
-        and list(first) == [str(x) for x in range(len(first))]
-        and not numeric.all()
-    ):
+    counts_up = len(first) > 1 and list(first) == [str(x) for x in range(len(first))]
+    if len(below) and counts_up and not numeric.all():
         return True  # pandas' default labels 0, 1, 2, ..., with at least one above a text column
     if values:
         if _are_column_labels(values, below[:, numeric]):

@@ -7,13 +7,13 @@ import numpy as np
 import pandas as pd
 
 from tilefuse.chainzrule.tables.categories import category_key
-from tilefuse.chainzrule.tables.dates import is_date
+from tilefuse.chainzrule.tables.dates import YYYYMMDD, is_date
 from tilefuse.chainzrule.tables.numbers import is_missing, is_number, parse
 from tilefuse.chainzrule.tables.table import quoted
 
 FEW_VALUES = 20  # distinct values
 _ID_NAME = re.compile(
-    r"(?i:(?:^|[\W_])(?:id|uuid|guid|zip|(?:zip|post|postal)?code)$|^id[\W_]|^(?:index|row|#|no\.|nr\.?)$)"
+    r"(?i:(?:^|[\W_])(?:id|uuid|guid|zip|(?:zip|post|postal)[\W_]?code)$|^id[\W_]|^(?:index|row|#|no\.|nr\.?)$)"
     r"|[a-z]I[dD]$"
 )
 _MAX_SCALE_LEVELS = 12  # of a rating scale like 0, 1, 2, 3+
@@ -28,9 +28,7 @@ def numeric_kind(cells: np.ndarray) -> str | None:
     if all(map(_DIGITS.fullmatch, cells[:: max(1, len(cells) // 2000)])):
         return "number"
     counts = pd.Series(cells, dtype=object).value_counts(sort=False)
-    sample = {
-        x: count for x, count in counts.iloc[:: max(1, len(counts) // 2000)].items() if not is_missing(x)
-    }
+    sample = {x: n for x, n in counts.iloc[:: max(1, len(counts) // 2000)].items() if not is_missing(x)}
     numbers = {x: number for x in sample if (number := parse(x))}
     units = collections.Counter(x.unit for x in numbers.values() if x.unit[:1].isalnum())
     unit = next((x for x, count in units.most_common(1) if count > 2), "")
@@ -49,7 +47,7 @@ def numeric_kind(cells: np.ndarray) -> str | None:
 
 
 def infer_kind(name: str, cells: np.ndarray) -> tuple[str, str]:
-    """Returns (kind, reason). The reason is empty unless the column is ignored or the kind is surprising."""
+    """Returns (kind, reason). Only an ignored column, or numbers read as something else, has a reason."""
     codes, distinct = pd.factorize(cells)
     # With many distinct values, normalising their spellings is slow and does not change the result.
     keys = cells if len(distinct) > 200 else np.array([category_key(x) for x in distinct], object)[codes]
@@ -58,9 +56,14 @@ def infer_kind(name: str, cells: np.ndarray) -> tuple[str, str]:
     if len(set(keys)) == 1:
         return "ignored", "always the same" if values else "empty"
     mostly_unique = 2 * values > len(present) and (values > FEW_VALUES or values == len(present) > 5)
-    if _ID_NAME.search(name) and not any(map(_FRACTION.fullmatch, distinct[:100])):
-        return ("ignored", "an identifier") if mostly_unique else ("category", "")
     kind = numeric_kind(cells)
+    # Distinct codes have one length, unlike the counts under "lines of code".
+    counts = kind == "number" and mostly_unique and len(set(map(len, present))) > 1
+    named = _ID_NAME.search(name) or (re.search(r"(?i)(?:^|[\W_])code$", name) and not counts)
+    if named and not any(map(_FRACTION.fullmatch, distinct[:100])):
+        return ("ignored", "an identifier") if mostly_unique else ("category", "named as codes" * bool(kind))
+    if kind == "number" and all(YYYYMMDD.fullmatch(x) or is_missing(x) for x in distinct):
+        return "date", "written as year, month and day"
     if kind == "number" and (word := _word_in_scale(cells)):
         return "category", f"it has {quoted(word)} among a few numbers"
     if kind and not _are_codes(distinct):

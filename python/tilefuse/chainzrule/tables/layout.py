@@ -23,11 +23,8 @@ def drop_blanks(grid: Grid) -> None:
     usual_length = np.bincount(grid.lengths[filled > 0]).argmax()
     marked = np.array([x.startswith("#") and not is_missing(x) for x in grid.cells[:, 0]])
     spaced = np.array([x.startswith(("# ", "##")) for x in grid.cells[:, 0]])
-    comments = (
-        marked
-        & (usual_length > 1)
-        & np.where(spaced, (grid.lengths != usual_length) | (filled == 1), grid.lengths == 1)
-    )
+    narrow = np.where(spaced, (grid.lengths != usual_length) | (filled == 1), grid.lengths == 1)
+    comments = marked & (usual_length > 1) & narrow
     if comments.any():
         grid.notes.append(f"Skipped the comments on {format_lines(grid.lines[comments])}.")
     kept = (filled > 0) & ~comments
@@ -37,6 +34,18 @@ def drop_blanks(grid: Grid) -> None:
     if len(blank := grid.lines[first:last][filled[first:last] == 0]):
         grid.notes.append(f"Skipped the empty {format_lines(blank)}.")
     grid.cells, grid.lines, grid.lengths = grid.cells[kept], grid.lines[kept], grid.lengths[kept]
+
+
+def align_row_names(grid: Grid) -> None:
+    """R writes no title above its row names. Moves such a header one cell to the right, in place."""
+    names, header, width = grid.cells[1:, 0], grid.cells[0], grid.lengths[0]
+    if width < 2 or not len(names) or (grid.lengths[1:] != width + 1).any() or any(map(is_numeric, header)):
+        return
+    counts = all(map(str.isdecimal, names)) and names[0] == "1"
+    distinct = len(set(names)) == len(names) and (counts or not any(map(is_numeric, names)))
+    if distinct and any(grid.cells[1:, width]) and any(map(is_numeric, grid.cells[1])):
+        grid.cells[0], grid.lengths[0] = np.roll(header, 1), width + 1
+        grid.notes.append("The header is one cell short, so the first column is taken for R's row names.")
 
 
 def data_rows(grid: Grid, start: int, has_header: bool) -> np.ndarray:
@@ -67,13 +76,8 @@ def _footnotes(grid: Grid, rows: np.ndarray, numeric: np.ndarray) -> np.ndarray:
         row = rows[index]
         column, *others = np.flatnonzero(grid.cells[row] != "")
         cell = grid.cells[row, column]
-        if (
-            others
-            or width < 2
-            or is_numeric(cell)
-            or is_missing(cell)
-            or cell in grid.cells[rows[:index], column]
-        ):
+        is_value = is_numeric(cell) or is_missing(cell) or cell in grid.cells[rows[:index], column]
+        if others or width < 2 or is_value:
             break
         after_blank_line = grid.lines[row] > grid.lines[row - 1] + 1
         short = grid.lengths[row] < grid.lengths[rows[0]]
@@ -139,11 +143,8 @@ def _check_lengths(grid: Grid, rows: np.ndarray, header: int | None) -> None:
     if header is None:
         width, reference = extents[rows[lengths == usual_length]].max(), "most rows have"
     else:
-        width, reference, usual_length = (
-            extents[header],
-            "the header has",
-            min(usual_length, grid.lengths[header]),
-        )
+        width, reference = extents[header], "the header has"
+        usual_length = min(usual_length, grid.lengths[header])
     long, short = (extents[rows] > width) & (lengths > usual_length), lengths < width
     if (long | short).any():
         index = (long | short).argmax()

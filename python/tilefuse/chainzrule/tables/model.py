@@ -12,14 +12,17 @@ import pandas as pd
 import torch
 
 from tilefuse.chainzrule import state
-from tilefuse.chainzrule.tables import fitting, matching, storage
-from tilefuse.chainzrule.tables.columns import Column, embedding_columns, inputs
+from tilefuse.chainzrule.tables import explaining, fitting, matching, storage
+from tilefuse.chainzrule.tables.columns import Column, inputs
 from tilefuse.chainzrule.tables.dataset import Dataset
 from tilefuse.chainzrule.tables.encoder import TextEncoder
+from tilefuse.chainzrule.tables.holdout import holdout_mask
+from tilefuse.chainzrule.tables.leakage import note_leaks
 from tilefuse.chainzrule.tables.reader import Source, read_table
 from tilefuse.chainzrule.tables.scores import baseline_prediction, score
 from tilefuse.chainzrule.tables.table import Reading, Table, format_lines, quoted
 from tilefuse.chainzrule.tables.target import Target
+from tilefuse.utils.checks import check_integer
 
 Names = Sequence[str | int]
 
@@ -27,13 +30,13 @@ Names = Sequence[str | int]
 class TableModel:
     """A ChainzRule model of a table: the Python form of `tilefuse chainz fit` and `predict`.
 
-    Create one with `fit` or `load`. A table is a DataFrame or the path of a CSV, TSV or xlsx file. A column
+    Create one with `fit` or `load`. A table is a DataFrame or the path of a file. A column
     is given by its name or by its position from 1, where -1 is the last.
 
     Attributes:
         report: What `tilefuse chainz fit --json` prints: `rows`, `header`, `target`, `task`, `classes`,
-            `columns`, `notes`, `text_encoder`, `held_out` (the scores), `tau` (the tail ratio), `epochs` and
-            `seed`.
+            `columns`, `notes`, `text_encoder`, `held_out` (the scores), `importances`, `tau` (the tail
+            ratio), `epochs` and `seed`.
 
     Example:
         >>> import pandas as pd
@@ -60,6 +63,7 @@ class TableModel:
         self._estimator = estimator
         self._target = target
         self._columns = columns
+        self._used = [x for x in columns if x.kind != "ignored"]
         self._text = text
         self._guess = guess  # the baseline's constant prediction
         self.report = report
@@ -80,6 +84,9 @@ class TableModel:
         reading: Reading | None = None,
         text_encoder: str | os.PathLike[str] | None = None,
         holdout: float = 0.2,
+        group: str | int | None = None,
+        time: str | int | None = None,
+        weight: str | int | None = None,
         seed: int = 0,
         device: str = "auto",
         **parameters: Any,
@@ -90,7 +97,7 @@ class TableModel:
         reported as a `TableWarning`.
 
         Args:
-            table: A DataFrame, or the path of a CSV, TSV or xlsx file.
+            table: A DataFrame, or the path of a file.
             target: The column to predict. Rows where it is missing are dropped.
             task: "classification", "regression" or "ordinal". By default it is inferred from the target.
             order: The classes from lowest to highest. Giving it makes the task ordinal.
@@ -103,16 +110,22 @@ class TableModel:
             text_encoder: The hub name or folder of a sentence-transformers model. The default,
                 all-MiniLM-L6-v2, is downloaded on first use.
             holdout: The fraction of the rows to score on, at most 0.5. With 0 there is one fit and no score.
+            group: A column, such as a patient's number, whose rows are held out together. It is no input.
+            time: A column of dates or numbers. The latest rows are held out.
+            weight: A column of the rows' weights in training. It is no input.
             seed: Seeds the split, the initial weights and the batch order.
             device: Where to train and embed: "auto", "cpu", "cuda" or "cuda:N".
-            **parameters: Passed to the estimator, such as `dreg` or `max_epochs`.
+            **parameters: Passed to the estimator, such as `dreg`, `max_epochs` or `class_weight`.
 
         Raises:
             ValueError: If the table cannot be read. The message names the line, the value and the fix.
         """
         kinds = {"number": number, "date": date, "category": category, "text": text, "ignored": ignore}
         classes = [order] if isinstance(order, str) else [str(x) for x in order]
-        data = Dataset.read(table, target, task=task, order=classes, kinds=kinds, reading=reading)
+        roles = {"--group": group, "--time": time, "--weight": weight}
+        data = Dataset.read(
+            table, target, task=task, order=classes, kinds=kinds, roles=roles, reading=reading
+        )
         model = fit_model(
             data, TextEncoder(text_encoder, device), holdout, seed, parameters | {"device": device}
         )
@@ -124,6 +137,7 @@ class TableModel:
         table: Source,
         *,
         keep: Names = (),
+        explain: int = 0,
         reading: Reading | None = None,
         text_encoder: str | os.PathLike[str] | None = None,
         device: str = "auto",
@@ -134,8 +148,10 @@ class TableModel:
         by position. The target column is optional.
 
         Args:
-            table: A DataFrame, or the path of a CSV, TSV or xlsx file.
+            table: A DataFrame, or the path of a file.
             keep: Input columns to copy into the result, as text.
+            explain: How many of each row's largest attributions to add, as the text columns `reason_1`,
+                `reason_2` and so on. See `explain`.
             reading: Options for parsing the file.
             text_encoder: The text encoder's new location, if it has moved since training.
             device: Where the text encoder runs.
@@ -145,19 +161,69 @@ class TableModel:
             class. Its `attrs` hold the tail ratios `tau` and `training_tau`, the `score` (None without a
             target column) and the `notes`.
         """
+        frame = self._predict(table, keep, explain, reading, text_encoder, device)
+        _warn(frame.attrs["notes"])
+        return frame
+
+    def explain(
+        self,
+        table: Source,
+        *,
+        reading: Reading | None = None,
+        text_encoder: str | os.PathLike[str] | None = None,
+        device: str = "auto",
+    ) -> pd.DataFrame:
+        """Returns how much each column moved each row's prediction away from the average row's.
+
+        For regression that is in the target's units. For classes it is in log-odds, towards the predicted
+        class, or for ordered ones towards a higher class. See `ChainzRuleClassifier.explain`.
+
+        Args:
+            table: A DataFrame, or the path of a file.
+            reading: Options for parsing the file.
+            text_encoder: The text encoder's new location, if it has moved since training.
+            device: Where the text encoder runs.
+        """
+        rows, positions, _ = self._read(table, reading)
+        X = self._inputs(rows, positions, text_encoder, device)
+        found = explaining.attributions(self._estimator, X, self._used)
+        _warn(rows.notes)
+        return found.set_axis(table.index) if isinstance(table, pd.DataFrame) else found
+
+    def _read(self, table: Source, reading: Reading | None) -> tuple[Table, list[int], int | None]:
         columns, has_header = [*self._columns, self._target], self.report["header"]
         rows = read_table(table, reading, matching.header_hints(columns, has_header))
-        positions, target_position = matching.match(rows, columns, self._target, has_header)
-        kept = [rows.find("--keep", x) for x in ([keep] if isinstance(keep, str | int) else keep)]
+        return rows, *matching.match(rows, columns, self._target, has_header)
+
+    def _inputs(self, rows: Table, positions: list[int], text_encoder: Any, device: str) -> pd.DataFrame:
         encoder = dataclasses.replace(self._text, name=text_encoder or self._text.name, device=device)
-        X = inputs(rows, [x for x in self._columns if x.kind != "ignored"], positions, encoder)
+        return inputs(rows, self._used, positions, encoder)
+
+    def _predict(
+        self,
+        table: Source,
+        keep: Names,
+        explain: int,
+        reading: Reading | None,
+        text_encoder: Any,
+        device: str,
+        copy: Callable[[Table, int], np.ndarray] = lambda rows, position: rows.cells[:, position],
+    ) -> pd.DataFrame:
+        """`predict`. `copy` gives the values of a kept column."""
+        check_integer("explain", int(explain), least=0)
+        rows, positions, target_position = self._read(table, reading)
+        kept = [rows.find("--keep", x) for x in ([keep] if isinstance(keep, str | int) else keep)]
+        X = self._inputs(rows, positions, text_encoder, device)
         predicted = self._estimator.predict(X)
         frame = pd.DataFrame({"prediction": predicted})
         if self._target.kind != "regression":
             frame["prediction"] = _cast_labels(self._target.classes)[predicted]
             names = [f"probability_{x}" for x in self._target.classes]
             frame = frame.join(pd.DataFrame(self._estimator.predict_proba(X), columns=names))
-        copies = {"input_" * (rows.names[x] in frame) + rows.names[x]: rows.cells[:, x] for x in kept}
+        if explain:
+            found = explaining.attributions(self._estimator, X, self._used)
+            frame = frame.join(explaining.reasons(found, rows.cells[:, positions], explain))
+        copies = {"input_" * (rows.names[x] in frame) + rows.names[x]: copy(rows, x) for x in kept}
         frame = pd.DataFrame(copies, index=frame.index).join(frame)
         if isinstance(table, pd.DataFrame):
             frame.index = table.index
@@ -167,7 +233,6 @@ class TableModel:
             "score": None if target_position is None else self._score(rows, target_position, predicted),
             "notes": rows.notes,
         }
-        _warn(rows.notes)
         return frame
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -241,15 +306,15 @@ def fit_model(
     on_stage: Callable[[str], None] = lambda stage: None,
 ) -> TableModel:
     """Like `TableModel.fit`, on a data set that is already read. `on_stage` receives progress messages."""
-    estimator = fitting.new_estimator(data.target.kind, holdout, random_state=seed, **parameters)
-    X, y = data.inputs(text), data.targets()
-    is_test = fitting.holdout_mask(data.target, y, holdout, seed)
-    scores = fitting.fit_and_score(
-        estimator, data.target, X, y, embedding_columns(X, data.columns), is_test, on_stage
-    )
+    estimator, y = fitting.new_estimator(data.target, random_state=seed, **parameters), data.targets()
+    is_test = holdout_mask(data, y, holdout, seed)
+    X = data.inputs(text)
+    note_leaks(data, X, y)
+    scores = fitting.fit_and_score(estimator, data, X, is_test, on_stage)
     report = data.summary() | {
         "text_encoder": str(text.name) if data.has_text else None,
         "held_out": scores,
+        "importances": explaining.importances(estimator, X, data.used),
         "tau": estimator.tail_ratio(X),
         "epochs": estimator.n_iter_,
         "seed": seed,

@@ -1,4 +1,4 @@
-"""Parses formatted numbers: 1,234.5, 1.234,5, (12), 5%, $3 and 12 kg."""
+"""Parses formatted numbers: 1,234.5, 1.234,5, (12), 5%, $3, 12 kg and 4 days 17:50:25."""
 
 import collections
 import math
@@ -16,28 +16,18 @@ BLANKS = frozenset(
     + [f"#{x}" for x in ("n/a", "na", "div/0!", "value!", "ref!", "name?", "num!", "null!", "nv", "wert!")]
 )
 # Missing-value markers in number and date columns. Elsewhere they may be categories: NA is Namibia.
-MISSING = BLANKS | {
-    "na",
-    "n.a.",
-    "n.a",
-    "none",
-    "nil",
-    "missing",
-    "unknown",
-    "nd",
-    "n.d.",
-    "k.a.",
-    "not available",
-}
-MISSING |= {"-", "--", "---", "–", "—", ".", "..", "..."}
+MISSING = BLANKS | {"na", "n.a.", "n.a", "none", "nil", "missing", "unknown", "nd", "n.d.", "k.a."}
+MISSING |= {"not available", "-", "--", "---", "–", "—", ".", "..", "..."}
 
 _CURRENCY = r"(?:US|R|A|C)?[$€£¥₹₩₽₺₪]|USD|EUR|GBP|JPY|CHF|CAD|AUD|CNY|INR"
 _SYMBOLS = {"USD": "$", "US$": "$", "EUR": "€", "GBP": "£", "JPY": "¥", "INR": "₹"}
+_AREA = r"(?:[ckm]?m|ft|in|yd|mi)[23]|sq\.? ?(?:ft|m)"
 _NUMBER = re.compile(
     rf"(?P<open>\()?(?P<sign>[+-])? ?(?:(?P<currency>{_CURRENCY}) ?)?(?P<inner>[-(])?"
     r"(?P<digits>[.,]?\d(?:[\d.,]|[ '_](?=\d{3}))*)(?P<exponent>[eE][+-]?\d+)?(?P<minus>-)?"
-    rf"(?: ?(?P<unit>%|{_CURRENCY}|°[CF]?|[^\W\d_]{{1,7}}(?:/[^\W\d_]{{1,3}})?))?(?P<close>\))?"
+    rf"(?: ?(?P<unit>%|{_CURRENCY}|°[CF]?|{_AREA}|[^\W\d_]{{1,9}}(?:/[^\W\d_]{{1,3}})?))?(?P<close>\))?"
 )
+_DURATION = re.compile(r"-?\d{1,5} days?,? \+?\d\d?:[0-5]\d:[0-5]\d(?:\.\d+)?")
 _PLAIN = re.compile(r"-?\d{1,300}(?:\.(?:\d{1,2}|\d{4,}))?")  # the common, unambiguous case
 _DIGITS = {
     ".": re.compile(r"(?:\d*|[1-9]\d{0,2}(?:,\d{2,3})*,\d{3}|[1-9]\d{0,2}(?:[ '_]\d{3})+)(?:\.\d*)?"),
@@ -61,6 +51,8 @@ class Number(NamedTuple):
 def parse(cell: str) -> Number | None:
     if _PLAIN.fullmatch(cell):
         return Number(float(cell), None if "." in cell else float(cell))
+    if _DURATION.fullmatch(cell):
+        return Number(days := pd.Timedelta(cell).total_seconds() / 86400, days, "day")
     found = _NUMBER.fullmatch(cell.translate(_ASCII).removeprefix("'"))
     if not found or (found["currency"] and found["unit"]):
         return None
@@ -72,17 +64,18 @@ def parse(cell: str) -> Number | None:
     for mark, pattern in _DIGITS.items():
         digits = re.sub(rf"[^\d{mark}]", "", found["digits"]).replace(",", ".")
         if pattern.fullmatch(found["digits"]):
-            value = float(
-                digits + (found["exponent"] or "") if unit != "%" or found["exponent"] else digits + "e-2"
-            )
+            value = float(digits + (found["exponent"] or "e-2" * (unit == "%")))
             value /= 100 if unit == "%" and found["exponent"] else 1
             values.append(-value if signs not in ([], ["+"]) else value)
         else:
             values.append(None)
     known = [x for x in values if x is not None]
-    return (
-        Number(values[0], values[1], _SYMBOLS.get(unit, unit)) if known and math.isfinite(known[0]) else None
-    )
+    return Number(values[0], values[1], unit_key(unit)) if known and math.isfinite(known[0]) else None
+
+
+def unit_key(unit: str) -> str:
+    """Gives one spelling to USD and $, to m² and m2, and to years and year."""
+    return _SYMBOLS.get(unit) or re.sub(r"(?<=\w\w)s$", "", unit.replace("²", "2").replace("³", "3"))
 
 
 def is_missing(cell: str) -> bool:
@@ -102,6 +95,8 @@ def read_numbers(table: Table, column: int, hint: str, train_magnitude: float = 
     column's mean absolute value in training, which helps to settle the decimal mark.
     """
     if table.reading.decimal != "," and (plain := _parse_plain_column(table.cells[:, column])) is not None:
+        if (plain % 1 > 0).any():
+            table.notations[column] = f"{table.separator}."
         return plain, ""
     codes, cells = pd.factorize(table.cells[:, column])
     numbers = {}
@@ -109,11 +104,12 @@ def read_numbers(table: Table, column: int, hint: str, train_magnitude: float = 
         if (number := parse(cell)) is not None:
             numbers[cell] = number
         elif not is_missing(cell):
-            raise table.cell_error(
-                column, cell, f"is not a {'finite ' * ('inf' in cell.lower())}number; {hint}"
-            )
+            finite = "finite " * ("inf" in cell.lower())
+            raise table.cell_error(column, cell, f"is not a {finite}number; {hint}")
     unit = _common_unit(table, column, numbers, hint)
     mark = table.reading.decimal or _decimal_mark(table, column, numbers, train_magnitude)
+    if any(x.point != x.comma for x in numbers.values()):
+        table.notations[column] = f"{table.separator}{mark}"
     values = {cell: number.point if mark == "." else number.comma for cell, number in numbers.items()}
     for cell, value in values.items():
         if value is None:
@@ -151,7 +147,8 @@ def _common_unit(table: Table, column: int, numbers: dict[str, Number], hint: st
 def _decimal_mark(table: Table, column: int, numbers: dict[str, Number], train_magnitude: float) -> str:
     """Infers the decimal mark from the column's cells.
 
-    If all are ambiguous, like 1,234, it falls back on the other columns and then on the separator.
+    If all are ambiguous, like 1,234, it falls back on the other columns, the training file, the currency and
+    the separator.
     """
     votes = _decimal_mark_votes(list(numbers.values()))
     ambiguous = [cell for cell, x in numbers.items() if x.point != x.comma]
@@ -163,6 +160,10 @@ def _decimal_mark(table: Table, column: int, numbers: dict[str, Number], train_m
     # Not for workbooks, whose numeric cells say nothing about the locale of numbers stored as text.
     if len(table.marks) == 1 and table.separator is not None:
         return next(iter(table.marks))
+    if (trained := table.notations.get(column, ""))[:-1] == table.separator:
+        return trained[-1]
+    if all("," in x and numbers[x].unit in ("$", "£", "¥", "₹") for x in ambiguous):
+        return "."
     if not any("," in cell for cell in ambiguous) and table.separator != ";":
         hundreds = any(x.point == x.comma and abs(x.point or 0) >= 100 for x in numbers.values())
         if table.separator == "," or not (hundreds or train_magnitude >= 1000):

@@ -22,34 +22,25 @@ from tilefuse.chainzrule.tables.table import (
     format_list,
     quoted,
 )
+from tilefuse.utils.extras import train_extra
 
 Source: TypeAlias = str | os.PathLike[str] | pd.DataFrame
-WORKBOOKS = (".xlsx", ".xlsm")
-_OTHER_FORMATS = (
-    ".xls",
-    ".xlsb",
-    ".ods",
-    ".numbers",
-    ".parquet",
-    ".json",
-    ".jsonl",
-    ".zip",
-    ".gz",
-    ".safetensors",
-)
+WORKBOOKS = (".xlsx", ".xlsm", ".xls")
+_OTHER_FORMATS = (".xlsb", ".ods", ".numbers", ".json", ".jsonl", ".safetensors")
 
 
 def read_table(source: Source, reading: Reading | None = None, hints: HeaderHints | None = None) -> Table:
     reading, hints = reading or Reading(), hints or HeaderHints()
-    grid = (
-        read_frame(source) if isinstance(source, pd.DataFrame) else _read_file(Path(source), reading, hints)
-    )
+    name = "the DataFrame" if isinstance(source, pd.DataFrame) else str(source)
+    opened = source if isinstance(source, pd.DataFrame) else _read_file(Path(source), reading, hints)
+    grid = opened if isinstance(opened, Grid) else read_frame(opened, name)
     grid.cells = np.frompyfunc(_stripped, 1, 1)(grid.cells)
-    if isinstance(source, pd.DataFrame):
+    if isinstance(opened, pd.DataFrame):
         start, rows = 0, np.arange(1, len(grid.cells))
-        has_header = not isinstance(source.columns, pd.RangeIndex)
+        has_header = not isinstance(opened.columns, pd.RangeIndex)
     else:
         layout.drop_blanks(grid)
+        layout.align_row_names(grid)
         start, has_header = find_start(grid, reading.header, hints)
         if start:
             grid.notes.append(f"Skipped {format_lines(grid.lines[:start])}, above the table.")
@@ -63,21 +54,32 @@ def read_table(source: Source, reading: Reading | None = None, hints: HeaderHint
     titles = [_clean_title(x) for x in grid.cells[start, :width]] if has_header else None
     names = _unique_names(titles or [""] * width, grid.notes)
     cells, lines = grid.cells[rows, :width], grid.lines[rows]
-    return Table(grid.source, names, titles, cells, lines, grid.separator, reading, grid.notes)
+    dtypes = list(getattr(opened, "dtypes", ()))
+    return Table(grid.source, names, titles, cells, lines, grid.separator, reading, grid.notes, dtypes)
 
 
-def _read_file(path: Path, reading: Reading, hints: HeaderHints) -> Grid:
+def _read_file(path: Path, reading: Reading, hints: HeaderHints) -> Grid | pd.DataFrame:
     suffix = path.suffix.lower()
     if path.is_dir() or not path.exists():
         raise ValueError(f"{path} is a folder, not a table" if path.is_dir() else f"{path} does not exist")
     if suffix in _OTHER_FORMATS:
-        raise ValueError(f"{path} is a {suffix} file; a table must be CSV, TSV or xlsx")
+        raise ValueError(f"{path} is a {suffix} file; a table must be CSV, TSV, xlsx, xls or parquet")
     check_size(str(path), size=path.stat().st_size)
     if suffix in WORKBOOKS:
         return read_workbook(path, reading.sheet)
     if reading.sheet is not None:
-        raise ValueError(f"--sheet is for xlsx files, and {path} is not one")
-    return read_delimited(path, reading, hints.single_column)
+        raise ValueError(f"--sheet is for xlsx and xls files, and {path} is not one")
+    if suffix != ".parquet":
+        return read_delimited(path, reading, hints.single_column)
+    with train_extra():
+        from pyarrow import ArrowException, parquet
+    try:
+        metadata = parquet.read_metadata(path)
+        check_size(str(path), cells=metadata.num_rows * metadata.num_columns)
+        frame = pd.read_parquet(path)
+    except (ArrowException, OSError) as error:
+        raise ValueError(f"{path} is not a parquet file, or is damaged ({error})") from error
+    return frame.reset_index(drop=not any(frame.index.names), allow_duplicates=True)
 
 
 def _stripped(cell: str) -> str:
@@ -102,7 +104,6 @@ def _unique_names(titles: list[str], notes: list[str]) -> list[str]:
         taken.add(name)
     repeated = [title for title, count in collections.Counter(titles).items() if title and count > 1]
     if repeated:
-        notes.append(
-            f"Several columns are called {format_list(map(quoted, repeated))}; their order tells them apart."
-        )
+        listed = format_list(map(quoted, repeated))
+        notes.append(f"Several columns are called {listed}; their order tells them apart.")
     return names

@@ -4,8 +4,11 @@ from typing import Any
 
 import numpy as np
 from scipy.stats import binomtest
+from sklearn.metrics import roc_auc_score
 
 from tilefuse.chainzrule.tables.target import Target
+
+_MAX_CONFUSION_CLASSES = 100
 
 
 def baseline_prediction(target: Target, values: np.ndarray) -> float:
@@ -21,6 +24,21 @@ def score(target: Target, true: np.ndarray, predicted: np.ndarray, baseline: flo
         "accuracy_interval": None if target.kind == "regression" else _wilson_interval(correct, len(true)),
         "baseline": _metrics(target.kind, true, np.full(len(true), baseline)),
     }
+
+
+def add_probability_scores(
+    scores: dict[str, Any], true: np.ndarray, probabilities: np.ndarray, training: np.ndarray
+) -> None:
+    """Adds AUC, log loss and the confusion matrix. The baseline gives the classes' shares in `training`."""
+    count, present = probabilities.shape[1], np.unique(true)
+    shares = np.tile(np.bincount(training, minlength=count) / len(training), (len(true), 1))
+    for name, found in {"model": probabilities, "baseline": shares}.items():
+        areas = [roc_auc_score(true == x, found[:, x]) for x in present if len(present) > 1]
+        scores[name]["auc"] = float(np.mean(areas)) if areas else None
+        likelihoods = found[np.arange(len(true)), true].clip(np.finfo(float).eps)
+        scores[name]["log_loss"] = float(-np.log(likelihoods).mean())
+    pairs = np.bincount(true * count + probabilities.argmax(1), minlength=count**2)
+    scores["confusion"] = pairs.reshape(count, count).tolist() if count <= _MAX_CONFUSION_CLASSES else None
 
 
 def _wilson_interval(correct: int, rows: int) -> list[float]:

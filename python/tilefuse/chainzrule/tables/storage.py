@@ -23,7 +23,8 @@ def _checksum(text: str, tensors: dict[str, Tensor]) -> str:
     return digest.hexdigest()
 
 
-FORMAT = TensorFormat(1, "format", "model", "sha256", _checksum, {"kind": "tilefuse table model"})
+# Version 2 adds fields, whose defaults give version 1's model.
+FORMAT = TensorFormat(2, "format", "model", "sha256", _checksum, {"kind": "tilefuse table model"})
 
 
 def write_model(path: Path, description: dict[str, Any], tensors: dict[str, Tensor]) -> None:

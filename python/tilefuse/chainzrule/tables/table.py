@@ -4,13 +4,14 @@ import dataclasses
 import difflib
 import re
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 import numpy as np
 
 from tilefuse.utils.checks import check_choice
 
-MAX_BYTES = 256 * 10**6  # of a text file, or of a workbook once unpacked
+MAX_BYTES = 256 * 10**6  # of a text file, or of a workbook or a compressed file once unpacked
 MAX_CELLS = 10**7
 
 
@@ -43,11 +44,7 @@ class Reading:
     dates: str | None = None
 
     def __post_init__(self) -> None:
-        if (
-            self.separator is not None
-            and self.separator != "tab"
-            and not re.fullmatch(r'[^\w"\n]', self.separator)
-        ):
+        if self.separator is not None and not re.fullmatch(r'tab|[^\w"\n]', self.separator):
             raise ValueError(
                 f"--separator must be one punctuation mark, a space or 'tab'; got {self.separator!r}"
             )
@@ -81,6 +78,9 @@ class Table:
     separator: str | None
     reading: Reading
     notes: list[str]
+    dtypes: Sequence[Any] = ()  # of a DataFrame's or a parquet file's columns
+    # By column, the date order, or the separator and decimal mark. They settle what the cells leave open.
+    notations: dict[int, str] = dataclasses.field(default_factory=dict)
     marks: set[str] | None = None  # the decimal marks found in all columns, computed lazily
 
     def __len__(self) -> int:
@@ -106,14 +106,10 @@ class Table:
     def find(self, option: str, wanted: str | int) -> int:
         """Returns the 0-based index of a column given by name, or by position from 1 (-1 is the last)."""
         if isinstance(wanted, str):
-            titles = [
-                title or name for title, name in zip(self.titles or self.names, self.names, strict=True)
-            ]
+            titles = [x or name for x, name in zip(self.titles or self.names, self.names, strict=True)]
             found = [index for index, title in enumerate(titles) if title == wanted.strip()]
             for names in (titles, self.names):
-                found = found or [
-                    index for index, name in enumerate(names) if name_key(name) == name_key(wanted)
-                ]
+                found = found or [index for index, x in enumerate(names) if name_key(x) == name_key(wanted)]
             if len(found) == 1:
                 return found[0]
             if found:
@@ -139,12 +135,9 @@ class Table:
             return f"It reads as one column, {quoted(self.names[0])}; if that is wrong, give --separator"
         if self.titles is None:
             return f"It reads as having no header: give a position from 1 to {len(self.names)}, or --header"
-        close = difflib.get_close_matches(name, self.names, 1, 0.75)
-        return (
-            f"Did you mean {quoted(close[0])}?"
-            if close
-            else f"It has {format_list(map(quoted, self.names), 12)}"
-        )
+        if close := difflib.get_close_matches(name, self.names, 1, 0.75):
+            return f"Did you mean {quoted(close[0])}?"
+        return f"It has {format_list(map(quoted, self.names), 12)}"
 
 
 def name_key(name: str) -> str:

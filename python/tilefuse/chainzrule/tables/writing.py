@@ -1,12 +1,15 @@
 """Writes predictions as CSV, TSV or xlsx, escaping text that a spreadsheet would run as a formula."""
 
+import contextlib
 import re
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
-from tilefuse.chainzrule.tables.numbers import is_number
+from tilefuse.chainzrule.tables.numbers import is_number, read_numbers
+from tilefuse.chainzrule.tables.table import Table
 from tilefuse.utils.extras import train_extra
 from tilefuse.utils.files import replacing
 
@@ -14,17 +17,29 @@ SUFFIXES = (".csv", ".tsv", ".xlsx")
 _MAX_SHEET_ROWS = 2**20 - 1
 
 
-def as_text(frame: pd.DataFrame, separator: str = ",") -> str:
-    safe = frame.map(_escape_formula).rename(columns=_escape_formula)
+def as_text(frame: pd.DataFrame, separator: str = ",", escape: bool = True) -> str:
+    safe = frame.map(_escape_formula).rename(columns=_escape_formula) if escape else frame
     return safe.to_csv(sep=separator, index=False, float_format="%.10g", lineterminator="\n")
 
 
-def write_table(frame: pd.DataFrame, path: Path) -> None:
+def write_table(frame: pd.DataFrame, path: Path, escape: bool = True) -> None:
     with replacing(path) as partial:
         if path.suffix.lower() == ".xlsx":
             _write_workbook(frame, partial)
         else:
-            partial.write_text(as_text(frame, "\t" if path.suffix.lower() == ".tsv" else ","), "utf-8")
+            partial.write_text(
+                as_text(frame, "\t" if path.suffix.lower() == ".tsv" else ",", escape), "utf-8"
+            )
+
+
+def typed_cells(table: Table, position: int) -> np.ndarray:
+    """A column as numbers, for a workbook, unless that would lose a leading zero, digits or a unit."""
+    cells = table.cells[:, position]
+    if all((is_number(x) or not x) and not re.search(r"^(0\d|\+|\d{16})", x) for x in set(cells)):
+        with contextlib.suppress(ValueError):
+            values, _ = read_numbers(table, position, "")
+            return np.where(np.isnan(values), "", values.astype(object))
+    return cells
 
 
 def _escape_formula(value: Any) -> Any:

@@ -1,11 +1,12 @@
 import json
+import os
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from tilefuse.cli.chainz import options, report
-from tilefuse.cli.errors import UsageError, as_usage_error
+from tilefuse.cli.errors import UsageError, as_usage_error, require_image_path
 from tilefuse.cli.terminal import option, print_table
 
 
@@ -23,6 +24,17 @@ def fit(
     holdout: Annotated[
         float, typer.Option(help="The fraction of rows held out for scoring. 0 skips scoring.")
     ] = 0.2,
+    group: Annotated[
+        str | None, typer.Option(help="Hold out whole groups, such as patients.", metavar="COLUMN")
+    ] = None,
+    time: Annotated[str | None, typer.Option(help="Hold out the latest rows.", metavar="COLUMN")] = None,
+    weight: Annotated[
+        str | None, typer.Option(help="The rows' weights in training.", metavar="COLUMN")
+    ] = None,
+    class_weight: Annotated[
+        str | None, typer.Option(help="balanced gives each class the same total weight.")
+    ] = None,
+    plot: Annotated[Path | None, typer.Option(help="Draw the leading columns in this image file.")] = None,
     seed: Annotated[int, typer.Option(min=0, max=2**32 - 1, help="Seeds the split and the training.")] = 0,
     device: options.Device = "auto",
     as_json: options.Json = False,
@@ -40,6 +52,12 @@ def fit(
     decimal: options.Decimal = None,
     date_order: options.DateOrder = None,
     hidden: Annotated[str | None, option("Network", "Hidden layer widths, such as 64,64.")] = None,
+    estimators: Annotated[
+        int | None, option("Network", "Networks to average. The paper has 1.", min=1, max=64)
+    ] = None,
+    bins: Annotated[
+        int | None, option("Network", "Bins of a numeric column. The paper has 1.", min=1, max=256)
+    ] = None,
     dreg: Annotated[
         float | None, option("Network", "Weight of the Jacobian penalty (DREG). 0 turns it off.")
     ] = None,
@@ -51,12 +69,21 @@ def fit(
 ) -> None:
     """Fit a model to a table, score it on held-out rows, and save it."""
     options.require_packages(table)
-    if out.suffix.lower() in (".csv", ".tsv", ".xlsx", ".xlsm"):
+    if out.suffix.lower() in (".csv", ".tsv", ".xlsx", ".xlsm", ".xls", ".parquet"):
         raise UsageError(
             f"--out is the model's file, and {out} names a table; try {out.with_suffix('.model')}"
         )
     options.check_output_file(out, [table], overwrite)
+    if plot is not None:
+        if os.path.realpath(plot) == os.path.realpath(out):
+            raise UsageError("--plot and --out must name different files")
+        if plot.exists() and not overwrite:
+            raise UsageError(f"--plot: {plot} exists; name another file, or give --overwrite")
+        require_image_path("--plot", plot)
     given = {
+        "n_estimators": estimators,
+        "n_bins": bins,
+        "class_weight": class_weight,
         "hidden_layer_sizes": _parse_widths(hidden),
         "dreg": dreg,
         "learning_rate": learning_rate,
@@ -74,10 +101,12 @@ def fit(
         task=task,
         order=order or (),
         kinds={"number": number, "date": date, "category": category, "text": text, "ignored": ignore},
+        roles={"--group": group, "--time": time, "--weight": weight},
         reading=options.reading(header, sheet, encoding, separator, decimal, date_order),
     )
     if not as_json:
         report.print_table_summary(data.summary())
+    printed_notes = len(data.table.notes)
     from tilefuse.chainzrule.tables.model import fit_model
 
     with as_usage_error(), report.status() as on_stage:
@@ -86,10 +115,15 @@ def fit(
             data, encoder, holdout, seed, {k: x for k, x in given.items() if x is not None}, on_stage
         )
         model.save(out)
+        if plot is not None:
+            from tilefuse.pictures.importances import importances_figure
+
+            importances_figure(model.report["importances"], data.target.name).savefig(plot, dpi=150)
     if as_json:
         print(json.dumps(model.report))
     else:
         _print_result(model.report, out)
+        report.print_lines(model.report["notes"][printed_notes:])
 
 
 def _parse_widths(hidden: str | None) -> list[int] | None:
@@ -113,6 +147,7 @@ def _print_result(result: dict[str, Any], out: Path) -> None:
             (report.baseline_name(held_out["model"]), *baseline.values(), ""),
         ]
         print_table((f"on {held_out['rows']:,} held-out rows", *model, "τ"), rows, numeric=(*model, "τ"))
+        report.print_confusion(held_out.get("confusion"), result["classes"])
         if interval := held_out["accuracy_interval"]:
             lines.append("The accuracy's 95% interval is {:.1f} to {:.1f}%.".format(*interval))
         primary = next(iter(held_out["model"]))
@@ -123,6 +158,7 @@ def _print_result(result: dict[str, Any], out: Path) -> None:
             lines.append(f"In {report.METRICS[primary][0]}, the model does no better than the baseline.")
     else:
         lines.append("No rows were held out, so there is no score.")
+    report.print_importances(result["importances"])
     report.print_lines(
         [
             *lines,

@@ -18,7 +18,9 @@ def _columns(text: str) -> Any:
     return option("Columns", f"{text} Repeat it for more.", metavar="COLUMN")
 
 
-TableFile = Annotated[Path, typer.Argument(help="A CSV, TSV or xlsx file.")]
+TableFile = Annotated[
+    Path, typer.Argument(help="A CSV, TSV, xlsx, xls or parquet file. Text may be compressed.")
+]
 TargetColumn = Annotated[
     str, typer.Option(help="The column to predict: its name, or its position from 1 (-1 is the last).")
 ]
@@ -47,8 +49,8 @@ DateOrder = Annotated[str | None, option("File", "dmy or mdy, for dates like 01/
 
 def require_packages(*files: Path | None) -> None:
     require_extra("pandas", "sklearn", "safetensors")
-    if any(x is not None and x.suffix.lower() in (".xlsx", ".xlsm") for x in files):
-        require_extra("openpyxl")
+    if any(x is not None and x.suffix.lower() in (".xlsx", ".xlsm", ".xls") for x in files):
+        require_extra("openpyxl", "python_calamine")
 
 
 def reading(

@@ -1,6 +1,5 @@
 import json
 import sys
-import warnings
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -8,6 +7,8 @@ import typer
 
 from tilefuse.cli.chainz import options, report
 from tilefuse.cli.errors import UsageError, as_usage_error, require_extra
+
+_REASONS = 3
 
 
 def predict(
@@ -20,6 +21,13 @@ def predict(
         list[str] | None,
         typer.Option(help="A column to copy beside the predictions. Repeat it for more.", metavar="COLUMN"),
     ] = None,
+    explain: Annotated[
+        bool, typer.Option("--explain", help="Add the three columns that moved each prediction most.")
+    ] = False,
+    escape: Annotated[
+        bool,
+        typer.Option(help="In CSV, put an apostrophe before text like -ve, which a spreadsheet would run."),
+    ] = True,
     text_encoder: Annotated[
         str | None, typer.Option(help="The text encoder's location, if it has moved.")
     ] = None,
@@ -35,34 +43,29 @@ def predict(
 ) -> None:
     """Predict each row of a table. The tail ratio, and the score if the target is there, go to stderr."""
     options.require_packages(table, out)
-    from tilefuse.chainzrule.tables import TableModel, TableWarning, writing
+    from tilefuse.chainzrule.tables import TableModel, writing
 
     if out is not None:
         options.check_output_file(out, [model, table], overwrite)
         if out.suffix.lower() not in writing.SUFFIXES:
             raise UsageError(f"--out must end in .csv, .tsv or .xlsx; got {out}")
-    with (
-        as_usage_error(),
-        report.status() as on_stage,
-        warnings.catch_warnings(action="ignore", category=TableWarning),
-    ):
+    with as_usage_error(), report.status() as on_stage:
         on_stage("Predicting")
         options.check_device(device)
         reading = options.reading(header, sheet, encoding, separator, decimal, date_order)
         fitted = TableModel.load(model)
         if fitted.report["text_encoder"]:
             require_extra("sentence_transformers")
-        frame = fitted.predict(
-            table, keep=keep or (), reading=reading, text_encoder=text_encoder, device=device
-        )
+        typed = [writing.typed_cells] * (out is not None and out.suffix.lower() == ".xlsx")
+        frame = fitted._predict(table, keep or (), _REASONS * explain, reading, text_encoder, device, *typed)
         if out is not None:
-            writing.write_table(frame, out)
+            writing.write_table(frame, out, escape)
     result = {"rows": len(frame), **frame.attrs}
     if as_json:
         print(json.dumps(result | ({"predictions": frame.to_dict("records")} if out is None else {})))
         return
     if out is None:
-        _print_in_utf8(writing.as_text(frame))
+        _print_in_utf8(writing.as_text(frame, escape=escape))
     report.print_lines(_summary_lines(result, out), stderr=True)
 
 

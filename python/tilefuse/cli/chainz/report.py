@@ -15,10 +15,14 @@ if TYPE_CHECKING:
 METRICS = {
     "accuracy": ("accuracy", "{:.1f}%"),
     "balanced_accuracy": ("balanced accuracy", "{:.1f}%"),
+    "auc": ("AUC", "{:.3f}"),
+    "log_loss": ("log loss", "{:.3f}"),
     "r2": ("R²", "{:.3f}"),
     "rmse": ("RMS error", "{:,.5g}"),
     "mae": ("mean error", "{:,.5g}"),
 }
+_LEADING_COLUMNS, _BAR_WIDTH = 10, 30
+_MAX_CONFUSION_CLASSES = 12
 _MAX_LISTED_COLUMNS = 40  # with more, numeric columns are only counted
 
 
@@ -72,6 +76,21 @@ def print_table_summary(summary: dict[str, Any]) -> None:
             f"{summary['rows']:,} rows, with {'a' if summary['header'] else 'no'} header. Task: {task}.",
         ]
     )
+
+
+def print_confusion(counts: list[list[int]] | None, classes: list[str]) -> None:
+    if counts and len(classes) <= _MAX_CONFUSION_CLASSES:
+        names = [printable(x) for x in classes]
+        rows = [(name, *(f"{x:,}" for x in row)) for name, row in zip(names, counts, strict=True)]
+        print_table(("true \\ predicted", *names), rows, numeric=names)
+
+
+def print_importances(shares: dict[str, float]) -> None:
+    largest = max(shares.values()) or 1
+    mark = "█" if console().encoding.startswith("utf") else "#"
+    leading = list(shares.items())[:_LEADING_COLUMNS]
+    rows = [(printable(name), f"{x:.0%}", mark * round(_BAR_WIDTH * x / largest)) for name, x in leading]
+    print_table(("leading columns", "share", ""), rows, numeric=["share"])
 
 
 def format_metrics(metrics: dict[str, float | None]) -> dict[str, str]:

@@ -13,7 +13,7 @@ def study(
     target: options.TargetColumn,
     out: Annotated[Path | None, typer.Option(help="A folder for the tables and plots.")] = None,
     task: Annotated[
-        str | None, typer.Option(help="Give classification if numeric classes are mistaken for regression.")
+        str | None, typer.Option(help="classification or regression. Default: inferred from the target.")
     ] = None,
     model: Annotated[
         list[str] | None,
@@ -41,10 +41,10 @@ def study(
     decimal: options.Decimal = None,
     date_order: options.DateOrder = None,
 ) -> None:
-    """Compare ChainzRule with other classifiers on a table, with the same splits and tuning budget."""
+    """Compare ChainzRule with other models on a table, with the same splits and tuning budget."""
     options.require_packages(table)
-    if task not in (None, "classification"):
-        raise UsageError(f"a study compares classifiers, so --task can only be classification; got {task}")
+    if task not in (None, "classification", "regression"):
+        raise UsageError(f"a study's --task must be classification or regression; got {task}")
     if not all(0 < x <= 1 for x in fraction or ()):
         raise UsageError(f"each --fraction must be above 0 and at most 1; got {fraction}")
     if out is not None and out.exists() and not out.is_dir():
@@ -57,11 +57,6 @@ def study(
         kinds={"number": number, "date": date, "category": category, "text": text, "ignored": ignore},
         reading=options.reading(header, sheet, encoding, separator, decimal, date_order),
     )
-    if data.target.kind == "regression":
-        raise UsageError(
-            f"a study compares classifiers, and {data.target.name!r} holds measurements, "
-            f"{data.target.remark}; if they are classes, give --task classification"
-        )
     from tilefuse.chainzrule.study import MODELS
     from tilefuse.chainzrule.study import study as run_study
     from tilefuse.chainzrule.study.report import prepare_folder
@@ -72,7 +67,7 @@ def study(
     with as_usage_error():
         options.check_device(device)
         for name in model or ():
-            check_choice("--model", name, MODELS)
+            check_choice("--model", name, [x for x in MODELS if MODELS[x].factory(data.target.kind)])
         if out is not None:
             prepare_folder(out)
     if not as_json:
@@ -82,6 +77,7 @@ def study(
         result = run_study(
             X,
             data.targets(),
+            task=data.target.kind,
             vectors=embedding_columns(X, data.columns),
             models=["chainzrule", *model] if model else None,
             seeds=range(seed, seed + seeds),
