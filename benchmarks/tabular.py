@@ -58,8 +58,8 @@ def markdown(runs: pd.DataFrame) -> str:
     ratios = seconds[OURS] / seconds["the paper's"]
     summary = (
         f"{OURS} is ahead of {BOOSTING} on {(scores[OURS] > scores[BOOSTING]).sum()} of {len(scores)} "
-        f"tables. Its fit takes {ratios.min():.1f} to {ratios.max():.1f} times as long as the paper's model's "
-        f"(median {ratios.median():.1f})."
+        f"tables. Its fit takes {ratios.min():.1f} to {ratios.max():.1f} times as long as the paper's "
+        f"model's (median {ratios.median():.1f})."
     )
     return f"{table(['table', *scores], rows)}\n\n{summary}"
 

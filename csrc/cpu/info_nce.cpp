@@ -77,15 +77,17 @@ double info_nce_backward(Array grad, Array query, Array key, Array negatives, fl
                          Index skip_start, Index skip_span, bool normalize, Array statistics,
                          Array mean_negative, Array grad_query, Array grad_key, Array grad_negatives) {
   Scratch shared;
-  const UnitRows queries(shared, query, normalize), keys(shared, key, normalize);
+  const UnitRows queries(shared, query, normalize);
   const Index batch = queries.count, width = queries.width;
   double* score_products = shared.filled(batch, 0.0);
   float* terms = grad_negatives ? shared.alloc(batch * width) : nullptr;
   parallel_ranges(batch, 4 * kMoveCost * width, [&](Index begin, Index end) {
     Scratch scratch;
     float* __restrict row = scratch.alloc(width);
+    float *key_row = scratch.alloc(padded(width)), key_norm;
     for (Index i = begin; i < end; ++i) {
-      const float* __restrict query_row = queries[i], * __restrict key_row = keys[i];
+      const float* __restrict query_row = queries[i];
+      load_unit_rows(key.slice(0, i, 1), normalize, key_row, 0, &key_norm);
       const float weight = grad.at<float>(i) * statistics.at<float>(kProbScale, i);
       const double scale = double(weight) * statistics.at<float>(kSumExp, i) / temperature;
       if (mean_negative) {
@@ -96,7 +98,7 @@ double info_nce_backward(Array grad, Array query, Array key, Array negatives, fl
       }
       if (grad_key) {
         std::memcpy(row, query_row, width * sizeof(float));
-        store_row_gradient(row, -scale, key_row, width, normalize, keys.norms[i], grad_key[i]);
+        store_row_gradient(row, -scale, key_row, width, normalize, key_norm, grad_key[i]);
       }
       for (Index d = 0; d < width && terms; ++d) terms[i * width + d] = weight * query_row[d];
     }

@@ -62,7 +62,7 @@ def forward(
             optional_matrix(derivatives),
             row_weights and slab.statistics(row_weights),
         )
-        for_each_tile(_epilogue, arguments, slab, LogitScale(1.0), Skip(1, anchor_start=start))
+        for_each_tile(_epilogue, arguments, slab, LogitScale(1.0), Skip(1, anchor_start=start), heavy=True)
         torch.sum(partials, 0, out=by_row[:, slab.first_row : slab.first_row + rows])
         if derivatives is not None and a_sums is not None:
             matmul_into(slab.of_anchors(a_sums), derivatives, b[:, :width])

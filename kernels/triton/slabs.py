@@ -36,6 +36,12 @@ _COMPUTED = Table(
     # Two programs fit on an SM, so that one's epilogue overlaps the other's products.
     sm_90=Settings(4, 3, BLOCK_M=128, BLOCK_N=128),
 )
+# The same tiles, for an epilogue that holds several at once. On four warps those would spill.
+_HEAVY = Table(
+    Settings(4, 3, BLOCK_M=64, BLOCK_N=64),
+    sm_89=Settings(8, 3, BLOCK_M=128, BLOCK_N=128),
+    sm_90=Settings(8, 3, BLOCK_M=128, BLOCK_N=128),
+)
 _LOADED = Table(Settings(8, 2, BLOCK_M=64, BLOCK_N=128))
 
 
@@ -141,7 +147,7 @@ def tile_shape(slab: Slab) -> tuple[int, int]:
 
 
 def launch_on_tiles(
-    kernel: Any, slab: Slab, loaded: Tensor | None, *arguments: Any, **constants: Any
+    kernel: Any, slab: Slab, loaded: Tensor | None, *arguments: Any, heavy: bool = False, **constants: Any
 ) -> None:
     """Launches a kernel that starts with `score_tile`, whose first three arguments it passes."""
     anchors, candidates = matrix(slab.anchors), matrix(slab.candidates)
@@ -149,7 +155,7 @@ def launch_on_tiles(
     launch(
         kernel,
         lambda s: (batches * ceil_div(anchors.rows, s["BLOCK_M"]) * ceil_div(candidates.rows, s["BLOCK_N"]),),
-        _COMPUTED if loaded is None else _LOADED,
+        _LOADED if loaded is not None else _HEAVY if heavy else _COMPUTED,
         anchors,
         candidates,
         optional_matrix(loaded),
@@ -160,7 +166,12 @@ def launch_on_tiles(
 
 
 def for_each_tile(
-    epilogue: Any, arguments: tuple[Any, ...], slab: Slab, scale: LogitScale, skip: Skip | None
+    epilogue: Any,
+    arguments: tuple[Any, ...],
+    slab: Slab,
+    scale: LogitScale,
+    skip: Skip | None,
+    heavy: bool = False,
 ) -> None:
     """A forward pass over the slab, in tiles of `tile_shape`. It fills `slab.kept`, if there is one."""
     loaded, kept = None, slab.kept
@@ -171,7 +182,9 @@ def for_each_tile(
         kept = None
     height, length = tile_shape(slab)
     operands = optional_matrix(kept), scale, slab.skip(skip), arguments
-    launch_on_tiles(_tile_kernel, slab, loaded, *operands, EPILOGUE=epilogue, BLOCK_M=height, BLOCK_N=length)
+    launch_on_tiles(
+        _tile_kernel, slab, loaded, *operands, heavy=heavy, EPILOGUE=epilogue, BLOCK_M=height, BLOCK_N=length
+    )
 
 
 @triton.jit

@@ -54,7 +54,7 @@ def forward(
         softmax = empty_partials(units, splits, rows)
         positives = Statistics(empty_float32(units, splits, 2, rows), 0, rows, rows, 2 * rows)
         arguments = softmax, positives, slab.statistics(own_labels), all_labels
-        for_each_tile(_epilogue, arguments, slab, scale, Skip(1, anchor_start=start))
+        for_each_tile(_epilogue, arguments, slab, scale, Skip(1, anchor_start=start), heavy=True)
         launch(
             _loss_kernel,
             lambda settings: (ceil_div(rows, settings["BLOCK_M"]),),

@@ -19,6 +19,7 @@ import tilefuse.chainzrule
 from tests.support.calls import Launches
 from tilefuse.chainzrule import ChainzRuleClassifier, ChainzRuleOrdinalClassifier, ChainzRuleRegressor
 from tilefuse.chainzrule.base import PAPER
+from tilefuse.chainzrule.splits import validation_masks
 from tilefuse.chainzrule.state import from_state, to_state
 
 ESTIMATORS = [ChainzRuleClassifier, ChainzRuleOrdinalClassifier, ChainzRuleRegressor]
@@ -119,7 +120,7 @@ def test_early_stopping_keeps_the_best_epoch():
 
 def test_the_validation_split_is_stratified_and_skips_singleton_classes():
     classes = torch.tensor([0] * 80 + [1] * 40 + list(range(2, 12)))
-    masks = ChainzRuleClassifier(validation_fraction=0.25)._validation_masks(classes, 4, torch.Generator())
+    masks = validation_masks(classes, 0.25, 4, torch.Generator())
     assert classes[masks[:, 0]].bincount().tolist() == [20, 10]
     assert masks.sum(1).bincount().tolist() == [12, 118]  # but for a class's first row, one member has each
 

@@ -1,4 +1,4 @@
-"""The estimators' base class: input encoding, the validation split, `fit`, `explain` and the tail ratio."""
+"""The estimators' base class: input encoding, `fit`, `explain` and the tail ratio."""
 
 import math
 import numbers
@@ -9,7 +9,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from sklearn.base import BaseEstimator
-from sklearn.utils import check_array, check_consistent_length, check_random_state, check_scalar
+from sklearn.utils import check_consistent_length, check_random_state, check_scalar
 from sklearn.utils.validation import check_is_fitted, validate_data
 from torch import Tensor, nn
 
@@ -17,15 +17,14 @@ from tilefuse.chainzrule import networks, tails
 from tilefuse.chainzrule.attribution import integrated_gradients
 from tilefuse.chainzrule.columns import Columns, Vectors, as_table
 from tilefuse.chainzrule.ensemble import Ensemble, ensemble_loss
+from tilefuse.chainzrule.splits import Split, split, weighted_rows
 from tilefuse.utils.checks import check_integer
 from tilefuse.utils.extras import train_extra
 
-Split = tuple[Tensor, ...]
 DREG_STRENGTH = 10**-2.5
 PAPER: dict[str, Any] = {"n_estimators": 1, "n_bins": 1}  # the arguments that give the paper's model
 _MEMBERS, _MAX_MEMBER_WIDTH = 4, 256
 _IMPORTANCE_SAMPLES = 500
-_MIN_VALIDATION_SAMPLES = 5  # a smaller validation set is too noisy for early stopping
 
 
 class NetworkEstimator(BaseEstimator):
@@ -111,7 +110,7 @@ class NetworkEstimator(BaseEstimator):
         validate_data(self, X, y, skip_check_array=True)
         weights = None
         if sample_weight is not None:
-            table, y, weights = _weighted_rows(table, y, sample_weight)
+            table, y, weights = weighted_rows(table, y, sample_weight)
         targets = self._fit_targets(y)
         check_consistent_length(table, targets)
         self._columns = Columns.fit(table, vectors, self.n_bins)
@@ -121,7 +120,13 @@ class NetworkEstimator(BaseEstimator):
         seed = int(check_random_state(self.random_state).randint(2**31 - 1))
         generator = torch.Generator().manual_seed(seed)
         given = None if X_val is None else self._encode_pair(X_val, y_val)
-        splits = self._splits((rows, targets, *self._weights(targets, weights)), given, generator)
+        splits = split(
+            (rows, targets, *self._weights(targets, weights)),
+            given and (*given, *self._weights(given[1], None)),
+            self.validation_fraction * self.early_stopping,
+            self._members(),
+            generator,
+        )
         with torch.inference_mode(False), torch.enable_grad(), torch.autocast(device.type, enabled=False):
             network = self._train(*splits, device, generator)
             network.double().eval().calibrate_bounds([rows, *(given or ())[:1]])
@@ -217,36 +222,6 @@ class NetworkEstimator(BaseEstimator):
             return int(self.n_estimators)
         return _MEMBERS if max(self._widths()) <= _MAX_MEMBER_WIDTH else 1
 
-    def _splits(self, data: Split, given: Split | None, generator: torch.Generator) -> tuple[Split, Any]:
-        """Returns the training and validation splits. Each is rows, targets, and maybe weights of mean 1.
-
-        An ensemble's members hold out different rows, by weights (N, M) that are 0 on the other split's.
-        """
-        rows, targets, *weights = data
-        members, validation = self._members(), given and (*given, *self._weights(given[1], None))
-        is_val = torch.zeros(len(rows), members, dtype=torch.bool)
-        if given is None and self.early_stopping:
-            is_val = self._validation_masks(targets, members, generator)
-            is_val &= is_val.sum(0).min() >= _MIN_VALIDATION_SAMPLES
-        if members > 1:
-            by_member = weights[0][:, None] if weights else torch.ones(len(rows), 1)
-            data = rows, targets, by_member * ~is_val
-            if (used := is_val.any(1)).any():
-                validation = rows[used], targets[used], (by_member * is_val)[used]
-        elif (used := is_val[:, 0]).any():
-            data, validation = tuple(x[~used] for x in data), tuple(x[used] for x in data)
-        return _normalised(data), validation and _normalised(validation)
-
-    def _validation_masks(self, targets: Tensor, count: int, generator: torch.Generator) -> Tensor:
-        """(n_samples, count) stratified masks of `validation_fraction`. Each class keeps a training row."""
-        classes = torch.zeros(len(targets)) if targets.is_floating_point() else targets
-        order = torch.randperm(len(targets), generator=generator)
-        order = order[classes[order].argsort(stable=True)]
-        steps = torch.arange(len(targets) + 1, dtype=torch.float64)[:, None] * self.validation_fraction
-        quota = (steps + torch.arange(count) / count).floor()  # shifted, so that the masks overlap least
-        first_of_class = classes[order].diff(prepend=classes.new_tensor([-1])) != 0
-        return ((quota.diff(dim=0) > 0) & ~first_of_class[:, None])[order.argsort()]
-
     def _train(
         self, training: Split, validation: Split | None, device: torch.device, generator: torch.Generator
     ) -> Any:
@@ -264,7 +239,7 @@ class NetworkEstimator(BaseEstimator):
         loss: Any = self._loss
         if members > 1:
             trained, loss = Ensemble([create(1) for _ in range(members)]), ensemble_loss(loss)
-        copies: Any = [split and [x.to(device, copy=True) for x in split] for split in (training, validation)]
+        copies: Any = [part and [x.to(device, copy=True) for x in part] for part in (training, validation)]
         history = fit_network(trained.to(device), loss, copies[0], copies[1], config, generator)
         self.loss_curve_, self.validation_curve_ = history.training, history.validation
         self.n_iter_, self.best_epoch_ = len(history.training), history.best_epoch
@@ -342,20 +317,3 @@ class NetworkEstimator(BaseEstimator):
             raise ValueError(
                 f"{name} must be {'0 or more' if allow_zero else 'above 0'}, and below {below}; got {value}"
             )
-
-
-def _weighted_rows(table: Any, y: Any, sample_weight: Any) -> tuple[Any, Any, Tensor]:
-    """Returns the rows of positive weight, their targets, and their weights as fractions of the largest."""
-    weights = check_array(sample_weight, dtype=np.float64, ensure_2d=False, input_name="sample_weight")
-    if weights.shape != (len(table),):
-        raise ValueError(f"sample_weight must have shape ({len(table)},); got {weights.shape}")
-    if weights.min() < 0 or not weights.any():
-        raise ValueError("sample_weight must have no negative weight, and must not be all zero")
-    if not (kept := weights > 0).all():
-        check_consistent_length(table, y)
-        table, y = table[kept], (y if hasattr(y, "take") else np.asarray(y))[kept]
-    return table, y, torch.tensor(weights[kept] / weights.max(), dtype=torch.float32)
-
-
-def _normalised(split: Split) -> Split:
-    return (*split[:2], *(x / x.mean().clamp(min=torch.finfo(x.dtype).tiny) for x in split[2:]))

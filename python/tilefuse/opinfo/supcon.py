@@ -73,7 +73,7 @@ def class_sums(features: Tensor, labels: Tensor) -> Tensor:
     """No mask: the positives' scores come from each class's sum. It also skips subtracting the row max."""
     rows = F.normalize(features)
     logits = (rows / TEMPERATURE) @ rows.T
-    logits.detach().fill_diagonal_(-torch.inf)
+    logits.detach().diagonal().fill_(-torch.inf)
     rows, ones = rows.float(), torch.ones_like(labels)
     others = rows.new_zeros(CLASSES, rows.shape[1]).index_add(0, labels, rows)[labels] - rows
     counts = labels.new_zeros(CLASSES).index_add(0, labels, ones)[labels] - 1
@@ -143,6 +143,7 @@ INFO = OpInfo(
     growth=lambda n: case("cpu", 1024 * n),
     compile_cases=[
         CompileCase("benchmark", launch, (torch.bfloat16,), kernels=("_tile_kernel", "_backward_kernel")),
+        CompileCase("merge", launch, kernels=("_loss_kernel",)),
         CompileCase("wide", partial(launch, width=768, design="slabs"), *H100_BFLOAT16),
         CompileCase(
             "float32", partial(launch, ranks=2), *H100_FLOAT32, kernels=("_tile_kernel", "_derivative_kernel")

@@ -75,7 +75,7 @@ def parse(cell: str) -> Number | None:
 
 def unit_key(unit: str) -> str:
     """Gives one spelling to USD and $, to m² and m2, and to years and year."""
-    return _SYMBOLS.get(unit) or re.sub(r"(?<=\w\w)s$", "", unit.replace("²", "2").replace("³", "3"))
+    return _SYMBOLS.get(unit) or re.sub(r"(?<=\w[^\Ws])s$", "", unit.replace("²", "2").replace("³", "3"))
 
 
 def is_missing(cell: str) -> bool:

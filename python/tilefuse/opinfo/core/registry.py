@@ -12,7 +12,7 @@ _REPORT_ORDER = (
     *("masked_mse", "gather_tokens", "embed_visible", "scatter_tokens"),
     *("poly", "dual_stream", "clip_loss"),
     *("dino_loss", "dino_head_loss", "ibot_loss", "ibot_head_loss", "koleo", "sinkhorn", "ema_update_"),
-    *("knn", "propagate_labels", "render_views"),
+    *("knn", "propagate_labels", "render_views", "siglip_loss", "supcon"),
 )
 
 # Not functools.cache, which torch.compile ignores: it would trace the imports when it compiles a `Call`.
