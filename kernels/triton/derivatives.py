@@ -26,6 +26,7 @@ class Derivative(NamedTuple):
     arguments: tuple[Any, ...]
     skip: Skip | None = None
     multiplies: bool = False  # it has a matrix product of its own, and so holds a second tile
+    heavy: bool = False  # it holds a second tile for another reason
 
 
 def shares_exponential(cosines: Tensor) -> bool:

@@ -5,6 +5,7 @@ gradients. With the forward pass that is 8 flops for each score and feature, or 
 """
 
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -31,7 +32,8 @@ def write_derivatives(
     result = slab.empty(slab.anchors.dtype)
     operands = scale, derivative.skip, derivative.arguments, unit, matrix(result)
     # Four warps would spill a second tile, or a float32 one on its way out.
-    warps = {"num_warps": 8} if derivative.multiplies or result.dtype == torch.float32 else {}
+    heavy = derivative.multiplies or derivative.heavy or result.dtype == torch.float32
+    warps: dict[str, Any] = {"num_warps": 8} if heavy else {}
     launch_on_tiles(_derivative_kernel, slab, scores, *operands, DERIVATIVE=derivative.function, **warps)
     return result
 

@@ -97,7 +97,7 @@ def backward(
         by_slab = SlabGradients(anchors, units, scale, (True, not symmetric), unit=unit)
         for slab in by_slab.slabs():
             arguments = slab.statistics(by_anchor), slab.statistics(own_labels), all_labels, by_column
-            by_slab.add(slab, Derivative(_derivative, arguments, slab.skip(skip)))
+            by_slab.add(slab, Derivative(_derivative, arguments, slab.skip(skip), heavy=True))
         sums, candidate_sums = by_slab.finish()
         assert sums is not None
         if candidate_sums is not None:

@@ -40,7 +40,7 @@ class MaskScorer:
         for name, prediction in predictions.items():
             sums = self.sums.setdefault(name, np.zeros((len(self.pairs), 2)))
             for position, (tracked_id, true_id) in enumerate(self.pairs.items()):
-                masks = np.equal(prediction.mask, tracked_id), true == true_id  # void is background
+                masks = np.asarray(prediction.mask) == tracked_id, true == true_id  # void is background
                 sums[position] += region_similarity(*masks), boundary_accuracy(*masks)
 
     def scores(self, name: str) -> dict[str, Any]:
