@@ -51,7 +51,7 @@ def curve(loss_class: type, pairs: Dataset, steps: int) -> list[float]:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sentences", type=Path)
-    parser.add_argument("--steps", type=int, default=120)
+    parser.add_argument("--steps", type=int, default=50)
     options = parser.parse_args()
     pairs = halves(options.sentences)
     theirs, ours = (
