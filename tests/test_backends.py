@@ -20,6 +20,8 @@ def expected_backends(backend, call):
     if call.op.startswith("sinkhorn") and (call.op, backend) != ("sinkhorn", "native"):
         # one pass per iteration, and one for the assignment
         return [backend] * (call.arguments.get("iterations", 3) + (call.op == "sinkhorn"))
+    if call.op == "siglip_loss" and call.arguments.get("reduction") == "none":
+        return [backend] * 3  # the backward pass goes over the tiles again, with each row's own weight
     return [backend] * (2 if call.differentiable() else 1)
 
 

@@ -98,7 +98,7 @@ def test_tracking(follow, capsys):
 def test_fitting_a_table(follow):
     variables = follow("docs/tutorials/fit-a-table.md")
     predicted = list(variables["predictions"]["prediction"])
-    assert predicted == list(pd.read_excel("predictions.xlsx")["prediction"])
+    assert predicted == list(pd.read_excel("predictions.xlsx", engine="openpyxl")["prediction"])
     assert (variables["wines"]["cultivar"][:10] == predicted).sum() >= 9
     assert Path("study/margins.png").exists()
 

@@ -1,3 +1,4 @@
+import functools
 import io
 import json
 import runpy
@@ -58,7 +59,8 @@ def test_each_kind_of_output_holds_the_same_values(command):
     assert "always the mean" in command(FIT.replace("churn", "price"))[1]
     printed = pd.read_csv(io.StringIO(command("chainz predict m a.csv")[1]))
     assert len(printed) == 60
-    for name, read in {"p.csv": pd.read_csv, "p.tsv": pd.read_table, "p.xlsx": pd.read_excel}.items():
+    read_excel = functools.partial(pd.read_excel, engine="openpyxl")
+    for name, read in {"p.csv": pd.read_csv, "p.tsv": pd.read_table, "p.xlsx": read_excel}.items():
         assert command(f"chainz predict m a.csv --out {name}")[:2] == (0, "")
         pd.testing.assert_frame_equal(read(name), printed)
     result = json.loads(command("chainz predict m a.csv --json")[1])
