@@ -52,7 +52,7 @@ def by_products(
     block = _channel_block(values)
     steps = tl.constexpr(block), tl.constexpr(values.shape[-1] <= block)
     arguments = rows, matrix(grad), matrix(values), steps, optional_matrix(probabilities)
-    return Derivative(_transposed_by_products if transposed else _by_products, arguments, multiplies=True)
+    return Derivative(_transposed_by_products if transposed else _by_products, arguments, heavy=True)
 
 
 def by_loading(rows: Statistics, dp: Tensor, probabilities: Tensor | None) -> Derivative:

@@ -25,8 +25,7 @@ class Derivative(NamedTuple):
     function: Any
     arguments: tuple[Any, ...]
     skip: Skip | None = None
-    multiplies: bool = False  # it has a matrix product of its own, and so holds a second tile
-    heavy: bool = False  # it holds a second tile for another reason
+    heavy: bool = False  # it holds a second tile, such as a matrix product of its own
 
 
 def shares_exponential(cosines: Tensor) -> bool:

@@ -36,12 +36,6 @@ _COMPUTED = Table(
     # Two programs fit on an SM, so that one's epilogue overlaps the other's products.
     sm_90=Settings(4, 3, BLOCK_M=128, BLOCK_N=128),
 )
-# The same tiles, for an epilogue that holds several at once. On four warps those would spill.
-_HEAVY = Table(
-    Settings(4, 3, BLOCK_M=64, BLOCK_N=64),
-    sm_89=Settings(8, 3, BLOCK_M=128, BLOCK_N=128),
-    sm_90=Settings(8, 3, BLOCK_M=128, BLOCK_N=128),
-)
 _LOADED = Table(Settings(8, 2, BLOCK_M=64, BLOCK_N=128))
 
 
@@ -149,13 +143,18 @@ def tile_shape(slab: Slab) -> tuple[int, int]:
 def launch_on_tiles(
     kernel: Any, slab: Slab, loaded: Tensor | None, *arguments: Any, heavy: bool = False, **constants: Any
 ) -> None:
-    """Launches a kernel that starts with `score_tile`, whose first three arguments it passes."""
+    """Launches a kernel that starts with `score_tile`, whose first three arguments it passes.
+
+    A `heavy` kernel holds more than one tile, which would spill on four warps.
+    """
+    if heavy:
+        constants["num_warps"] = 8
     anchors, candidates = matrix(slab.anchors), matrix(slab.candidates)
     batches = len(slab.anchors) if slab.anchors.ndim == 3 else 1
     launch(
         kernel,
         lambda s: (batches * ceil_div(anchors.rows, s["BLOCK_M"]) * ceil_div(candidates.rows, s["BLOCK_N"]),),
-        _LOADED if loaded is not None else _HEAVY if heavy else _COMPUTED,
+        _COMPUTED if loaded is None else _LOADED,
         anchors,
         candidates,
         optional_matrix(loaded),

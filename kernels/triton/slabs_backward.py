@@ -5,7 +5,6 @@ gradients. With the forward pass that is 8 flops for each score and feature, or 
 """
 
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -31,10 +30,8 @@ def write_derivatives(
     """The slab's derivatives over `unit`. Without `scores`, the tiles compute them."""
     result = slab.empty(slab.anchors.dtype)
     operands = scale, derivative.skip, derivative.arguments, unit, matrix(result)
-    # Four warps would spill a second tile, or a float32 one on its way out.
-    heavy = derivative.multiplies or derivative.heavy or result.dtype == torch.float32
-    warps: dict[str, Any] = {"num_warps": 8} if heavy else {}
-    launch_on_tiles(_derivative_kernel, slab, scores, *operands, DERIVATIVE=derivative.function, **warps)
+    heavy = derivative.heavy or result.dtype == torch.float32  # a float32 tile would spill on its way out
+    launch_on_tiles(_derivative_kernel, slab, scores, *operands, heavy=heavy, DERIVATIVE=derivative.function)
     return result
 
 
